@@ -1,0 +1,1 @@
+"""A replay buffer and dataset store for reinforcement learning that lives on disk."""

@@ -1,0 +1,1 @@
+"""Whole-store jobs: merge, resample, convert, verify, describe and report."""

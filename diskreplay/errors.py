@@ -1,0 +1,51 @@
+"""The errors this package raises. Each derives from DiskReplayError and the fitting builtin."""
+
+
+class DiskReplayError(Exception):
+    """Base of every error raised on purpose."""
+
+
+class InvalidInput(DiskReplayError, ValueError):
+    """A value, a setting or a file's content cannot be used. Nothing was changed."""
+
+
+class InvalidType(InvalidInput, TypeError):
+    """A value is of a kind that cannot be used, such as a float for an integer field."""
+
+
+class NotEnoughData(DiskReplayError, ValueError):
+    """The source holds too few items for the batch."""
+
+
+class OutOfRange(DiskReplayError, IndexError):
+    """An episode position is outside the view."""
+
+
+class UnknownKey(DiskReplayError, KeyError, ValueError):
+    """A field, an index column or a step id is not in the store."""
+
+    __str__ = Exception.__str__  # KeyError would print the message in quotes
+
+
+class NotFound(DiskReplayError, FileNotFoundError):
+    """A store or an input file does not exist."""
+
+
+class AlreadyExists(DiskReplayError, FileExistsError):
+    """The target of a job exists and is not overwritten."""
+
+
+class ReadOnly(DiskReplayError, PermissionError):
+    """A write was asked of a handle that only reads."""
+
+
+class StorageError(DiskReplayError, OSError):
+    """The file system refused an operation: a full disk, an I/O error, a store held by another writer."""
+
+
+class CorruptStore(StorageError, ValueError):
+    """A store's files do not hold what its manifest says."""
+
+
+class MissingDependency(DiskReplayError, ImportError):
+    """An optional library is not installed."""

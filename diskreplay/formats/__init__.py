@@ -1,0 +1,1 @@
+"""Import from and export to the dataset layouts of other tools."""

@@ -1,0 +1,1 @@
+"""Optional bridges to other libraries. Each module imports its library on use."""

@@ -1,0 +1,1 @@
+"""Choosing rows, shaping them into batches and transforming them."""

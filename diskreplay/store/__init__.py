@@ -1,0 +1,1 @@
+"""Steps and episodes: staging, commits, the index and views."""

@@ -1,0 +1,49 @@
+"""Nested dicts and tuples of arrays, and their flat form: one array for each path."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from diskreplay.errors import InvalidInput, InvalidType
+
+Key = tuple[str | int, ...]
+"""The path to one array, such as ("observation", "pixels"). A string is a dict key, an int a tuple position."""
+
+MAX_DEPTH = 16
+
+
+def flatten(value: Any, key: Key = ()) -> dict[Key, Any]:
+    """Return the leaves of `value`, each under its path from `key`. Lists are leaves: they spell arrays."""
+    children: Iterable[tuple[str | int, Any]]
+    if isinstance(value, tuple):
+        children = enumerate(value)
+    elif isinstance(value, Mapping):
+        children = value.items()
+        if not all(isinstance(name, str) for name in value):
+            raise InvalidType(f"{name_of(key)} has dict keys that are not strings: {list(value)}. Convert them.")
+    else:
+        return {key: value}
+    if len(key) >= MAX_DEPTH:
+        raise InvalidInput(f"{name_of(key)} is nested more than {MAX_DEPTH} deep. Flatten it.")
+    if key and not value:
+        raise InvalidInput(f"{name_of(key)} is an empty {type(value).__name__}. Leave it out or put an array in it.")
+    leaves: dict[Key, Any] = {}
+    for name, child in children:
+        leaves.update(flatten(child, (*key, name)))
+    return leaves
+
+
+def nest(leaves: Mapping[Key, Any]) -> Any:
+    """Undo `flatten`."""
+    if () in leaves:
+        return leaves[()]
+    groups: dict[Any, dict[Key, Any]] = {}
+    for key, leaf in leaves.items():
+        groups.setdefault(key[0], {})[key[1:]] = leaf
+    if groups and all(isinstance(name, int) for name in groups):
+        return tuple(nest(groups[position]) for position in sorted(groups))
+    return {name: nest(group) for name, group in groups.items()}
+
+
+def name_of(key: Key) -> str:
+    """Spell a path as users do: "observation/pixels"."""
+    return "/".join(map(str, key))
