@@ -1,0 +1,51 @@
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import diskreplay as dr
+
+settings.register_profile("quick", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("quick")
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    suffix: str
+    options: dict = field(default_factory=dict)
+
+
+KINDS = [Kind("zarr", ".zarr")]
+
+
+@pytest.fixture(params=KINDS, ids=lambda kind: kind.name)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def make_store(kind, tmp_path):
+    """Open a store of each kind for appending. Tests that need a ring skip HDF5, which has none."""
+    opened = []
+
+    def make(name="store", **options):
+        if kind.name == "hdf5" and options.get("capacity"):
+            pytest.skip("HDF5 stores have no capacity")
+        opened.append(dr.open(tmp_path / (name + kind.suffix), "a", **kind.options, **options))
+        return opened[-1]
+
+    yield make
+    for store in opened:
+        store.close()
+
+
+@pytest.fixture
+def real():
+    """The folder of real public dataset files."""
+    folder = os.environ.get("DISKREPLAY_REAL_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("DISKREPLAY_REAL_DATA names no folder")
+    return Path(folder)
