@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint bench clean
+
+# Import the demonstrations in data/, append online steps, sample both, and export the result to demo/.
+demo: $(VENV)/.core
+	rm -rf demo && mkdir demo
+	$(BIN)/diskreplay import data/cartpole_expert.npz demo/cartpole.zarr --expert
+	$(BIN)/python examples/quickstart.py demo/cartpole.zarr
+	$(BIN)/diskreplay info demo/cartpole.zarr
+	$(BIN)/diskreplay sample demo/cartpole.zarr --expert-ratio 0.25
+	$(BIN)/diskreplay export demo/cartpole.zarr demo/cartpole.npz
+	$(BIN)/diskreplay report demo/cartpole.zarr -o demo/report.html
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) demo
+
+$(VENV)/.core: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/.torch: | $(VENV)/.core
+	$(INSTALL) torch==2.13.0
+	touch $@
+
+$(VENV)/.test $(VENV)/.benchmarks: $(VENV)/.torch
+
+$(VENV)/.test $(VENV)/.lint $(VENV)/.benchmarks: $(VENV)/.%: $(VENV)/.core
+	$(INSTALL) -e '.[$*]'
+	touch $@
