@@ -1,0 +1,79 @@
+"""diskreplay sample."""
+
+import time
+
+import click
+
+from diskreplay_cli.common import print_table
+
+POSITIVE = click.IntRange(min=1)
+
+
+@click.command("sample", context_settings={"show_default": True})
+@click.argument("store")
+@click.option("--batch-size", type=POSITIVE, default=256, metavar="N", help="Rows in a batch.")
+@click.option("--expert-ratio", type=float, metavar="SHARE", help="The share of each batch that is expert.")
+@click.option("--n-step", type=POSITIVE, default=1, metavar="N", help="Sum this many rewards.")
+@click.option("--frame-stack", type=POSITIVE, default=1, metavar="N", help="Stack this many observations.")
+@click.option("--window", type=POSITIVE, metavar="LENGTH", help="Draw windows of steps in place of transitions.")
+@click.option("--prioritized", is_flag=True, help="Draw by priority, and update priorities after each batch.")
+@click.option("--field", "fields", multiple=True, metavar="NAME", help="Read only this field. Repeatable.")
+@click.option("--seconds", type=click.FloatRange(0, 86400), default=1.0, metavar="S", help="How long to sample.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Seed of the draws.")
+def command(
+    store: str,
+    batch_size: int,
+    expert_ratio: float | None,
+    n_step: int,
+    frame_stack: int,
+    window: int | None,
+    prioritized: bool,
+    fields: tuple[str, ...],
+    seconds: float,
+    seed: int,
+) -> None:
+    """Show a batch's shapes and the sampling rate.
+
+    \b
+    Examples:
+      diskreplay sample walker.zarr --expert-ratio 0.25
+      diskreplay sample pong.zarr --batch-size 32 --n-step 3 --frame-stack 4
+      diskreplay sample pusht.zarr --window 16 --field action
+    """
+    if window and max(n_step, frame_stack) > 1:
+        raise click.UsageError("--n-step and --frame-stack shape transitions. Leave them out with --window.")
+
+    import numpy as np
+    from humanize import naturalsize
+
+    import diskreplay as dr
+    from diskreplay.tree import flatten, name_of
+
+    with dr.open(store) as source:
+        sampler = dr.Sampler(
+            source,
+            batch_size=batch_size,
+            seed=seed,
+            expert_ratio=expert_ratio,
+            select=dr.Prioritized() if prioritized else dr.Uniform(),
+            shape=dr.Windows(window) if window else dr.Transitions(n_step=n_step, frame_stack=frame_stack),
+            fields=list(fields) or None,
+        )
+        arrays = flatten(sampler.sample())
+        click.echo(f"A batch of {batch_size:,} from {sampler.available:,} {'windows' if window else 'transitions'}:")
+        rows = ((name_of(key), str(array.dtype), str(array.shape)) for key, array in arrays.items())
+        print_table(("key", "dtype", "shape"), rows, text_columns=3)
+
+        errors = np.random.default_rng(seed).random(batch_size)
+        batches, elapsed, start = 0, 0.0, time.perf_counter()
+        while elapsed <= seconds:
+            batch = sampler.sample()
+            if prioritized:
+                sampler.update_priorities(batch["id"], errors)
+            batches, elapsed = batches + 1, time.perf_counter() - start
+
+    rate, size = batches / elapsed, sum(array.nbytes for array in arrays.values())
+    click.echo(
+        f"\n{rate:,.1f} batches/s ({1000 / rate:.3f} ms each), {rate * batch_size:,.0f} rows/s, "
+        f"{naturalsize(rate * size)}/s"
+    )
