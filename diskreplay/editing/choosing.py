@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import InvalidInput, OutOfRange, UnknownKey
+from diskreplay.errors import InvalidInput, NotEnoughData, OutOfRange, UnknownKey
 from diskreplay.store.view import View
 
 TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 
-def matching(view: View, bounds: Mapping[str, tuple[float | None, float | None]], values: Mapping[str, Any]) -> np.ndarray:
+def matching(
+    view: View, bounds: Mapping[str, tuple[float | None, float | None]], values: Mapping[str, Any]
+) -> np.ndarray:
     """Episodes whose index columns lie within `bounds` and hold one of `values` (a value or a list of them)."""
     keep = np.ones(view.num_episodes, bool)
     for name, (low, high) in bounds.items():
@@ -51,9 +53,10 @@ def without(view: View, chosen: np.ndarray, positions: Collection[int], ids: Col
     keep = np.ones(count, bool)
     keep[list(positions)] = False
     if len(ids):
-        if (unknown := np.setdiff1d(list(ids), view.episodes["id"])).size:
-            raise UnknownKey(f"{view.path} has no episode with id {unknown[0]}. `info --episodes` lists the ids.")
-        keep &= ~np.isin(view.episodes["id"], list(ids))
+        named = np.isin(view.episodes["id"], [id for id in ids if 0 <= id < 1 << 63])
+        if unknown := set(ids) - set(view.episodes["id"][named].tolist()):
+            raise UnknownKey(f"{view.path} has no episode with id {min(unknown)}. `info --episodes` lists the ids.")
+        keep &= ~named
     return chosen[keep[chosen]]
 
 
@@ -69,10 +72,22 @@ def best(chosen: np.ndarray, returns: np.ndarray, share: float) -> np.ndarray:
 
 def draw(chosen: np.ndarray, expert: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """A random `count` of episodes, each equally likely, with expert and online in the proportion they had."""
+    if count > len(chosen):
+        raise NotEnoughData(f"{count:,} episodes were asked for, out of {len(chosen):,}. Ask for fewer.")
     experts, others = chosen[expert[chosen]], chosen[~expert[chosen]]
     quota = (count * len(experts) + int(rng.integers(len(chosen)))) // len(chosen)  # rounds up or down by chance
     drawn = rng.choice(experts, quota, replace=False), rng.choice(others, count - quota, replace=False)
     return np.sort(np.concatenate(drawn))
+
+
+def split(
+    chosen: np.ndarray, expert: np.ndarray, share: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rest, and a random `share` of the episodes. Each side gets at least one."""
+    if len(chosen) < 2:
+        raise NotEnoughData("a split needs two episodes, and one was chosen. Choose more.")
+    held = draw(chosen, expert, min(share_of(chosen, share), len(chosen) - 1), rng)
+    return np.setdiff1d(chosen, held), held
 
 
 def balance(

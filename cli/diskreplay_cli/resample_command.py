@@ -1,0 +1,73 @@
+"""diskreplay resample."""
+
+from typing import Any
+
+import click
+
+from diskreplay_cli.common import compress_option, dtype_option, print_written, progress_bar, split_pair
+
+
+def choices(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[Any]]:
+    values: dict[str, list[Any]] = {}
+    for name, value in map(split_pair, texts):
+        values.setdefault(name, []).append(value)
+    return values
+
+
+@click.command("resample")
+@click.argument("store")
+@click.option("-o", "--out", required=True, metavar="OUT", help="The new store.")
+@click.option("--min-return", type=float, metavar="R", help="Keep episodes with at least this return.")
+@click.option("--max-return", type=float, metavar="R", help="Keep episodes with at most this return.")
+@click.option("--min-length", type=int, metavar="N", help="Keep episodes of at least N steps.")
+@click.option("--max-length", type=int, metavar="N", help="Keep episodes of at most N steps.")
+@click.option(
+    "--end",
+    type=click.Choice(["terminated", "truncated", "cut", "open"]),
+    multiple=True,
+    help="Keep episodes that end so. Repeatable.",
+)
+@click.option("--segment", type=click.Choice(["expert", "online"]), help="Keep one segment.")
+@click.option(
+    "--where", multiple=True, metavar="KEY=VALUE", callback=choices, help="Keep episodes with this info. Repeatable."
+)
+@click.option("--drop", type=int, multiple=True, metavar="POSITION", help="Leave out an episode. Repeatable.")
+@click.option("--drop-id", "drop_ids", type=int, multiple=True, metavar="ID", help="The same, by episode id.")
+@click.option("--top", type=float, metavar="SHARE", help="Keep this share of episodes, the best by return.")
+@click.option("--fraction", type=float, metavar="SHARE", help="Keep a random share of episodes.")
+@click.option("--count", type=int, metavar="N", help="Keep N random episodes.")
+@click.option("--expert-share", type=float, metavar="SHARE", help="Drop episodes until this share of steps is expert.")
+@click.option(
+    "--validation", type=(float, str), metavar="SHARE PATH", help="Put a random share of episodes in a second store."
+)
+@click.option("--every", type=int, default=1, metavar="K", help="Keep every K-th step, summing the rewards between.")
+@click.option("--keep-field", "keep_fields", multiple=True, metavar="FIELD", help="Keep only these. Repeatable.")
+@click.option("--drop-field", "drop_fields", multiple=True, metavar="FIELD", help="Leave out a field. Repeatable.")
+@dtype_option
+@click.option("--mark-expert", is_flag=True, help="Write the chosen episodes as expert.")
+@click.option("--seed", type=int, default=0, metavar="N", show_default=True, help="Seed of the random choices.")
+@compress_option
+def command(
+    store: str, out: str, end: tuple[str, ...], segment: str | None, where: dict[str, list[Any]], **options: Any
+) -> None:
+    """Write chosen episodes, steps and fields to a new store.
+
+    The options combine, and apply in the order listed. A SHARE is a number from 0 to 1.
+
+    \b
+    Examples:
+      diskreplay resample all.zarr -o best.zarr --top 0.1 --mark-expert
+      diskreplay resample all.zarr -o train.zarr --validation 0.1 val.zarr
+      diskreplay resample all.zarr -o lift.zarr --where task=lift --count 50
+      diskreplay resample all.zarr -o small.zarr --every 4 --dtype action=float32
+    """
+    import diskreplay as dr
+
+    if end:
+        where["end"] = list(end)
+    if segment:
+        where["expert"] = [segment == "expert"]
+    with progress_bar("Resampling") as progress:
+        results = dr.resample(store, out, where=where, progress=progress, **options)
+    for written in results:
+        print_written(written)
