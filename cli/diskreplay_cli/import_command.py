@@ -1,0 +1,103 @@
+"""diskreplay import"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from diskreplay_cli.common import compress_option, printable, progress_bar, split_pair
+
+if TYPE_CHECKING:
+    from diskreplay.formats.importing import Imported
+
+
+def read_mapping(ctx: click.Context, param: click.Parameter, texts: Sequence[str]) -> dict[str, list[str]]:
+    """Read FIELD=KEY, FIELD=KEY,KEY and FIELD=KEY,FIELD=KEY."""
+    mapping: dict[str, list[str]] = {}
+    for text in texts:
+        field = split_pair(text)[0]
+        for part in text.split(","):
+            field, key = split_pair(part) if "=" in part else (field, part)
+            mapping.setdefault(field.strip(), []).append(key.strip())
+    return mapping
+
+
+def read_dtypes(ctx: click.Context, param: click.Parameter, texts: Sequence[str]) -> dict[str, str]:
+    return dict(split_pair(text) if "=" in text else ("floats", text) for text in texts)
+
+
+@click.command()
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
+@click.argument("store")
+@click.option("--expert", is_flag=True, help="Add the episodes as demonstrations, which are never evicted.")
+@click.option(
+    "--map",
+    "mapping",
+    multiple=True,
+    metavar="FIELD=KEY",
+    callback=read_mapping,
+    help="Take a field from this key, or from several: observation=x,y. skip=KEY leaves a key out. Repeatable.",
+)
+@click.option(
+    "--dtype",
+    "dtypes",
+    multiple=True,
+    metavar="[FIELD=]DTYPE",
+    callback=read_dtypes,
+    help="Cast a field; without FIELD, every float field. Repeatable.",
+)
+@click.option(
+    "--done",
+    type=click.Choice(["terminated", "truncated"]),
+    help="What an episode's end means, where the file does not tell the two apart.",
+)
+@click.option("--allow-pickle", is_flag=True, help="Read pickled arrays. They can run code, so trust the file first.")
+@click.option("--partial", is_flag=True, help="Import what there is of an incomplete download.")
+@click.option("--again", is_flag=True, help="Add content even if this store has imported it before.")
+@click.option("--dry-run", is_flag=True, help="Read and check everything, and write nothing.")
+@compress_option
+def command(sources: tuple[str, ...], store: str, **options: Any) -> None:
+    """Append dataset files or folders to STORE, which is made if need be.
+
+    Reads .npz, HDF5 (D4RL, robomimic, ManiSkill, ALOHA, d3rlpy), Minari, LeRobot, diffusion_policy's Zarr, CSV,
+    Parquet and other stores. Everything is imported or nothing is, and content that STORE has imported before is
+    skipped.
+
+    The fields for --map are observation, next_observation, action, reward, terminated, truncated, done, not_done,
+    episode_start and episode; any other name makes an extra field.
+
+    \b
+    Examples:
+      diskreplay import demos.npz walker.zarr --expert
+      diskreplay import episodes/ walker.zarr --dtype float32
+      diskreplay import hopper-medium.hdf5 hopper.zarr --dry-run
+      diskreplay import log.csv maze.zarr --map observation=x,y --map done=over
+    """
+    from diskreplay.formats.importing import import_data
+
+    with progress_bar("Importing") as progress:
+        report = import_data(sources, store, progress=progress, **options)
+    print_report(report, store, options["dry_run"])
+
+
+def print_report(report: "Imported", store: str, dry_run: bool) -> None:
+    ends = [f"{count:,} {end}" for end, count in report.ends.items() if count]
+    if report.without_final:
+        ends.append(f"{report.without_final:,} without a final observation")
+    sections = {
+        "Found": report.found,
+        "Mapped": report.mapped,
+        "Assumed": report.assumed,
+        "Skipped": report.skipped + [f"{report.repeats:,} already imported in all"] * (report.repeats > 3),
+        "Fields": [f"{name} {spelled}" for name, spelled in report.fields.items()],
+        "Ends": [", ".join(ends)] if ends else [],
+    }
+    for title, lines in sections.items():
+        for number, line in enumerate(lines):
+            click.echo(f"{'' if number else title:9}{printable(line)}")
+    files = f" from {report.datasets:,} sources" if report.datasets > 1 else ""
+    amount = f"{report.steps:,} steps in {report.episodes:,} episode{'s' * (report.episodes != 1)}{files}"
+    if not report.datasets:
+        click.echo(f"Nothing new for {store}.")
+    else:
+        click.echo(f"Would import {amount}. Nothing was written." if dry_run else f"Imported {amount} into {store}.")

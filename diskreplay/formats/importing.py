@@ -1,0 +1,225 @@
+"""Append dataset files to a store, all or nothing."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay.block import Block, End
+from diskreplay.errors import InvalidInput
+from diskreplay.formats.casting import SPACES
+from diskreplay.formats.readers import finding, reading
+from diskreplay.formats.readers.fitting import Fitter, Sourced, coalesce
+from diskreplay.formats.readers.table import Job
+from diskreplay.formats.staging import PathLike, check_target, new_stores
+from diskreplay.progress import Progress, silent
+from diskreplay.storage.kinds import is_store
+from diskreplay.store.store import Store, open
+from diskreplay.tree import name_of
+
+KeyMap = Mapping[str, str | Sequence[str]]
+
+
+@dataclass
+class Imported:
+    """What an import added to the store, or in a dry run would add."""
+
+    datasets: int = 0
+    """Files, and folders that are one dataset, that were read."""
+    repeats: int = 0
+    """Those passed over because the store already has their content."""
+    steps: int = 0
+    episodes: int = 0
+    reward_sum: float = 0.0
+    ends: dict[str, int] = field(default_factory=lambda: {"terminated": 0, "truncated": 0, "cut": 0})
+    without_final: int = 0
+    """Episodes whose final observation the source does not hold."""
+    fields: dict[str, str] = field(default_factory=dict)
+    """Each field's dtype and shape."""
+    found: list[str] = field(default_factory=list)
+    mapped: list[str] = field(default_factory=list)
+    assumed: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Source:
+    """A dataset file or folder. `attrs` are known once a block has been read, and `notes` once all have."""
+
+    paths: list[Path]
+    job: Job
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return self.job.attrs
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{kind} {note}" for kind in ("assumed", "skipped") for note in self.job.notes[kind]]
+
+    def blocks(self) -> Iterator[Block]:
+        """Read from the start, in bounded memory."""
+        blocks = ((path, block) for path in self.paths for block in reading.blocks_of(path, self.job))
+        return (block for _, block in coalesce(blocks))
+
+
+def read_source(path: PathLike) -> Source:
+    """Open anything that `import_data` reads without options, for its blocks."""
+    job = Job()
+    return Source(finding.datasets(_local(path), job), job)
+
+
+def import_data(
+    sources: PathLike | Iterable[PathLike],
+    store: Store | PathLike,
+    *,
+    expert: bool = False,
+    mapping: KeyMap | None = None,
+    dtypes: Mapping[str, Any] | None = None,
+    done: str | None = None,
+    allow_pickle: bool = False,
+    partial: bool = False,
+    again: bool = False,
+    compress: bool | None = None,
+    dry_run: bool = False,
+    progress: Progress = silent,
+) -> Imported:
+    """Append files, folders of files, or other stores to `store`, which is made if it does not exist.
+
+    Formats are recognised from the content and read in bounded memory. On any error the store is as it was.
+
+    Args:
+        expert: Put every episode in the expert segment.
+        mapping: The source's key, or keys, for a field: `{"observation": "obs_old", "skip": ["debug", "rgb"]}`.
+        dtypes: Casts by field, such as `{"observation": "float32"}`. The name "floats" stands for every float field.
+        done: "terminated" or "truncated": what an episode's end means where the source does not tell them apart.
+        allow_pickle: Read pickled arrays, which can run any code.
+        partial: Import what there is of a dataset whose files are not all there.
+        again: Import content that this store has imported before, which is otherwise skipped.
+        compress: As for `open`, when `store` is a path.
+        dry_run: Read and check everything, and write nothing.
+        progress: Called with the steps so far.
+    """
+    if done not in (None, "terminated", "truncated"):
+        raise InvalidInput(f'done is {done!r}. Give "terminated" or "truncated".')
+    pairs = [(to, key) for to, keys in (mapping or {}).items() for key in ([keys] if isinstance(keys, str) else keys)]
+    job = Job(pairs, done, allow_pickle, partial)
+    target = store.path if isinstance(store, Store) else _local(store)
+    paths = _datasets([sources] if isinstance(sources, str | os.PathLike) else sources, target, job)
+    report = Imported()
+    with ExitStack() as stack:
+        opened = _open_target(store, target, compress, dry_run, stack)
+        attrs, was_empty = ({}, True) if opened is None else (opened.attrs, not opened.fields)
+        tokens = dict.fromkeys(attrs.get("imported", ()))
+        fitter = Fitter({} if opened is None else opened.fields, dtypes or {}, expert, job)
+        new = _not_yet_imported(paths, tokens, again, report, job)
+        blocks = coalesce((path, block) for path in new for block in reading.blocks_of(path, job))
+        for path, block in stack.enter_context(closing(_read_ahead(map(fitter.fit, blocks)))):
+            if opened is not None and not dry_run:
+                try:
+                    opened.add_block(block)
+                except InvalidInput as error:
+                    raise type(error)(f"{path}: {error}") from error
+            _count(report, block)
+            progress(report.steps, None)
+        if report.datasets and not report.steps:
+            raise InvalidInput(f"{paths[0]} holds no steps. Check that whatever wrote it finished.")
+        if opened is not None and report.steps and not dry_run:
+            opened.update_attrs(_new_attrs(job.attrs, attrs, fitter, was_empty, tokens))
+    report.fields = {name_of(key): f"{each.dtype} {each.shape}" for key, each in fitter.seen.items()}
+    report.found, report.mapped, report.assumed, report.skipped = map(list, job.notes.values())
+    return report
+
+
+def _local(path: PathLike) -> Path:
+    if "://" in str(path):
+        raise InvalidInput(f"{path} is a URL, and import works on a disk. Download it first.")
+    return Path(path).expanduser()
+
+
+def _datasets(sources: Iterable[PathLike], target: Path, job: Job) -> list[Path]:
+    paths: dict[str, Path] = {}
+    for source in map(_local, sources):
+        if source.resolve() == target.resolve():
+            raise InvalidInput(f"{source} is both a source and the store. Name another store.")
+        for path in finding.datasets(source, job, besides=target):
+            paths.setdefault(os.path.abspath(path), path)
+    if not paths:
+        raise InvalidInput("there is nothing to import. Give at least one file or folder.")
+    return list(paths.values())
+
+
+def _open_target(
+    store: Store | PathLike, path: Path, compress: bool | None, dry_run: bool, stack: ExitStack
+) -> Store | None:
+    """Return the store, inside a transaction that ends with `stack`; in a dry run, only one that exists."""
+    if not isinstance(store, Store):
+        if path.is_file() and not is_store(path):
+            raise InvalidInput(f"{path} is not a store. The store comes last: diskreplay import SOURCE... STORE")
+        if not os.path.lexists(path):
+            check_target(path)
+            return None if dry_run else stack.enter_context(new_stores([(path, {"compress": compress})]))[0]
+        if dry_run:
+            return stack.enter_context(open(path)) if is_store(path) else None
+        store = stack.enter_context(open(path, "a", compress=compress))
+    elif compress is not None and compress != bool(store.compress):
+        raise InvalidInput(f"{path} is already open with compress={store.compress}. Give compress to `open` instead.")
+    if not dry_run:
+        stack.enter_context(store.transaction())
+    return store
+
+
+def _not_yet_imported(
+    paths: list[Path], tokens: dict[str, None], again: bool, report: Imported, job: Job
+) -> Iterator[Path]:
+    """Files of one import may be identical, as a deterministic policy's episodes are, so copies are numbered."""
+    copies: Counter[bytes] = Counter()
+    for path in paths:
+        fingerprint = reading.fingerprint(path)
+        copies[fingerprint] += 1
+        if (token := finding.token(fingerprint, copies[fingerprint])) in tokens and not again:
+            report.repeats += 1
+            if report.repeats <= 3:
+                job.skip(f"{path}: already imported into this store (to add it once more, pass --again)")
+            continue
+        if copies[fingerprint] > 1:
+            job.assume("files with identical content are separate recordings, and all are kept")
+        tokens[token] = None
+        report.datasets += 1
+        yield path
+
+
+def _read_ahead(blocks: Iterator[Sourced]) -> Any:
+    """Read the next block in a thread while the caller writes this one."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, blocks, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, blocks, None)
+            yield item
+
+
+def _count(report: Imported, block: Block) -> None:
+    report.steps += len(block)
+    report.episodes += int(np.count_nonzero(block.ends))
+    report.without_final += int(np.count_nonzero(~block.final))
+    for end in (End.TERMINATED, End.TRUNCATED, End.CUT):
+        report.ends[end.name.lower()] += int(np.count_nonzero(block.ends == end))
+    if ("reward",) in block.data:
+        with np.errstate(all="ignore"):
+            report.reward_sum += float(block.data["reward",].sum(dtype=np.float64))
+
+
+def _new_attrs(
+    found: dict[str, Any], held: Mapping[str, Any], fitter: Fitter, was_empty: bool, tokens: dict[str, None]
+) -> dict[str, Any]:
+    """The store's own attributes win, and those that a cast or earlier steps would make false are left out."""
+    stale = {attribute for name, attribute in SPACES.items() if name in fitter.changed}
+    stale |= set() if was_empty and "reward" not in fitter.changed else {"npz_columns"}
+    attrs = {name: value for name, value in found.items() if value and name not in held and name not in stale}
+    return attrs | {"imported": list(tokens | dict.fromkeys(found.get("imported", ())))}

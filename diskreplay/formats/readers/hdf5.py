@@ -1,0 +1,185 @@
+"""HDF5 files: D4RL and other flat ones, robomimic, ManiSkill, ALOHA, d3rlpy, and any with a group for each episode."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay.errors import InvalidInput
+from diskreplay.formats.readers import images, unfolding
+from diskreplay.formats.readers.arrays import MAX_ARRAYS, Array, Lazy, by_whole_chunks, check_claim, reshaped
+from diskreplay.formats.readers.npy import split_records
+from diskreplay.formats.readers.table import Job, Table
+from diskreplay.formats.sidecar import PREFIX
+from diskreplay.tree import MAX_DEPTH
+
+MAX_INFO_CHARACTERS = 4096
+
+
+def recognises(path: Path, head: bytes) -> bool:
+    return b"\x89HDF\r\n\x1a\n" in (head[:8], head[512:520])
+
+
+def read(path: Path, job: Job) -> Iterator[Table]:
+    import h5py
+
+    with h5py.File(path, "r") as file:
+        if "columns" in file and "num_episodes" in file:
+            yield from _d3rlpy(file, job)
+        elif isinstance(file.get("data"), h5py.Group) and (names := episode_groups(file["data"], job)):
+            yield from _robomimic(file, names, job)
+        elif names := episode_groups(file, job):
+            yield from _grouped(path, file, names, job)
+        elif "action" in file and "observations/qpos" in file:
+            yield _aloha(file, job)
+        else:
+            yield from unfolding.by_name(_flat(file, job), job)
+
+
+def episode_groups(parent: Any, job: Job) -> list[str]:
+    """Return the children in the order of their numbers, if they are groups named as episode_0, episode_1, ..."""
+    import h5py
+
+    matches = {
+        name: re.fullmatch(r"(?:[a-z]*(?:demo|traj|ep|roll|run)[a-z]*[_-]?)?(\d+)", name, re.I) for name in parent
+    }
+    numbers = {name: int(match[1]) for name, match in matches.items() if match}
+    if not numbers or not isinstance(parent.get(next(iter(numbers))), h5py.Group):
+        return []
+    for name in matches.keys() - numbers.keys():
+        job.skip(f"{name}: not part of an episode")
+    return sorted(numbers, key=numbers.__getitem__)
+
+
+def arrays_in(group: Any, job: Job, limit: int = MAX_ARRAYS) -> dict[str, Array]:
+    """Return the datasets under a group by their paths. Nothing outside the file is opened."""
+    import h5py
+
+    arrays: dict[str, Array] = {}
+    pending, seen = [("", group)], 0
+    for prefix, parent in pending:
+        for name in parent:
+            if (seen := seen + 1) > limit or prefix.count("/") > MAX_DEPTH:
+                raise InvalidInput(
+                    f"{group.name} holds more than {limit:,} entries, or nests them more than {MAX_DEPTH} deep. "
+                    "Save the steps in fewer arrays."
+                )
+            outside = isinstance(parent.get(name, getlink=True), h5py.ExternalLink)
+            node = None if outside else parent[name]
+            if isinstance(node, h5py.Group):
+                pending.append((f"{prefix}{name}/", node))
+            elif node is None or (isinstance(node, h5py.Dataset) and (node.is_virtual or node.external)):
+                raise InvalidInput(f"{prefix}{name} is kept in another file. Import that file, or copy the data in.")
+            elif isinstance(node, h5py.Dataset) and node.shape is not None:
+                arrays |= split_records(prefix + name, _array(prefix + name, node))
+    return arrays
+
+
+def info_of(node: Any, job: Job) -> dict[str, Any]:
+    """Return the attributes that can be episode info: numbers and short texts."""
+    info = {}
+    for name, value in node.attrs.items():
+        if name.startswith(PREFIX):
+            continue
+        short = isinstance(value, str | bytes) and len(value) <= MAX_INFO_CHARACTERS
+        if short or isinstance(value, np.integer | np.floating | np.bool_):
+            info[name] = value
+        else:
+            job.skip(f"the attribute {name}: not a number or a short text")
+    return info
+
+
+def _array(name: str, dataset: Any) -> Array:
+    import h5py
+
+    check_claim(name, dataset, dataset.id.get_storage_size())
+    if h5py.check_string_dtype(dataset.dtype):
+        text, dtype = dataset.asstr("utf-8", "replace"), np.dtypes.StringDType()
+        return Lazy(dataset.shape, dtype, lambda a, b: text[a:b].astype(dtype)) if dataset.shape else np.array(text[()])
+    if not dataset.shape:
+        return np.asarray(dataset[()])
+    if dataset.chunks and dataset.id.get_create_plist().get_nfilters():
+        return by_whole_chunks(name, dataset, dataset.chunks)
+    return dataset
+
+
+def _flat(file: Any, job: Job) -> Table:
+    arrays = arrays_in(file, job, 100 * MAX_ARRAYS)
+    if "discrete_action" in arrays:
+        roles = {"episode_terminals": "done", "discrete_action": "skip", "version": "skip"}
+        return Table("d3rlpy 1 HDF5", arrays, roles)
+    is_d4rl = {"observations", "actions", "rewards", "terminals"} <= set(arrays)
+    for name in info_of(file, job):
+        job.skip(f"the attribute {name}: it describes the file, not an episode")
+    return Table("D4RL HDF5" if is_d4rl else "HDF5", arrays, {"metadata": "skip"})
+
+
+def _d3rlpy(file: Any, job: Job) -> Iterator[Table]:
+    episodes: dict[int, dict[str, Array]] = {}
+    for name in file:
+        if match := re.fullmatch(r"([a-z_]+)_(\d+)(?:_(\d+))?", name):
+            episodes.setdefault(int(match[2]), {})[match[1] + (f"/_index_{match[3]}" if match[3] else "")] = name
+    if len(episodes) != file["num_episodes"][()]:
+        raise ValueError(f"it holds {len(episodes):,} of its {file['num_episodes'][()]:,} episodes")
+    for number in sorted(episodes):
+        arrays = {key: _array(key, file[name]) for key, name in episodes[number].items()}
+        if arrays["actions"].dtype.kind in "iu" and arrays["actions"].shape[1:] == (1,):
+            arrays["actions"] = reshaped(arrays["actions"], ())
+        yield Table("d3rlpy 2 HDF5", arrays, episode=f"episode {number}")
+
+
+def _robomimic(file: Any, names: list[str], job: Job) -> Iterator[Table]:
+    about = dict(file["data"].attrs)
+    shared = {}
+    for attribute, key in (("env_args", "env_name"), ("problem_info", "language_instruction")):
+        if isinstance(value := json.loads(about.get(attribute) or "{}").get(key), str):
+            shared[key] = value
+    if "env_args" in about:
+        job.attrs.setdefault("env_args", json.dumps(json.loads(about["env_args"])))
+    if others := sorted(set(about) - {"env_args", "total", "num_demos"}):
+        job.skip(f"the attributes {', '.join(others)} of data: they describe the file, not an episode")
+    masks = {name: set(members.asstr()[()]) for name, members in file.get("mask", {}).items() if members.size}
+    if "problem_info" in about:
+        job.assume(
+            "each LIBERO observation is kept in its row, though it may have been recorded after that row's action"
+        )
+    for name in names:
+        group = file["data"][name]
+        arrays, info = arrays_in(group, job), info_of(group, job)
+        info.pop("num_samples", None)
+        info |= shared | {f"mask_{mask}": name in members for mask, members in masks.items()}
+        roles = {"obs": "observation", "next_obs": "next_observation", "actions": "action"}
+        yield Table("robomimic HDF5", arrays, roles, episode=name, info=info)
+
+
+def _grouped(path: Path, file: Any, names: list[str], job: Job) -> Iterator[Table]:
+    listed, shared = {}, {}
+    if is_maniskill := names[0].startswith("traj_") and path.with_suffix(".json").is_file():
+        about = json.loads(path.with_suffix(".json").read_bytes())
+        listed = {f"traj_{episode['episode_id']}": episode for episode in about.get("episodes", [])}
+        shared = {"env_id": about.get("env_info", {}).get("env_id")}
+    for name in names:
+        arrays = arrays_in(file[name], job)
+        described = shared | listed.get(name, {})
+        info = {key: value for key, value in described.items() if isinstance(value, str | int | float)}
+        for key in described.keys() - info.keys():
+            job.skip(f"{key} in the JSON file: not a number or a text")
+        info.pop("elapsed_steps", None)
+        roles = {"obs": "observation"}
+        if not any(key.split("/")[0] == "obs" and array.shape[-1:] != (0,) for key, array in arrays.items()):
+            roles = {"env_states": "observation"}  # demonstrations are published without observations
+        format = "ManiSkill HDF5" if is_maniskill else "HDF5, a group for each episode"
+        yield Table(format, arrays, roles, episode=name, info=info | info_of(file[name], job))
+
+
+def _aloha(file: Any, job: Job) -> Table:
+    arrays, info = arrays_in(file, job), info_of(file, job)
+    if info.pop("compress", False):
+        arrays.pop("compress_len", None)
+        for name in [name for name in arrays if name.startswith("observations/images/")]:
+            # OpenCV took the RGB frames for BGR when it encoded them, so other decoders return them reversed.
+            arrays[name] = images.decoded(arrays[name], reverse_channels=True)
+    return Table("ALOHA HDF5", arrays, episode="the episode", info=info)

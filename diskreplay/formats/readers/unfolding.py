@@ -1,0 +1,164 @@
+"""Take apart tables that hold their episodes side by side: under numbered names, or along a leading axis."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from diskreplay.errors import InvalidInput
+from diskreplay.formats.readers.arrays import MAX_CHUNK_BYTES, Array, Lazy, reshaped, row_bytes, spooled, window
+from diskreplay.formats.readers.naming import Named, is_wanted, plain
+from diskreplay.formats.readers.table import Job, Table
+from diskreplay.tree import Key
+
+_ENDS = ("terminated", "truncated", "done")
+_LENGTHS = ("length", "lengths", "lens", "episodelengths", "eplengths", "eplens", "trajlens", "trajlengths")
+
+
+def by_name(table: Table, job: Job) -> Iterator[Table]:
+    """Split "obs_0", "act_0", "obs_1", ... or "episode_0/obs", ... into a table for each number."""
+    groups: dict[int, dict[str, Array]] = {}
+    others = []
+    for name, array in table.arrays.items():
+        if match := re.fullmatch(r"[^/\d]*(?P<number>\d{1,9})/(?P<base>.+)", name) or re.fullmatch(
+            r"(?P<base>.+)_(?P<number>\d{1,9})", name
+        ):
+            groups.setdefault(int(match["number"]), {})[match["base"]] = array
+        else:
+            others.append(name)
+    if (
+        sum(map(len, groups.values())) + len(others) < len(table.arrays)
+        or any(is_wanted(name, job) for name in others)
+        or not groups
+        or any(sum(is_wanted(base, job) for base in arrays) < 2 for arrays in groups.values())
+    ):
+        yield table
+        return
+    job.assume("arrays with the same number in their names are one episode")
+    for name in others:
+        job.skip(f"{name}: not part of a numbered episode")
+    for number in sorted(groups):
+        yield replace(table, arrays=groups[number], episode=f"episode {number}")
+
+
+def by_axis(named: Named, job: Job) -> Iterator[Named]:
+    """Split arrays shaped (episodes, steps, ...) or (steps, environments, ...). Pass any other table through."""
+    lead = _leading_axes(named)
+    if lead is None:
+        yield named
+        return
+    first, second = lead
+    grids = {
+        key: array
+        for key, array in named.arrays.items()
+        if array.shape[:2] in (lead, (first + 1, second), (first, second + 1)) and array.dtype.kind in "biuf"
+    }
+    if second == 1 and all(array.shape[1] == 1 for array in grids.values()):
+        job.assume("the second axis, of length 1, counts environments; it is removed")
+        yield replace(named, arrays=named.arrays | {key: reshaped(a, a.shape[2:]) for key, a in grids.items()})
+    elif _is_time_major(named, lead):
+        job.assume("arrays are shaped (steps, environments, ...)")
+        columns = {key: spooled(array) for key, array in grids.items()}
+        for env in range(second):
+            yield replace(named, arrays=named.arrays | {key: array[:, env] for key, array in columns.items()})
+    else:
+        job.assume("arrays are shaped (episodes, steps, ...)")
+        yield from _episodes(named, grids, lead, job)
+
+
+def _leading_axes(named: Named) -> tuple[int, int] | None:
+    """Rewards and flags are one number a step, so their shape tells how many axes count steps."""
+    if named.table.episode is not None or named.table.lengths is not None:
+        return None
+    observations, actions = (
+        [array.shape for array in named.under(role).values()] for role in ("observation", "action")
+    )
+    singles = [array.shape for role in ("reward", *_ENDS, "not_done") for array in named.under(role).values()]
+    lead = actions[0][:2]
+    if len(lead) < 2 or any(shape[:2] != lead for shape in actions):
+        return None
+    if any(shape[:2] not in (lead, (lead[0] + 1, lead[1]), (lead[0], lead[1] + 1)) for shape in observations):
+        return None
+    if singles and not any(shape in (lead, (*lead, 1)) for shape in singles):
+        return None
+    if lead[1] == 1 or not singles:  # these may as well be columns and vectors
+        deep = len(actions[0]) > 2 or (lead[1] == 1 and len(observations[0]) == 3 and not _is_own_layout(named))
+        if not (deep and all(len(shape) > 2 for shape in observations)):
+            return None
+    return lead[0], lead[1]
+
+
+def _is_own_layout(named: Named) -> bool:
+    """The layout that is exported again bit for bit, so its shapes must stay."""
+    return {"state", "next_state"} <= set(named.names.values())
+
+
+def _is_time_major(named: Named, lead: tuple[int, int]) -> bool:
+    key, observation = next(iter(named.under("observation").items()))
+    if observation.shape[:2] != lead:
+        return observation.shape[0] > lead[0]
+    if lead[0] < 2 or 2 * row_bytes(observation) > MAX_CHUNK_BYTES:
+        return False
+    if (following := named.arrays.get(("next_observation", *key[1:]))) and following.shape == observation.shape:
+        now, then = observation[:2], following[:1][0]
+        down, across = (np.equal(a, b).reshape(len(a), -1).all(1) for a, b in ((then, now[1]), (then[:-1], now[0, 1:])))
+        return bool(down.mean() > across.mean())
+    # An episode that fills its row, or is padded to it, is flagged in the last column or once at most.
+    for role in _ENDS:
+        if (flags := named.arrays.get((role,))) is not None and flags.shape[:2] == lead:
+            head = flags[: max(1, (1 << 20) // lead[1])].reshape(-1, lead[1]) != 0
+            if head.any() and (head.any(1).mean() < 0.5 or (head[:, 1:] < head[:, :-1]).sum(1).max() > 1):
+                return bool(head[:, :-1].any() and lead[0] > lead[1])
+    return False
+
+
+def _episodes(named: Named, grids: dict[Key, Array], lead: tuple[int, int], job: Job) -> Iterator[Named]:
+    count, width = lead
+    flat = {key: _flattened(array) for key, array in grids.items()}
+    each = {
+        key: array[:] for key, array in named.arrays.items() if array.shape == (count,) and array.dtype.kind in "biufSU"
+    }
+    listed = [key for key in each if plain(named.names[key]) in _LENGTHS and each[key].dtype.kind in "iuf"]
+    lengths = each.pop(listed[0]) if listed else None
+    if lengths is not None and not np.all((lengths >= 0) & (lengths <= width)):
+        raise InvalidInput(f"{named.names[listed[0]]} has values outside 0 to {width}. Correct or skip it with --map.")
+    rest = {key: array for key, array in named.arrays.items() if key not in listed[:1]}
+    for episode in range(count):
+        rows = partial(_row, flat, grids, episode, width)
+        length = _unpadded(rows(width), width) if lengths is None else int(lengths[episode])
+        if length < width:
+            job.skip("the padding after each episode's last step")
+        arrays = rest | rows(length) | {key: np.asarray(values[episode]) for key, values in each.items()}
+        flags = [arrays[(role,)] for role in _ENDS if (role,) in grids]
+        several = length > 1 and any(np.any(flag[: length - 1]) for flag in flags)
+        yield Named(replace(named.table, episode=None if several else f"episode {episode}"), arrays, named.names)
+
+
+def _row(flat: dict[Key, Array], grids: dict[Key, Array], episode: int, width: int, length: int) -> dict[Key, Array]:
+    starts = {key: episode * grid.shape[1] for key, grid in grids.items()}
+    return {key: window(flat[key], at, at + grids[key].shape[1] - width + length) for key, at in starts.items()}
+
+
+def _flattened(array: Array) -> Array:
+    width = array.shape[1]
+    shape = (array.shape[0] * width, *array.shape[2:])
+    if isinstance(array, Lazy) and array.flattened:
+        return array.flattened(shape)
+
+    def read(start: int, stop: int) -> np.ndarray:
+        rows = array[start // width : -(-stop // width)]
+        return rows.reshape(-1, *shape[1:])[start % width :][: stop - start]
+
+    return Lazy(shape, array.dtype, read)
+
+
+def _unpadded(arrays: dict[Key, Array], width: int) -> int:
+    """Rows after the first end are padding if all are flagged too, or if their actions and rewards are all zero."""
+    flags = [arrays[(role,)][:].reshape(-1)[:width] != 0 for role in _ENDS if (role,) in arrays]
+    if not flags or not (ended := np.logical_or.reduce(flags)).any():
+        return width
+    length = int(ended.argmax()) + 1
+    idle = (not array[:][length:].any() for key, array in arrays.items() if key[0] in ("action", "reward"))
+    return length if ended[length:].all() or all(idle) else width
