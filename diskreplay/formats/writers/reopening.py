@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
-from diskreplay.formats.writers.columns import PREFIX
+from diskreplay.formats.writers.columns import PREFIX, raw
 from diskreplay.optional import require
 
 Reader = Callable[[int], np.ndarray]
@@ -24,6 +24,9 @@ _CHUNK_BYTES = 1 << 22
 
 class Export(ExitStack):
     """An open export. The sidecar is its column `PREFIX`, of bytes."""
+
+    ENTRIES: tuple[str, ...] = ()
+    """For a folder, patterns for all that an export puts at its top."""
 
     def __init__(self, path: Path):
         super().__init__()
@@ -57,8 +60,10 @@ class Npz(Export):
 
 
 class NpzEpisodes(Export):
+    ENTRIES = (SIDECAR_FILE, "episode_*.npz")
+
     def _files(self) -> list[Path]:
-        return sorted(self.path.glob("*.npz"), key=lambda file: (len(file.name), file.name))
+        return sorted(self.path.glob("[!.]*.npz"))
 
     def chunks(self, name: str) -> Iterator[np.ndarray]:
         for file in self._files():
@@ -96,7 +101,7 @@ class Hdf5(Export):
                 digest.update(f"{node.dtype.str} {node.shape}".encode())
                 if node.shape and node.size and node.dtype.kind in "biufc":
                     for chunk in _array_chunks(node):
-                        digest.update(chunk)
+                        digest.update(raw(chunk))
 
         add("", self.file)
         self.file.visititems(add)
@@ -105,6 +110,8 @@ class Hdf5(Export):
 
 class Minari(Export):
     """`path` is the dataset's `data` folder."""
+
+    ENTRIES = ("data",)
 
     def chunks(self, name: str) -> Iterator[np.ndarray]:
         import h5py
@@ -119,17 +126,23 @@ class Minari(Export):
 class DiffusionPolicy(Export):
     """The sidecar is a Zarr array of one raw chunk, since a stray file in a group makes Zarr warn."""
 
+    ENTRIES = (PREFIX, "data", "meta")
+
     def sidecar(self) -> Iterator[np.ndarray]:
         return _file_chunks(self.path / PREFIX / "0")
 
     def chunks(self, name: str) -> Iterator[np.ndarray]:
-        import zarr
-
-        return _array_chunks(zarr.open_array(self.path / name, mode="r"))
+        array = json.loads((self.path / name / ".zarray").read_text())  # raw chunks, or the fingerprint had differed
+        (size, *shape), rows = array["shape"], array["chunks"][0]
+        for number, start in enumerate(range(0, size, rows)):
+            count, file = min(rows, size - start), self.path / name / f"{number}{'.0' * len(shape)}"
+            values = np.fromfile(file, array["dtype"], count * prod(shape)) if prod(shape) else np.empty(0)
+            yield values.reshape(count, *shape)
 
     def fingerprint(self) -> str:
         files = [file for group in ("data", "meta") for file in (self.path / group).rglob("*") if file.is_file()]
-        return _files_fingerprint(self.path, sorted(files))
+        litter = (".DS_Store", "._")  # what macOS leaves in folders
+        return _files_fingerprint(self.path, sorted(file for file in files if not file.name.startswith(litter)))
 
 
 class Parquet(Export):
@@ -138,6 +151,7 @@ class Parquet(Export):
     def __init__(self, path: Path):
         super().__init__(path)
         self.file = self.enter_context(require("pyarrow.parquet", "parquet").ParquetFile(path, pre_buffer=False))
+        self.types = require("pyarrow.types", "parquet")
         self.metadata = self.file.metadata.metadata or {}
 
     def sidecar(self) -> Iterator[np.ndarray]:
@@ -146,11 +160,15 @@ class Parquet(Export):
     def chunks(self, name: str) -> Iterator[np.ndarray]:
         position = self.file.schema_arrow.names.index(name)  # by position: pyarrow takes a dot in a name for nesting
         for group in range(self.file.num_row_groups):
-            values = self.file.reader.read_row_group(group, [position]).column(0).combine_chunks()
-            rows = len(values)
-            while hasattr(values.type, "list_size"):
+            values = self.file.reader.read_row_group(group, [position]).column(0).combine_chunks().drop_null()
+            if not (rows := len(values)):
+                continue
+            while hasattr(values.type, "value_type"):
                 values = values.flatten()
-            yield values.to_numpy(zero_copy_only=False).reshape(rows, -1)
+            if self.types.is_fixed_size_binary(values.type):
+                yield np.frombuffer(values.buffers()[1], np.uint8, rows * values.type.byte_width).reshape(rows, -1)
+            else:
+                yield values.to_numpy(zero_copy_only=False).reshape(rows, -1)
 
     def fingerprint(self) -> str:
         pages = self.path.stat().st_size - self.file.metadata.serialized_size - 8

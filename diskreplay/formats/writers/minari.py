@@ -1,0 +1,127 @@
+"""Minari datasets, with raw images. Minari itself is not needed to write them."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay.errors import InvalidInput
+from diskreplay.formats.writers.columns import Role
+from diskreplay.formats.writers.hdf5 import new_file, write_groups
+from diskreplay.formats.writers.job import Job, path_of
+from diskreplay.formats.writers.reopening import SIDECAR_FILE, Minari
+from diskreplay.tree import Key, name_of, nest
+
+Space = dict[str, Any]
+Layout = dict[Key, tuple[tuple[int, ...], np.dtype | None]]
+
+
+def write(job: Job, path: Path) -> None:
+    job.hide_dangling()
+    spaces = {}
+    for field, role in (("observation", Role.CLOSED), ("action", Role.STEP)):
+        if not job.keys(field):
+            raise InvalidInput(f"{job.view.path} has no {field}, which Minari needs. Export to npz-episodes instead.")
+        for key in job.keys(field):
+            parts = [f"_index_{part}" if isinstance(part, int) else part for part in key[1:]]
+            if path_of(tuple(parts)) != parts:
+                raise InvalidInput(f"Minari cannot hold the name of {name_of(key)!r}. Export to npz-episodes instead.")
+            job.add("/".join([f"{field}s", *parts]), role, key)
+        spaces[f"{field}_space"] = _space(job, field)
+    job.add_reward("rewards")
+    job.add("terminations", Role.TERMINATED)
+    job.add("truncations", Role.STOPPED)
+    job.add_extras("infos/")
+    job.note_hidden(expert=True)
+
+    data = path / "data"
+    data.mkdir(parents=True)
+    with new_file(data / "main_data.hdf5") as file:
+        for episode, group in write_groups(job, file, "episode_"):
+            group.attrs["id"], group.attrs["total_steps"] = episode.number, episode.sizes[-1]
+    metadata = {
+        "dataset_id": _dataset_id(job),
+        "minari_version": "0.5.0",
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "total_episodes": job.num_episodes,
+        "total_steps": job.steps,
+        "dataset_size": round((data / "main_data.hdf5").stat().st_size / 1e6, 1),
+        **spaces,
+    }
+    if spec := job.described("env_spec"):
+        metadata["env_spec"] = json.dumps(spec)
+    (data / "metadata.json").write_text(json.dumps(metadata))
+    job.sidecar.save(data / SIDECAR_FILE, Minari(data).fingerprint())
+
+
+def _dataset_id(job: Job) -> str:
+    """Minari finds a dataset by its path under the root, and wants a version at the end of that."""
+    root = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets").resolve()
+    name = job.out.relative_to(root).as_posix() if root in job.out.parents else job.out.name
+    valid = re.sub(r"[^\w/-]", "_", name) + ("" if re.search(r".-v\d+$", name) else "-v0")
+    if root / valid != job.out:
+        job.notes.append(f"For minari.load_dataset({valid!r}) to find it, move it to {root / valid}.")
+    return valid
+
+
+def _space(job: Job, field: str) -> str:
+    """Return the recorded space if it still describes the field, or else one that holds every value."""
+    keys = job.keys(field)
+    if recorded := job.described(f"{field}_space"):
+        try:
+            layout = _layout(recorded, (field,))
+        except (LookupError, TypeError, AttributeError):  # not a space as Minari spells it
+            layout = {}
+        if set(layout) == set(keys) and all(
+            shape == job.fields[key].shape and (dtype is None or dtype == job.fields[key].dtype)
+            for key, (shape, dtype) in layout.items()
+        ):
+            return json.dumps(recorded)
+        job.notes.append(f"The recorded {field} space does not fit the stored {field}s, so it is inferred.")
+    else:
+        job.notes.append(f"The store records no {field} space, so it is inferred from the data.")
+    return json.dumps(_join(nest({key[1:]: [_infer(job, key)] for key in keys})))
+
+
+def _layout(space: Space, key: Key) -> Layout:
+    """Return the shape of each array of a space, and its dtype if Minari insists on one."""
+    if space["type"] in ("Dict", "Tuple"):
+        children = space["subspaces"].items() if space["type"] == "Dict" else enumerate(space["subspaces"])
+        return {leaf: form for name, child in children for leaf, form in _layout(child, (*key, name)).items()}
+    if space["type"] == "Box":
+        return {key: (tuple(space["shape"]), np.dtype(space["dtype"]))}
+    if space["type"] == "MultiBinary":
+        return {key: (tuple(np.atleast_1d(space["n"]).tolist()), None)}
+    return {key: (np.shape(space.get("nvec", 0)), None)}
+
+
+def _infer(job: Job, key: Key) -> Space:
+    dtype, shape = job.fields[key].dtype, job.fields[key].shape
+    low: float
+    high: float
+    if dtype.kind == "c":
+        raise InvalidInput(f"{name_of(key)} is complex, which Minari has no space for. Export to npz instead.")
+    if dtype.kind in "iu" and not shape:
+        bounds = [(int(block.data[key].min()), int(block.data[key].max())) for block in job.blocks([key])]
+        low, high = min(0, *(least for least, _ in bounds)), max(most for _, most in bounds)
+        if high - low < np.iinfo(np.int64).max:
+            return {"type": "Discrete", "dtype": "int64", "start": low, "n": high - low + 1}
+    if dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    else:
+        low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    limits = {"low": np.full(shape, low, dtype).tolist(), "high": np.full(shape, high, dtype).tolist()}
+    return {"type": "Box", "dtype": dtype.name, "shape": shape, **limits}
+
+
+def _join(tree: Any) -> Space:
+    """Turn nested spaces, each leaf in a list of its own to tell it from a dict, into one space."""
+    if isinstance(tree, list):
+        return tree[0]
+    if isinstance(tree, tuple):
+        return {"type": "Tuple", "subspaces": [_join(child) for child in tree]}
+    return {"type": "Dict", "subspaces": {name: _join(child) for name, child in tree.items()}}
