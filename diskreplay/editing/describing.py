@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from diskreplay.block import End
-from diskreplay.editing.building import PathLike, reading
+from diskreplay.editing.building import reading
+from diskreplay.formats.staging import PathLike
 from diskreplay.store.view import View
 from diskreplay.tree import Key, name_of
 

@@ -10,19 +10,11 @@ from typing import Any
 import numpy as np
 
 from diskreplay.block import Block
-from diskreplay.editing.building import (
-    Meter,
-    PathLike,
-    Written,
-    check_target,
-    compression,
-    is_hdf5,
-    new_stores,
-    reading,
-)
-from diskreplay.editing.casting import SPACES, cast, still_true, wanted_dtypes
+from diskreplay.editing.building import Meter, Written, compression, reading
 from diskreplay.editing.describing import INDEX_COLUMNS
 from diskreplay.errors import InvalidInput
+from diskreplay.formats.casting import SPACES, cast, still_true, wanted_dtypes
+from diskreplay.formats.staging import PathLike, check_target, is_hdf5, new_stores
 from diskreplay.progress import Progress, silent
 from diskreplay.storage.kinds import is_store
 from diskreplay.store.fields import Field

@@ -11,10 +11,11 @@ import numpy as np
 from humanize import naturalsize
 
 from diskreplay.editing import charts, surveying
-from diskreplay.editing.building import PathLike, reading, staged
+from diskreplay.editing.building import reading
 from diskreplay.editing.describing import describe
 from diskreplay.editing.surveying import Ranges, is_image
 from diskreplay.errors import InvalidInput
+from diskreplay.formats.staging import PathLike, staged
 from diskreplay.store.view import View
 from diskreplay.tree import Key, name_of
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from diskreplay.editing import choosing
-from diskreplay.editing.building import Meter, PathLike, Written, compression, new_stores, reading
-from diskreplay.editing.casting import SPACES, cast, named, still_true, wanted_dtypes
+from diskreplay.editing.building import Meter, Written, compression, reading
 from diskreplay.editing.thinning import thin
 from diskreplay.errors import InvalidInput, NotEnoughData
+from diskreplay.formats.casting import SPACES, cast, named, still_true, wanted_dtypes
+from diskreplay.formats.staging import PathLike, new_stores
 from diskreplay.progress import Progress, silent
 from diskreplay.store.view import View
 from diskreplay.tree import Key, flatten, name_of, nest
