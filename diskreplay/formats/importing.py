@@ -104,7 +104,7 @@ def import_data(
         again: Import content that this store has imported before, which is otherwise skipped.
         compress: As for `open`, when `store` is a path.
         dry_run: Read and check everything, and write nothing.
-        progress: Called with the steps so far.
+        progress: Called with the steps so far and an estimate of their total.
     """
     if done not in (None, "terminated", "truncated"):
         raise InvalidInput(f'done is {done!r}. Give "terminated" or "truncated".')
@@ -127,9 +127,12 @@ def import_data(
                 except InvalidInput as error:
                     raise type(error)(f"{path}: {error}") from error
             _count(report, block)
-            progress(report.steps, None)
+            total = job.listed_steps * (len(paths) - report.repeats) // report.datasets
+            progress(report.steps, total if total >= report.steps else None)
         if report.datasets and not report.steps:
             raise InvalidInput(f"{paths[0]} holds no steps. Check that whatever wrote it finished.")
+        if opened is not None and opened.capacity and report.steps > opened.capacity and not expert:
+            job.skip(f"all but the newest {opened.capacity:,} online steps: that is the store's capacity")
         if opened is not None and report.steps and not dry_run:
             opened.update_attrs(_new_attrs(job.attrs, attrs, fitter, was_empty, tokens))
     report.fields = {name_of(key): f"{each.dtype} {each.shape}" for key, each in fitter.seen.items()}

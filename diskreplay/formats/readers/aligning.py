@@ -9,15 +9,14 @@ import numpy as np
 from diskreplay.block import Info
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.readers.arrays import MAX_STEP_BYTES, Array, Lazy, chunks_of, mapped, reshaped, row_bytes
-from diskreplay.formats.readers.naming import NESTED, PICKLE_ADVICE, ROLES, Named, listing, map_option, plain
+from diskreplay.formats.readers.naming import FLAGS, NESTED, PICKLE_ADVICE, ROLES, Named, listing, map_option, plain
 from diskreplay.formats.readers.table import Job
 from diskreplay.store.fields import RESERVED
 from diskreplay.tree import Key, name_of
 
-FLAGS = ("terminated", "truncated", "done", "not_done", "episode_start")
 _INDEX_COLUMNS = ("id", "length", "return", "end", "expert", "final")
 _COUNTERS = ("step", "steps", "t", "timestep", "timesteps", "stepindex", "stepid", "frameindex")
-_ENVIRONMENTS = ("env", "envid", "envidx", "envindex", "worker", "workerid", "agentid")
+_ENVIRONMENTS = ("env", "envid", "envidx", "envindex", "worker", "workerid")
 _TEXT = "SUT"
 
 
@@ -56,7 +55,10 @@ def align(named: Named, job: Job) -> Steps:
     table = named.table
     action = next(iter(named.under("action").values()))
     count = action.shape[0] if action.shape else 0
-    lengths = np.array([count]) if table.lengths is None and table.episode is not None else table.lengths
+    is_one = table.episode is not None or {array.shape for key, array in named.arrays.items() if key[0] in FLAGS} == {
+        ()
+    }
+    lengths = np.array([count]) if table.lengths is None and is_one else table.lengths
     steps = Steps(count if lengths is None else int(lengths.sum()), lengths, job.done or table.done)
     steps.inner = lengths is not None
     taken = {*_INDEX_COLUMNS, *RESERVED, *ROLES}
@@ -64,7 +66,9 @@ def align(named: Named, job: Job) -> Steps:
     def free(name: str) -> str:
         return f"source_{name}" if name in taken else name
 
-    for key, array in sorted(named.arrays.items(), key=lambda item: item[0][0] not in FLAGS):
+    for key, array in sorted(
+        named.arrays.items(), key=lambda item: (item[0][0] not in FLAGS, item[0][0] != "observation")
+    ):
         if key[0] in FLAGS:
             _add_flag(steps, named, key)
         elif _add_field(steps, named, key, job):
@@ -72,7 +76,7 @@ def align(named: Named, job: Job) -> Steps:
         elif key[0] == "episode" and array.shape in ((steps.count,), (steps.count, 1)):
             steps.labels.append(reshaped(array, ()))
         elif not _add_info(steps, name_of(key[1:] if key[0] in NESTED else key), array):
-            job.skip(f"{named.names[key]}: {_why_not(array)}")
+            job.skip(f"{named.names[key]}: {_why_not(array, job)}")
             continue
         if array.shape and (array.dtype.kind not in _TEXT or key[0] in (*FLAGS, "episode")):
             job.note("mapped", f"{named.names[key]} -> {'episode info' if _is_info(steps, key) else name_of(key)}")
@@ -163,7 +167,9 @@ def _add_field(steps: Steps, named: Named, key: Key, job: Job) -> bool:
             return False
         if array.dtype.hasobject:
             raise InvalidInput(
-                f"{name} is {_why_not(array)}." if job.allow_pickle else f"{name} is pickled. {PICKLE_ADVICE}"
+                f"{name} is {_why_not(array, job)}. Save it as numbers."
+                if job.allow_pickle
+                else f"{name} is pickled. {PICKLE_ADVICE}"
             )
         raise InvalidInput(
             f"{name} holds {'text' if array.dtype.kind in _TEXT else array.dtype}, not numbers. Convert it to numbers "
@@ -190,9 +196,6 @@ def _add_field(steps: Steps, named: Named, key: Key, job: Job) -> bool:
     elif column.closed and not needed:
         job.skip(f"{name}: the row after each episode's last step")
     steps.fields[key] = column
-    if not needed and not column.closed and len(array.shape) == 1 and array.dtype.kind in "iu":
-        steps.counters += [array] if plain(name) in _COUNTERS else []
-        steps.labels += [array] if plain(name) in _ENVIRONMENTS else []
     return True
 
 
@@ -227,9 +230,9 @@ def _add_info(steps: Steps, name: str, array: Array) -> bool:
     return True
 
 
-def _why_not(array: Array) -> str:
+def _why_not(array: Array, job: Job) -> str:
     if array.dtype.hasobject:
-        return "pickled, and not read without --allow-pickle or unless it holds numbers of one shape"
+        return "not numbers of one shape" if job.allow_pickle else "pickled or ragged, and --allow-pickle was not given"
     return "not numbers" if array.dtype.kind not in "biufc" else "not one row of numbers a step"
 
 
@@ -256,8 +259,8 @@ def _check_observations(steps: Steps, named: Named, job: Job) -> None:
 
 def _check_ends(steps: Steps, named: Named, job: Job) -> None:
     """Say what the flags are taken to mean, and refuse a table whose episode ends may hide under an unknown name."""
-    if steps.following or steps.lengths is not None:
-        steps.counters = []
+    if not steps.following and steps.lengths is None:
+        _find_hints(steps, named, job)
     if "done" in steps.flags and not {"terminated", "truncated"} & set(steps.flags) and not job.done:
         other = "truncated" if steps.done == "terminated" else "terminated"
         job.assume(f"an episode flagged as done is {steps.done} (otherwise pass --done {other})")
@@ -284,6 +287,20 @@ def _check_ends(steps: Steps, named: Named, job: Job) -> None:
             )
     steps.lengths = np.array([steps.count])
     job.assume("nothing says where episodes end, so each file is one episode")
+
+
+def _find_hints(steps: Steps, named: Named, job: Job) -> None:
+    """With no next observations to show a reset or a change of environment, an extra may."""
+    for key, column in steps.fields.items():
+        name, array = named.names[key], column.array
+        if key[0] in ROLES or len(array.shape) > 1 or array.dtype.kind not in "iu":
+            continue
+        if plain(name) in _ENVIRONMENTS:
+            steps.labels.append(array)
+            job.assume(f"an episode ends where {name} changes")
+        elif plain(name) in _COUNTERS and len(np.unique(array[:10_000])) > 1:
+            steps.counters.append(array)
+            job.assume(f"an episode ends where {name} does not rise")
 
 
 def _marks_goal(steps: Steps) -> bool:

@@ -76,7 +76,7 @@ def _block(steps: Steps, span: Span, job: Job) -> Block:
     starts, closing = last + 1 - lengths, np.cumsum(lengths + 1) - 1
 
     first = next(iter(columns.values()))
-    final = (ends == End.OPEN) | bool(following) | first.closed
+    final = (ends == End.OPEN) | bool(following) | (first.closed & span.listed_ends[last])
     if span.stop == steps.count and first.array.shape[0] > steps.count:
         final[-1] |= unflagged  # after a flag, one spare row at the very end may as well be a reset's
     index = ranges(starts + (span.episodes(starts) - span.first if first.closed else 0), lengths + 1)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.readers.arrays import MAX_ARRAYS, Array, by_whole_chunks, check_claim
+from diskreplay.formats.readers.arrays import Array, by_whole_chunks, check_claim
 from diskreplay.formats.readers.table import Job, Table
 
 _MARKS = (".zgroup", "zarr.json")
@@ -54,9 +54,14 @@ def read(path: Path, job: Job) -> Iterator[Table]:
 
 def _arrays(group: Any, size: int, job: Job) -> dict[str, Array]:
     arrays: dict[str, Array] = {}
-    for name, node in sorted(group.members(max_depth=None), key=lambda member: member[0])[:MAX_ARRAYS]:
+    for name, node in sorted(group.members(max_depth=None), key=lambda member: member[0]):
         if not hasattr(node, "dtype"):
             continue
         check_claim(name, node, size)
+        if node.shape and not node.shards and (absent := node.nchunks - node.nchunks_initialized):
+            job.assume(
+                f"{name}: {absent:,} of its {node.nchunks:,} chunks have no file, so they hold {node.fill_value} "
+                "(Zarr leaves such chunks out, but so does an incomplete copy)"
+            )
         arrays[name] = by_whole_chunks(name, node, node.chunks) if node.shape else np.asarray(node[()])
     return arrays

@@ -43,12 +43,16 @@ def read(path: Path, job: Job) -> Iterator[Table]:
                     key: streamed((total, *array.shape[1:]), array.dtype, partial(_rows, stream, key, job))
                     for key, array in first.items()
                 }
-            yield _table("DreamerV3 replay", arrays, ("reward", "is_terminal"), job)
+            yield _table("DreamerV3 replay", arrays, ("reward",), job)
 
 
 def episode_file(arrays: dict[str, Array], job: Job) -> Table:
-    """DreamerV2 saves an episode a file, and its rows hold the action that led to them."""
-    return _table("DreamerV2 .npz", arrays, ("action", "reward", "is_terminal", "discount"), job)
+    """DreamerV2, DreamerV3 and RLDS use the same keys. Which row holds the dummy values tells them apart."""
+    if not arrays["action"][:1].any() and not arrays["reward"][:1].any():
+        return _table("DreamerV2 .npz", arrays, ("action", "reward"), job)
+    if not arrays["reward"][:1].any() and arrays["reward"][-1:].any():
+        return _table("DreamerV3 .npz", arrays, ("reward",), job)
+    return _table("RLDS steps in .npz", arrays, (), job)
 
 
 def _rows(stream: list[tuple[Path, int]], key: str, job: Job) -> Iterator[np.ndarray]:
@@ -66,7 +70,9 @@ def _table(format: str, arrays: dict[str, Array], late: tuple[str, ...], job: Jo
         raise InvalidInput("it is named as a DreamerV3 chunk but has no is_first. Rename it to read it as plain .npz.")
     firsts = arrays.pop("is_first")[:]
     arrays.pop("is_last", None)
-    job.assume(f"is_first starts an episode, and {' and '.join(late[:2])} belong to the step before their row")
+    shift = f", and a row holds the {' and '.join(late)} of the step before it" if late else ""
+    job.assume(f"is_first starts an episode, whose last row holds its final observation{shift}")
+    late = (*late, "is_terminal", *["discount"] * bool(late))
     roles = {name: "skip" for name in arrays if name.startswith(("log_", "log/", "dyn/", "enc/", "dec/"))}
     roles |= {"stepid": "skip", "consec": "skip", "reset": "skip", "discount": "source_discount"}
     lengths = np.diff(np.union1d(np.flatnonzero(firsts), [0, len(firsts)])) - 1

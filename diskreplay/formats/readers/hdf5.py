@@ -54,7 +54,7 @@ def episode_groups(parent: Any, job: Job) -> list[str]:
     return sorted(numbers, key=numbers.__getitem__)
 
 
-def arrays_in(group: Any, job: Job, limit: int = MAX_ARRAYS) -> dict[str, Array]:
+def arrays_in(group: Any, job: Job) -> dict[str, Array]:
     """Return the datasets under a group by their paths. Nothing outside the file is opened."""
     import h5py
 
@@ -62,9 +62,9 @@ def arrays_in(group: Any, job: Job, limit: int = MAX_ARRAYS) -> dict[str, Array]
     pending, seen = [("", group)], 0
     for prefix, parent in pending:
         for name in parent:
-            if (seen := seen + 1) > limit or prefix.count("/") > MAX_DEPTH:
+            if (seen := seen + 1) > MAX_ARRAYS or prefix.count("/") > MAX_DEPTH:
                 raise InvalidInput(
-                    f"{group.name} holds more than {limit:,} entries, or nests them more than {MAX_DEPTH} deep. "
+                    f"{group.name} holds more than {MAX_ARRAYS:,} entries, or nests them more than {MAX_DEPTH} deep. "
                     "Save the steps in fewer arrays."
                 )
             outside = isinstance(parent.get(name, getlink=True), h5py.ExternalLink)
@@ -107,7 +107,7 @@ def _array(name: str, dataset: Any) -> Array:
 
 
 def _flat(file: Any, job: Job) -> Table:
-    arrays = arrays_in(file, job, 100 * MAX_ARRAYS)
+    arrays = arrays_in(file, job)
     if "discrete_action" in arrays:
         roles = {"episode_terminals": "done", "discrete_action": "skip", "version": "skip"}
         return Table("d3rlpy 1 HDF5", arrays, roles)

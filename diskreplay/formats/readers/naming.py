@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
+import numpy as np
+
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.readers.arrays import Array, side_by_side
 from diskreplay.formats.readers.table import Job, Table
@@ -37,6 +39,7 @@ SPELLINGS: dict[str, Collection[str]] = {
 """Names in lower case, with everything but letters and digits removed."""
 SKIP = "skip"
 ROLES = (*SPELLINGS, SKIP)
+FLAGS = ("terminated", "truncated", "done", "not_done", "episode_start")
 NESTED = ("observation", "next_observation", "action")
 _ROLE_OF = {spelling: role for role, spellings in SPELLINGS.items() for spelling in spellings}
 
@@ -163,7 +166,8 @@ def _from_mapping(arrays: dict[str, Array], job: Job) -> list[tuple[str, str]]:
     chosen = []
     for field, name in job.mapping:
         ranks = [(not _members(side, arrays), side in ROLES, bool(usual_field(side))) for side in (field, name)]
-        if ranks[1] > ranks[0]:  # written the other way round: the right side is more like a field
+        # Written the other way round, the right side is more like a field. But "reward=gain" never renames the reward.
+        if ranks[1] > ranks[0] and (name == SKIP or usual_field(name) or not usual_field(field)):
             field, name = name, field
         if not (members := _members(name, arrays)):
             raise InvalidInput(
@@ -186,7 +190,8 @@ def _from_format(free: dict[str, Array], table: Table) -> list[tuple[str, str]]:
 def _from_spelling(free: dict[str, Array], table: Table) -> Iterable[tuple[str, str]]:
     heads: dict[str, list[tuple[str, str]]] = {}
     for name, array in free.items():
-        if (field := usual_field(name)) and (array.shape or table.episode is not None):
+        field = usual_field(name)
+        if field and (array.shape or (field in FLAGS and np.asarray(array).item() in (0, 1))):
             heads.setdefault(field.split("/")[0], []).append((field, name))
     for role, found in heads.items():
         if table.observes_rest and role == "observation":

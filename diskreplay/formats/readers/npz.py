@@ -10,7 +10,7 @@ import numpy as np
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.readers import dreamer, pickled, unfolding
 from diskreplay.formats.readers.arrays import MAX_ARRAYS, Array, chunks_of, mapped, reshaped, window
-from diskreplay.formats.readers.naming import usual_field
+from diskreplay.formats.readers.naming import FLAGS, usual_field
 from diskreplay.formats.readers.npy import open_npz, read_npy
 from diskreplay.formats.readers.table import Job, Table
 
@@ -20,7 +20,7 @@ _FILL_MARKS = ("size", "crt_size", "current_size", "ptr")
 
 def recognises(path: Path, head: bytes) -> bool:
     if path.is_dir():
-        return 1 < len(_npy_files(path)) <= MAX_ARRAYS
+        return 1 < len(_npy_files(path)) <= MAX_ARRAYS and not any(path.glob("[!.]*.npz"))
     return head.startswith((b"PK", b"\x93NUMPY"))
 
 
@@ -50,7 +50,7 @@ def _npy_files(folder: Path) -> list[Path]:
 
 def _layout(arrays: dict[str, Array], job: Job) -> Table:
     keys = {name for name, array in arrays.items() if array.shape}
-    if {"is_first", "action"} <= keys and len(keys & {"is_last", "is_terminal"}) > 0:
+    if {"is_first", "is_last", "action", "reward"} <= keys and "next_observation" not in map(usual_field, keys):
         return dreamer.episode_file(arrays, job)
     if {"indices", "acts", "obs"} <= keys:
         return _imitation(arrays)
@@ -83,7 +83,9 @@ def _imitation(arrays: dict[str, Array]) -> Table:
 
 
 def _starts_with_dummy(arrays: dict[str, Array]) -> bool:
-    if any(usual_field(name) == "next_observation" or array.dtype.hasobject for name, array in arrays.items()):
+    if any(
+        usual_field(name) in (*FLAGS, "next_observation") or array.dtype.hasobject for name, array in arrays.items()
+    ):
         return False
     same = len({arrays[name].shape[0] for name in ("observation", "action", "reward", "discount")}) == 1
     return same and arrays["action"].shape[0] > 0 and not (arrays["action"][:1].any() or arrays["reward"][:1].any())

@@ -35,6 +35,7 @@ def blocks_of(path: Path, job: Job) -> Iterator[Block]:
                 with _blaming(table.episode):
                     for named in unfolding.by_axis(naming.assign(table, job), job):
                         steps = aligning.align(named, job)
+                        job.listed_steps += steps.count if named.table.episode is None else 0
                         if not steps.count or (steps.lengths is not None and not steps.lengths.all()):
                             job.skip("files and episodes without a step")
                         yield from cutting.cut(steps, job)

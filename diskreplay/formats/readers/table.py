@@ -40,6 +40,8 @@ class Job:
     done: str | None = None
     allow_pickle: bool = False
     partial: bool = False
+    listed_steps: int = 0
+    """The steps in the whole-file tables met so far, from which a progress bar's total is estimated."""
     attrs: dict[str, Any] = field(default_factory=dict)
     notes: dict[str, dict[str, None]] = field(
         default_factory=lambda: {"found": {}, "mapped": {}, "assumed": {}, "skipped": {}}

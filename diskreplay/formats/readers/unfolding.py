@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -148,8 +149,10 @@ def _flattened(array: Array) -> Array:
         return array.flattened(shape)
 
     def read(start: int, stop: int) -> np.ndarray:
-        rows = array[start // width : -(-stop // width)]
-        return rows.reshape(-1, *shape[1:])[start % width :][: stop - start]
+        episode, first = divmod(start, width)  # no read spans two episodes
+        if isinstance(array, Lazy):
+            return array[episode : episode + 1][0, first : first + stop - start]
+        return cast(np.ndarray, array)[episode, first : first + stop - start]
 
     return Lazy(shape, array.dtype, read)
 
