@@ -1,0 +1,67 @@
+"""Taking parts and giving them back, with the ids that go with them. All of it changes a manifest under its lock."""
+
+from dataclasses import replace
+
+from diskreplay.errors import StorageError
+from diskreplay.storage.backend import Backend
+from diskreplay.storage.manifest import Manifest, Part, Span
+
+ID_BITS = 53
+"""Step ids stay below 2**53: they survive a float64, and a mix of stores can number its stores above that."""
+LEASE = 1 << 32
+"""Ids are handed out before their steps are committed, so a writer takes this many ahead. A crash forfeits them."""
+
+
+def take(backend: Backend, manifest: Manifest, expert: bool) -> Part:
+    """Claim a part to append to. An idle one is continued, so restarts do not multiply parts."""
+    for part in reversed(manifest.parts.values()):
+        suits = (part.expert, part.compress, part.sealed, part.writing) == (expert, manifest.compress, False, False)
+        if suits and backend.claim(part.number):
+            return lease_ids(manifest, replace(part, writing=True))
+    return lease_ids(manifest, create(backend, manifest, expert))
+
+
+def create(backend: Backend, manifest: Manifest, expert: bool) -> Part:
+    backend.sweep(manifest)
+    while not backend.claim(number := manifest.next_part):
+        manifest.next_part += 1
+    manifest.next_part += 1
+    manifest.parts[number] = Part(number, expert, manifest.compress, writing=True)
+    return manifest.parts[number]
+
+
+def lease_ids(manifest: Manifest, part: Part) -> Part:
+    """Enter `part` in the manifest with plenty of ids for its next steps."""
+    seq, spans = part.stop["steps"], part.spans
+    if not spans or part.lease - (spans[-1].id + seq - spans[-1].step) < LEASE // 2:
+        first = reserve_ids(manifest, LEASE)
+        spans = (*(span for span in spans if span.step < seq), Span(seq, part.stop["runs"], first))
+        part = replace(part, spans=spans, lease=first + LEASE)
+    manifest.parts[part.number] = part
+    return part
+
+
+def reserve_ids(manifest: Manifest, count: int) -> int:
+    if manifest.next_id + count > 1 << ID_BITS:
+        raise StorageError("this store has used up its step ids. Copy it into a new one with `diskreplay convert`.")
+    manifest.next_id += count
+    return manifest.next_id - count
+
+
+def give_back(backend: Backend, manifest: Manifest, number: int, keep_ids: bool) -> None:
+    """Leave a claimed part as its last commit made it. Its episodes are cut."""
+    part = manifest.parts[number]
+    try:
+        backend.tidy(part)
+    finally:
+        backend.release(number)
+    manifest.parts[number] = replace(part, writing=False, open=(), lease=part.lease if keep_ids else 0)
+
+
+def recover(backend: Backend, manifest: Manifest) -> None:
+    """Give back the parts of writers that are gone, and the episode ids that nobody can use any more."""
+    for number, part in list(manifest.parts.items()):
+        if part.writing and not backend.is_claimed(number) and backend.claim(number):
+            give_back(backend, manifest, number, keep_ids=False)
+    if not any(part.writing for part in manifest.parts.values()):
+        manifest.next_episode = manifest.episodes

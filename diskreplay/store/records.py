@@ -1,0 +1,53 @@
+"""The index arrays of a part, and what their columns mean. All of this is part of the file format."""
+
+import numpy as np
+import xxhash
+
+from diskreplay.storage.manifest import SPACES, Field
+
+WORDS = "_steps"
+"""For each step: its run's number times 4, plus 2 if it is truncated, plus 1 if it is terminated."""
+ORDER = "_order"
+"""For the n-th step added: its row minus n. A commit groups its steps by episode, so the two can differ."""
+PLACE = "_place"
+"""The reverse: for the step in row r, the n that it was added as, minus r."""
+RUNS = "_runs"
+"""A run is consecutive steps of one episode in consecutive rows. Their observations have one more row, after them."""
+INFO = "_info"
+"""JSON text, which runs point into."""
+COMMITS = "_commits"
+"""For each commit: the first row it uses in each space, its ticket, and a checksum."""
+
+START, SHIFT, LENGTH, EPISODE, STEP, END, INFO_START, INFO_SIZE, RETURN, CHECK = range(10)
+"""A run's first row; its observations' rows minus its steps'; its steps; its episode; the number in that episode of
+its first step; how it ends; the bytes of the episode's info; the float64 bits of its summed reward; its checksum."""
+BLIND = 4
+"""Added to a run's `End` when the final observation is unknown."""
+TICKET = len(SPACES)
+
+_INT64, _INT32 = np.dtype(np.int64), np.dtype(np.int32)
+INDEX: dict[str, tuple[str, Field]] = {
+    WORDS: ("steps", Field(_INT64, ())),
+    ORDER: ("steps", Field(_INT32, ())),
+    PLACE: ("steps", Field(_INT32, ())),
+    RUNS: ("runs", Field(_INT64, (CHECK + 1,))),
+    INFO: ("info", Field(np.dtype(np.uint8), ())),
+    COMMITS: ("commits", Field(_INT64, (TICKET + 2,))),
+}
+
+RUN_BITS = 40
+"""In memory a run goes by one number: its part's, shifted by this many bits, plus its own."""
+RUN_MASK = (1 << RUN_BITS) - 1
+
+
+def record_sums(records: np.ndarray) -> np.ndarray:
+    """Checksum all columns but the last. The factors are odd, so any change to one column changes the sum."""
+    factors = (2 * np.arange(records.shape[1] - 1, dtype=np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
+    return ((records[:, :-1].view(np.uint64) + np.uint64(1)) @ factors).view(np.int64)
+
+
+def row_sums(rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The XXH3 of each stretch of contiguous `rows`. A run's checksum adds one for each array to its record's."""
+    content, width, digest = memoryview(rows.reshape(-1).view(np.uint8)), rows[:1].nbytes, xxhash.xxh3_64_intdigest
+    bounds = zip((starts * width).tolist(), ((starts + lengths) * width).tolist(), strict=True)
+    return np.array([digest(content[low:high]) for low, high in bounds], np.uint64).view(np.int64)

@@ -1,0 +1,32 @@
+"""Working arrays that may outgrow the heap."""
+
+import os
+import tempfile
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from diskreplay.storage import disk
+
+HEAP_BYTES = 64 << 20
+
+
+def scratch(shape: tuple[int, ...]) -> np.ndarray:
+    """Return int64 zeros. A big array lives in an unnamed temporary file, so the system can page it out."""
+    if (size := 8 * prod(shape)) <= HEAP_BYTES:
+        return np.zeros(shape, np.int64)
+    advice = "The episode index needs room there. Free some, or point TMPDIR elsewhere."
+    with disk.blaming(Path(tempfile.gettempdir()), advice), tempfile.TemporaryFile() as file:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)  # a full disk is then an error here, and not a signal later
+        return np.asarray(np.memmap(file, np.int64, "r+", shape=shape))
+
+
+def with_room(table: np.ndarray, used: int, needed: int, expected: int = 0) -> np.ndarray:
+    """Return `table`, or a longer one with its first `used` columns, so that there are at least `needed`."""
+    if needed <= table.shape[1]:
+        return table
+    longer = scratch((len(table), max(needed, used + expected, used * 3 // 2, 256)))
+    longer[:, :used] = table[:, :used]
+    return longer
