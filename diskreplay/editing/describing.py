@@ -11,10 +11,10 @@ import numpy as np
 from diskreplay.block import End
 from diskreplay.editing.building import reading
 from diskreplay.formats.staging import PathLike
+from diskreplay.store.fields import INDEX_COLUMNS
 from diskreplay.store.view import View
 from diskreplay.tree import Key, name_of
 
-INDEX_COLUMNS = ("id", "length", "return", "end", "expert", "final")
 MAX_ELEMENTS = 1024
 """Fields with more elements than this, such as images, get one set of statistics in place of one an element."""
 
@@ -23,7 +23,7 @@ def describe(source: View | PathLike, *, stats: bool = False) -> dict[str, Any]:
     """Return the counts, fields and settings of a store or view, as values that strict JSON can hold.
 
     NaN and infinities are given as None. No step data is read unless `stats` is set, which reads all of it and adds
-    "stats": each field's mean, std, min and max.
+    "stats": the mean, std, min and max of each field that is not complex.
     """
     with reading(source) as view:
         summary = summarise(
@@ -37,7 +37,8 @@ def describe(source: View | PathLike, *, stats: bool = False) -> dict[str, Any]:
             attrs=view.attrs,
         )
         if stats:
-            summary["stats"] = {name_of(key): plain(statistics(view, key)) for key in view.fields if len(view)}
+            keys = [key for key, field in view.fields.items() if field.dtype.kind != "c" and len(view)]
+            summary["stats"] = {name_of(key): plain(statistics(view, key)) for key in keys}
         return summary
 
 
@@ -100,8 +101,6 @@ def spread(values: np.ndarray) -> dict[str, Any] | None:
 def statistics(view: View, key: Key) -> dict[str, Any]:
     """A field's statistics over all its elements, and under "elements" for each, if they are few."""
     each = dict(view.stats(name_of(key)))
-    if not each["mean"].size:
-        return dict.fromkeys(each)
     with np.errstate(all="ignore"):
         whole = {
             "mean": each["mean"].mean(),

@@ -11,13 +11,12 @@ import numpy as np
 
 from diskreplay.block import Block
 from diskreplay.editing.building import Meter, Written, compression, reading
-from diskreplay.editing.describing import INDEX_COLUMNS
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.casting import SPACES, cast, still_true, wanted_dtypes
 from diskreplay.formats.staging import PathLike, check_target, is_hdf5, new_stores
 from diskreplay.progress import Progress, silent
 from diskreplay.storage.kinds import is_store
-from diskreplay.store.fields import Field
+from diskreplay.store.fields import INDEX_COLUMNS, Field
 from diskreplay.store.store import Store
 from diskreplay.store.view import View
 from diskreplay.tree import Key, name_of
@@ -103,14 +102,15 @@ def listed(sources: Iterable[Source]) -> list[Source]:
 def same(one: Source, other: Source) -> bool:
     """Whether two sources are the same view, or name the same whole store or file."""
     paths = [source.path if isinstance(source, Store) else source for source in (one, other)]
-    first, second = (path if isinstance(path, View) else Path(path).resolve() for path in paths)
+    first, second = (path if isinstance(path, View) else Path(path).expanduser().resolve() for path in paths)
     return first == second
 
 
 def examine(source: Source, stack: ExitStack) -> Input:
     if isinstance(source, View) or is_store(source):
         view = stack.enter_context(reading(source))
-        info = {name: view.episodes[name].dtype for name in view.episodes if name not in INDEX_COLUMNS}
+        columns = view.select([]).episodes
+        info = {name: columns[name].dtype for name in columns if name not in INDEX_COLUMNS}
         attrs = still_true(view.attrs, (), whole=isinstance(view, Store))
         return Input(str(view.path), view.fields, info, attrs, view.blocks, view=view)
 

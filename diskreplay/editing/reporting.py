@@ -32,7 +32,8 @@ def report(source: View | PathLike, out: PathLike) -> list[str]:
 
     Counts come from the whole index. Of more than 128 MiB of steps a seeded sample is read, and the page says so.
     """
-    if Path(out).suffix.lower() not in (".html", ".htm") or Path(out).is_dir():
+    out = Path(out).expanduser()
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise InvalidInput(f"{out} cannot be the report. Give a file name that ends in .html.")
     with reading(source) as view, np.errstate(all="ignore"):
         content = gather(view)
@@ -58,11 +59,11 @@ def gather(view: View) -> dict[str, Any]:
     lengths, returns, expert = (view.episodes[name] for name in ("length", "return", "expert"))
     ranges, sampled = surveying.field_ranges(view)
     latest = max(0, len(lengths) - CHARTED_EPISODES)
-    twins, compared, suspects = surveying.duplicates(view, latest)
+    twins, compared, suspects = surveying.duplicates(view, lengths, returns, latest)
     stride = -(-len(lengths) // CHARTED_EPISODES)
     segments = {"expert": expert, "online": ~expert}
     return content | {
-        "warnings": [*field_warnings(view, ranges, sampled), *episode_warnings(view, twins)],
+        "warnings": [*field_warnings(view, ranges, sampled), *episode_warnings(returns, twins)],
         "sampled": sampled,
         "compared": compared,
         "suspects": suspects,
@@ -113,8 +114,8 @@ def field_warnings(view: View, ranges: dict[Key, Ranges], sampled: int | None) -
             yield f"{name_of(key)} has constant dimensions{scope}: {some(names)}."
 
 
-def episode_warnings(view: View, twins: list[list[int]]) -> Iterator[str]:
-    if len(broken := np.flatnonzero(~np.isfinite(view.episodes["return"]))):
+def episode_warnings(returns: np.ndarray, twins: list[list[int]]) -> Iterator[str]:
+    if len(broken := np.flatnonzero(~np.isfinite(returns))):
         yield f"Episodes with a NaN or infinite return: {some(broken)}."
     if twins:
         groups = [" = ".join(map(str, same[:4])) + " = ..." * (len(same) > 4) for same in twins]
@@ -139,26 +140,26 @@ def examples(returns: np.ndarray, rows: np.ndarray) -> dict[int, str]:
 
 
 def episode(view: View, position: int, role: str) -> dict[str, Any]:
-    shapes = {key: field.shape for key, field in view.fields.items() if prod(field.shape)}
+    shapes = {key: field.shape for key, field in view.fields.items()}
     images = list(islice((key for key, shape in shapes.items() if is_image(shape)), FIELDS_DRAWN))
     series = [key for key, shape in shapes.items() if not is_image(shape) and prod(shape) <= surveying.MAX_DIMENSIONS]
     series = sorted(series, key=lambda key: key[0] not in ("action", "reward"))[:FIELDS_DRAWN]
-    plots, strips = [], {}
+    alone, plots, strips = view.select([position]), [], {}
     if series:
-        steps, rows = surveying.steps_of(view, position, series, POINTS)
+        steps, rows = surveying.steps_of(alone, series, POINTS)
         for key in filter(rows.__contains__, shapes):
             columns = rows[key].reshape(len(steps), -1)
             title = name_of(key) + (f" (first {LINES} of {columns.shape[1]})" if columns.shape[1] > LINES else "")
             thinned = f" ({len(steps)} of them drawn)" if len(steps) <= steps[-1] else ""
             plots.append(charts.lines(title, "step" + thinned, steps, columns[:, :LINES]))
     for key in images:
-        steps, rows = surveying.steps_of(view, position, [key], FRAMES)
+        steps, rows = surveying.steps_of(alone, [key], FRAMES)
         strips[name_of(key)] = list(zip(steps.tolist(), charts.pictures(rows[key]), strict=True))
-    facts = {name: view.episodes[name][position] for name in ("length", "return", "end")}
+    facts = {name: alone.episodes[name][0] for name in ("length", "return", "end")}
     return facts | {
         "position": position,
         "role": role,
-        "info": view.episode_info(position),
+        "info": alone.episode_info(0),
         "charts": plots,
         "strips": strips,
     }

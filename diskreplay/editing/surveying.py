@@ -64,7 +64,7 @@ class Ranges:
 
 def field_ranges(view: View) -> tuple[dict[Key, Ranges], int | None]:
     """Return each field's ranges, and how many random steps they come from: None if from every step."""
-    ranges = {key: Ranges.empty(field.shape) for key, field in view.fields.items() if prod(field.shape)}
+    ranges = {key: Ranges.empty(field.shape) for key, field in view.fields.items()}
     if len(view) * step_bytes(view) <= READ_BYTES:
         sampled, batches = None, every_row(view)
     else:
@@ -87,10 +87,9 @@ def every_row(view: View) -> Iterator[dict[Key, np.ndarray]]:
         }
 
 
-def steps_of(view: View, position: int, keys: list[Key], limit: int) -> tuple[np.ndarray, dict[Key, np.ndarray]]:
-    """Return up to `limit` evenly spaced step numbers of an episode, and the fields' rows at them."""
-    episode = view.select([position])
-    limit = min(limit, len(episode), max(1, 4 * BATCH_BYTES // step_bytes(view, keys)))
+def steps_of(episode: View, keys: list[Key], limit: int) -> tuple[np.ndarray, dict[Key, np.ndarray]]:
+    """Return up to `limit` evenly spaced step numbers of a view's one episode, and the fields' rows at them."""
+    limit = min(limit, len(episode), max(1, 4 * BATCH_BYTES // step_bytes(episode, keys)))
     steps = np.linspace(0, len(episode) - 1, limit).round().astype(int)
     sampler = Sampler(episode, batch_size=1, seed=0, fields=[*map(name_of, keys), "id"])
     first = sampler.get(sampler.sample()["id"], offset=-len(episode))["id"]
@@ -98,13 +97,12 @@ def steps_of(view: View, position: int, keys: list[Key], limit: int) -> tuple[np
     return steps, {key: np.concatenate([real(row[key]) for row in rows]) for key in keys}
 
 
-def duplicates(view: View, start: int) -> tuple[list[list[int]], int, int]:
+def duplicates(view: View, lengths: np.ndarray, returns: np.ndarray, start: int) -> tuple[list[list[int]], int, int]:
     """From position `start` on: groups of identical episodes, how many were compared, and how many could have been.
 
     Only episodes that share a length and a return can be identical. Small groups of those are compared first,
     because they are the least likely to share both by chance.
     """
-    lengths, returns = view.episodes["length"], view.episodes["return"]
     pairs = lengths[start:] + 1j * np.nan_to_num(returns[start:])  # sorts far faster than rows do
     _, group, sizes = np.unique(pairs, return_inverse=True, return_counts=True)
     suspects = start + np.lexsort((group, sizes[group]))[(sizes == 1).sum() :]

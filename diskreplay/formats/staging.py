@@ -22,11 +22,11 @@ def is_hdf5(path: PathLike) -> bool:
 def check_target(out: PathLike) -> None:
     if "://" in str(out):
         raise InvalidInput(f"{out} is a URL. Write a local store, then upload it with `diskreplay copy`.")
-    if os.path.lexists(out):
+    if os.path.lexists(Path(out).expanduser()):
         raise AlreadyExists(f"{out} already exists and is not overwritten. Choose another name, or remove it first.")
     if Path(out).suffix.lower() in FOREIGN_SUFFIXES:
         raise InvalidInput(f"{out} would be a store. Name it .zarr or .h5; `diskreplay export` writes other formats.")
-    if outer := next(filter(is_store, Path(out).resolve().parents), None):
+    if outer := next(filter(is_store, Path(out).expanduser().resolve().parents), None):
         raise InvalidInput(f"{out} would lie inside the store {outer}. Choose a path outside it.")
 
 
@@ -42,7 +42,7 @@ def staged(out: PathLike) -> Iterator[Path]:
 @contextmanager
 def new_stores(targets: Sequence[tuple[PathLike, dict[str, Any]]]) -> Iterator[list[Store]]:
     """Give an empty store for each path and its options to `open`. They appear if the block ends without an error."""
-    outs = [Path(out) for out, _ in targets]
+    outs = [Path(out).expanduser() for out, _ in targets]
     for out, options in targets:
         check_target(out)
         if options.get("compress") and is_hdf5(out):
