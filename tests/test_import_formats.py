@@ -32,6 +32,14 @@ class TestHdf5:
     def test_five_tuples(self, file, options):
         assert outline(imported(hdf5(file, transitions(), **options))[0]) == TRANSITIONS
 
+    def test_text(self, file):
+        found, _ = imported(hdf5(file, transitions(done=["False"] * 3 + ["True"], task=["é", "é", "b", "b"])))
+        assert (outline(found), found[0]["info"]) == (TRANSITIONS, {"task": "é"})
+
+    def test_episodes_by_steps(self, file):
+        found, _ = imported(hdf5(file, {"obs": [[0, 1, 2], [5, 6, 7]], "act": np.ones((2, 2)), "rew": np.ones((2, 2))}))
+        assert outline(found) == [([0, 1, 2], "truncated"), ([5, 6, 7], "truncated")]
+
     def test_d4rl(self, file):
         arrays = {"observations": [0, 1, 10, 11, 20], "actions": [0] * 5, "rewards": [1.0] * 5, "infos/qpos": range(5)}
         flags = {"terminals": [0, 0, 0, 1, 0], "timeouts": [0, 1, 0, 0, 0]}

@@ -3,8 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from diskreplay.block import Block, End
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.casting import SPACES
 from diskreplay.formats.readers import finding, reading
-from diskreplay.formats.readers.fitting import Fitter, Sourced, coalesce
+from diskreplay.formats.readers.fitting import Fitter, coalesce
 from diskreplay.formats.readers.table import Job
 from diskreplay.formats.staging import PathLike, check_target, new_stores
 from diskreplay.progress import Progress, silent
@@ -120,7 +119,7 @@ def import_data(
         fitter = Fitter({} if opened is None else opened.fields, dtypes or {}, expert, job)
         new = _not_yet_imported(paths, tokens, again, report, job)
         blocks = coalesce((path, block) for path in new for block in reading.blocks_of(path, job))
-        for path, block in stack.enter_context(closing(_read_ahead(map(fitter.fit, blocks)))):
+        for path, block in map(fitter.fit, blocks):
             if opened is not None and not dry_run:
                 try:
                     opened.add_block(block)
@@ -196,15 +195,6 @@ def _not_yet_imported(
         tokens[token] = None
         report.datasets += 1
         yield path
-
-
-def _read_ahead(blocks: Iterator[Sourced]) -> Any:
-    """Read the next block in a thread while the caller writes this one."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, blocks, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, blocks, None)
-            yield item
 
 
 def _count(report: Imported, block: Block) -> None:

@@ -131,7 +131,7 @@ def _single(named: Named, key: Key) -> Array:
 
 def _add_flag(steps: Steps, named: Named, key: Key) -> None:
     array, name, role = named.arrays[key], named.names[key], str(key[0])
-    if array.dtype.hasobject:
+    if array.dtype.kind == "O":
         raise InvalidInput(f"{name} is pickled. {PICKLE_ADVICE}")
 
     def as_flags(values: np.ndarray) -> np.ndarray:
@@ -165,7 +165,7 @@ def _add_field(steps: Steps, named: Named, key: Key, job: Job) -> bool:
     if array.dtype.kind not in "biufc":
         if not needed:
             return False
-        if array.dtype.hasobject:
+        if array.dtype.kind == "O":
             raise InvalidInput(
                 f"{name} is {_why_not(array, job)}. Save it as numbers."
                 if job.allow_pickle
@@ -231,7 +231,7 @@ def _add_info(steps: Steps, name: str, array: Array) -> bool:
 
 
 def _why_not(array: Array, job: Job) -> str:
-    if array.dtype.hasobject:
+    if array.dtype.kind == "O":
         return "not numbers of one shape" if job.allow_pickle else "pickled or ragged, and --allow-pickle was not given"
     return "not numbers" if array.dtype.kind not in "biufc" else "not one row of numbers a step"
 

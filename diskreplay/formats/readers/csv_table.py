@@ -23,6 +23,7 @@ _HEAD_LINES = 50
 _TEXT = np.dtypes.StringDType()
 _WRAPPERS = re.compile(r"\b(?:dtype|device)=[\w.':]+|\b(?:np\.\w+|array|tensor)(?=\()|\{\}")
 _PUNCTUATION = str.maketrans("[](),\N{MINUS SIGN}", "     -")
+_THOUSANDS = re.compile(r"\s*-?([1-9]\d{0,2}(,\d{3})*|0)\s*")
 _WORDS = {"true": True, "false": False}
 Row = tuple[int, list[str]]
 
@@ -43,7 +44,15 @@ def read(path: Path, job: Job) -> Iterator[Table]:
                 for column, values in zip(columns, zip(*cells, strict=True), strict=True):
                     column.add(values, lines)
         except UnicodeDecodeError as error:
-            raise InvalidInput("it is not UTF-8 text. Save it again as CSV in UTF-8.") from error
+            raise InvalidInput(
+                "it is not UTF-8 text, or has NUL bytes in it. Save it again as CSV in UTF-8."
+            ) from error
+        numeric = [column for column in columns if column.dtype != _TEXT and not column.flaw]
+        if len(marked := {mark: column.name for column in numeric for mark in column.marks}) > 1:
+            raise InvalidInput(
+                f"{marked[',']} has decimal commas and {marked['.']} has points, which may then separate thousands. "
+                "Save it with decimal points and no separators."
+            )
         arrays = {}
         for column in columns:
             if re.fullmatch(r"|Unnamed: \d+", column.name):
@@ -131,6 +140,8 @@ class _Column:
         self.offsets: list[int] = []
         self.count = 0
         self.flaw = ""
+        self.marks: set[str] = set()
+        """The decimal marks seen."""
 
     def add(self, cells: Sequence[str], lines: Sequence[int]) -> None:
         if self.flaw or not self.name:
@@ -168,9 +179,12 @@ class _Column:
         if "(" in text:
             text = _WRAPPERS.sub("", text)
         if self.decimal_comma and not shape and "," in text:
-            if "." in text or all(re.fullmatch(r"\s*-?([1-9]\d{0,2}(,\d{3})*|0)\s*", cell) for cell in cells):
+            if "." in text or ("," not in self.marks and all(map(_THOUSANDS.fullmatch, cells))):
                 raise ValueError("a comma may separate thousands")
             text = text.replace(",", ".")
+            self.marks.add(",")
+        elif not shape and "." in text:
+            self.marks.add(".")
         if (
             text.count("[") != text.count("]")
             or "_" in text
@@ -209,6 +223,8 @@ class _Column:
         cell = cells[bad]
         wanted = f"{prod(self.shape)} numbers, as in the first row" if self.shape else "a plain number"
         cause = "which NumPy shortened when it printed it" if "..." in cell else f"not {wanted}"
+        if "," in cell and not self.shape:
+            cause = "where a decimal point and no thousands separator would leave no doubt"
         return InvalidInput(
             f"line {lines[bad]}: {self.name} is {repr(cell[:80]) if cell.strip() else 'empty'}, {cause}. Correct or "
             f"remove the line, or leave the column out: {map_option('skip', self.name)}."
@@ -225,5 +241,6 @@ def _shape(cell: str) -> tuple[int, ...]:
         opened[depth] += bracket == "["
     totals = [opened[level] for level in range(1, min(max(opened, default=0), 8) + 1) if opened[level]]
     if not totals:  # a tuple, or numbers with spaces between them
-        return (count,) if count > 1 and re.search(r"\(|\d\s+[-.\d]", text.strip()) else ()
+        is_grouped = re.fullmatch(r"-?[1-9]\d{0,2}(\s\d{3})+([.,]\d+)?", text.strip())  # or one number: 2 694.87
+        return (count,) if count > 1 and not is_grouped and re.search(r"\(|\d\s+[-.\d]", text.strip()) else ()
     return tuple(inner // outer for outer, inner in zip(totals, [*totals[1:], count], strict=True))

@@ -1,6 +1,7 @@
 """Find where episodes end, and lay the steps out as blocks. Nothing here loops over rows."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -45,14 +46,26 @@ def cut(steps: Steps, job: Job) -> Iterator[Block]:
     size = max(1, BLOCK_BYTES // (sum(map(row_bytes, arrays)) + _INDEX_BYTES))
     stops = None if steps.lengths is None else np.cumsum(steps.lengths)
     carried: Info | None = None
-    for start in range(0, steps.count, size):
+
+    def read(start: int) -> Block:
+        nonlocal carried
         span = Span(start, min(start + size, steps.count), stops)
         block = _block(steps, span, job)
         block.infos = _infos(steps, span, block.starts, job)
         if block.infos:
             block.infos[0] = carried or block.infos[0]
             carried = block.infos[-1] if block.ends[-1] == End.OPEN else None
-        yield block
+        return block
+
+    if not steps.count:
+        return
+    block = read(0)
+    with ThreadPoolExecutor(1) as pool:  # the next block is read while the caller writes this one
+        for start in range(size, steps.count, size):
+            coming = pool.submit(read, start)
+            yield block
+            block = coming.result()
+    yield block
 
 
 def _block(steps: Steps, span: Span, job: Job) -> Block:

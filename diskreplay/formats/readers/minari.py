@@ -36,7 +36,7 @@ def read(path: Path, job: Job) -> Iterator[Table]:
         arrays = {_tuple_path(key, shapes): array for key, array in arrays.items()}
         for key in arrays.keys() & shapes.keys():
             array = arrays[key]
-            if len(shapes[key]) > 1 and (array.dtype.hasobject or _is_padded_jpeg(array, metadata, shapes[key])):
+            if len(shapes[key]) > 1 and (array.dtype.kind == "O" or _is_padded_jpeg(array, metadata, shapes[key])):
                 array = images.decoded(array)
             arrays[key] = reshaped(array, shapes[key])
         count += 1

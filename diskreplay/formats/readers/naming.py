@@ -121,7 +121,7 @@ def assign(table: Table, job: Job) -> Named:
 
 
 def listing(arrays: Mapping[str, Array]) -> str:
-    shown = [f"{name} {'(pickled)' if array.dtype.hasobject else array.shape}" for name, array in arrays.items()]
+    shown = [f"{name} {'(pickled)' if array.dtype.kind == 'O' else array.shape}" for name, array in arrays.items()]
     return ", ".join(shown[:40]) + (f" and {len(shown) - 40:,} more" if len(shown) > 40 else "")
 
 
@@ -252,7 +252,7 @@ def _check(named: Named, arrays: dict[str, Array]) -> None:
         )
     if missing := [role for role in ("observation", "action") if not named.under(role)]:
         spare = [named.names[key] for key, array in named.arrays.items() if key[0] not in ROLES and array.shape]
-        if any(array.dtype.hasobject for array in arrays.values()):
+        if any(array.dtype.kind == "O" for array in arrays.values()):
             raise InvalidInput(f"its arrays are pickled: it has {listing(arrays)}. {PICKLE_ADVICE}")
         options = " ".join(map(map_option, missing, [*spare, "KEY", "KEY"]))
         raise InvalidInput(

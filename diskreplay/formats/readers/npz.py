@@ -39,7 +39,7 @@ def read(path: Path, job: Job) -> Iterator[Table]:
         else:
             arrays = stack.enter_context(open_npz(path, job))
         table = _layout(arrays, job)
-        has_objects = job.allow_pickle and any(array.dtype.hasobject for array in arrays.values())
+        has_objects = job.allow_pickle and any(array.dtype.kind == "O" for array in arrays.values())
         for unpacked in pickled.unpack(table, job) if has_objects else [table]:
             yield from unfolding.by_name(unpacked, job)
 
@@ -84,7 +84,7 @@ def _imitation(arrays: dict[str, Array]) -> Table:
 
 def _starts_with_dummy(arrays: dict[str, Array]) -> bool:
     if any(
-        usual_field(name) in (*FLAGS, "next_observation") or array.dtype.hasobject for name, array in arrays.items()
+        usual_field(name) in (*FLAGS, "next_observation") or array.dtype.kind == "O" for name, array in arrays.items()
     ):
         return False
     same = len({arrays[name].shape[0] for name in ("observation", "action", "reward", "discount")}) == 1

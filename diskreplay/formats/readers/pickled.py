@@ -18,7 +18,7 @@ def unpack(table: Table, job: Job) -> Iterator[Table]:
     arrays = _numeric_all(table.arrays, 0)
     if len(table.arrays) == 1 and not any(is_wanted(name, job) for name in arrays):  # np.savez(path, everything)
         arrays = {name.partition("/")[2] or name: array for name, array in arrays.items()}
-    ragged = [array for name, array in arrays.items() if array.dtype.hasobject and is_wanted(name, job)]
+    ragged = [array for name, array in arrays.items() if array.dtype.kind == "O" and is_wanted(name, job)]
     if not ragged or not ragged[0].shape or table.lengths is not None:
         yield replace(table, arrays=arrays)
         return
@@ -38,7 +38,7 @@ def _numeric_all(values: Mapping[str, Any], depth: int) -> dict[str, Array]:
 def _numeric(name: str, value: Any, depth: int) -> dict[str, Array]:
     if depth > MAX_DEPTH:
         raise InvalidInput(f"{name[:200]} is nested more than {MAX_DEPTH} deep. Flatten it.")
-    if hasattr(value, "read") or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
+    if hasattr(value, "read") or (isinstance(value, np.ndarray) and value.dtype.kind != "O"):
         return {name: value}
     if isinstance(value, np.ndarray):
         value = value.tolist()
