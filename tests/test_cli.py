@@ -79,7 +79,7 @@ def test_info_as_a_table_shows_users_text_as_text(path):
     text = run("info", path, "--stats", "--episodes")
     lines = [line.split() for line in text.splitlines()]
     assert ["steps", "12"] in lines and ["observation", "float32", "(1,)"] in lines
-    assert ["online", "8", "2", "15", "(3", "to", "27)", "4", "(2", "to", "6)"] in lines
+    assert ["online", "8", "2", "15", "3", "27", "4", "2", "6"] in lines
     assert r"task='[red]\x1b[2J'" in text
 
 

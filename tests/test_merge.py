@@ -71,6 +71,12 @@ def test_a_dataset_file_merges_with_a_store(make_store, out, tmp_path):
     assert any("observation is float32" in note and "stored as float64" in note for note in written.notes)
 
 
+def test_a_file_that_needs_options_is_sent_to_import(out, tmp_path):
+    np.savez(tmp_path / "odd.npz", alpha=np.zeros((4, 2)), beta=np.zeros(4))
+    with pytest.raises(dr.InvalidInput, match=r"(?s)odd\.npz.*--map.*import it, then merge"):
+        dr.merge([tmp_path / "odd.npz"], out)
+
+
 def test_every_conflict_is_named_before_anything_is_written(make_store, out, tmp_path):
     first = add(make_store("a"), cost=np.zeros(2), info={"task": "lift", "speed": 1})
     second = add(
@@ -125,11 +131,11 @@ def test_attributes_are_joined(make_store, out):
 
 def test_large_stores_are_linked_and_stay_independent(tmp_path):
     def rows(number):
-        return np.arange(600_001 * 16, dtype=np.int32).reshape(-1, 16) + number
+        return np.arange(70_001 * 256, dtype=np.int32).reshape(-1, 256) + number
 
     def append(path, number):
         with dr.open(path, "a") as store:
-            store.add_episode(observation=rows(number), action=np.full(600_000, number), terminated=True)
+            store.add_episode(observation=rows(number), action=np.full(70_000, number), terminated=True)
 
     def check(path, expected):
         with dr.open(path) as store:
@@ -167,6 +173,7 @@ def test_an_interrupted_merge_leaves_nothing(make_store, out, tmp_path):
     [
         ("store.zarr", {}, "already exists"),
         ("store.zarr/inner.zarr", {}, "inside the store"),
+        ("file/out.zarr", {}, "file/out.zarr cannot be made"),
         ("out.npz", {}, "diskreplay export"),
         ("out.h5", {"compress": True}, "cannot compress"),
     ],
@@ -175,6 +182,7 @@ def test_an_interrupted_merge_leaves_nothing(make_store, out, tmp_path):
 def test_a_bad_target_is_refused(tmp_path, job, name, options, message):
     with dr.open(tmp_path / "store.zarr", "a") as store:
         write(store, FIRST)
+    (tmp_path / "file").touch()
     before = contents(tmp_path)
     with pytest.raises(dr.DiskReplayError, match=message):
         getattr(dr, job)(tmp_path / "store.zarr", tmp_path / name, **options)

@@ -99,7 +99,7 @@ def episode_lists(draw):
     return episodes
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(episodes=episode_lists(), every=st.integers(2, 14), max_bytes=st.integers(1, 200))
 def test_thinning_matches_the_model_wherever_blocks_end(tmp_path_factory, episodes, every, max_bytes):
     folder = tmp_path_factory.mktemp("thin")

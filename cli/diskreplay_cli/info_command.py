@@ -67,11 +67,11 @@ def print_json(summary: dict[str, Any], episodes: Iterable[dict[str, Any]] | Non
 def number(value: float | None) -> str:
     if value is None:
         return "not finite"
-    return f"{value:,.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:,.5g}"
+    return f"{value:,.0f}" if 1e5 <= abs(value) < 1e15 else f"{value + 0:,.5g}"
 
 
-def spread(values: dict[str, float] | None) -> str:
-    return "{} ({} to {})".format(*(number(values[name]) for name in ("mean", "min", "max"))) if values else ""
+def spread(values: dict[str, float] | None) -> list[str]:
+    return [number(values[name]) if values else "" for name in ("mean", "min", "max")]
 
 
 def print_summary(summary: dict[str, Any]) -> None:
@@ -93,9 +93,9 @@ def print_summary(summary: dict[str, Any]) -> None:
         if text:
             click.echo(f"  {name:<14}{printable(text)}")
     print_table(
-        ("segment", "steps", "episodes", "mean return (range)", "mean length (range)"),
+        ("segment", "steps", "episodes", "mean\nreturn", "min", "max", "mean\nlength", "min", "max"),
         (
-            (name, f"{part['steps']:,}", f"{part['episodes']:,}", spread(part["return"]), spread(part["length"]))
+            (name, f"{part['steps']:,}", f"{part['episodes']:,}", *spread(part["return"]), *spread(part["length"]))
             for name, part in summary["segments"].items()
         ),
     )
@@ -110,9 +110,9 @@ def statistics_rows(stats: dict[str, Any]) -> Iterable[tuple[str, ...]]:
     for name, whole in stats.items():
         yield name, *(number(whole[moment]) for moment in MOMENTS)
         if "elements" in whole and np.size(whole["elements"]["mean"]) <= MAX_ELEMENT_ROWS:
-            each = [np.array(whole["elements"][moment], object) for moment in MOMENTS]
-            for index in np.ndindex(each[0].shape):
-                yield f"  {list(index)}", *(number(values[index]) for values in each)
+            each = np.stack([np.array(whole["elements"][moment], object) for moment in MOMENTS], -1)
+            for index in np.ndindex(each.shape[:-1]):
+                yield f"  {list(index)}", *map(number, each[index].tolist())
 
 
 def print_listing(episodes: Iterable[dict[str, Any]], info: list[str]) -> None:

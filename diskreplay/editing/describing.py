@@ -112,11 +112,12 @@ def statistics(view: View, key: Key) -> dict[str, Any]:
 
 
 def size_of(path: Path) -> int:
-    """The bytes in a store's files. A live ring's chunks may vanish while they are counted."""
+    """The bytes in a store's files, less their holes. A live ring's chunks may vanish while they are counted."""
     size = 0
     for file in (path, *path.rglob("*")):
         with suppress(FileNotFoundError):
-            size += file.stat().st_size if file.is_file() else 0
+            status = file.stat()
+            size += min(status.st_size, 512 * status.st_blocks) if file.is_file() else 0
     return size
 
 

@@ -67,13 +67,14 @@ def merge(
             replace(examine(source, stack), expert=any(same(source, other) for other in expert)) for source in sources
         ]
         targets, notes = agree(inputs, dtypes)
+        notes += [f"The episodes of {each.name} are marked as expert." for each in inputs if each.expert]
         attrs = joined_attrs(inputs, targets, notes)
         views = [each.view for each in inputs if each.view is not None]
         meter = Meter(progress, sum(map(len, views)) if len(views) == len(inputs) else None)
         with new_stores([(out, {"compress": compression(out, compress, views)})]) as (store,):
             for each in inputs:
                 append(store, each, targets, meter)
-                notes += [f"{each.name}: {note}" for note in each.notes()]
+                notes += [f"The import of {each.name} {note}" for note in each.notes()]
             store.update_attrs(attrs)
     return Written.of(out, notes)
 
@@ -116,8 +117,15 @@ def examine(source: Source, stack: ExitStack) -> Input:
 
     from diskreplay.formats.importing import read_source  # slow to import, and merging stores does not need it
 
-    file = read_source(Path(source))
-    first = next(file.blocks(), None)
+    try:
+        file = read_source(source)
+        first = next(file.blocks(), None)
+    except InvalidInput as error:
+        if " --" not in str(error):
+            raise
+        raise InvalidInput(
+            f"{error}\nThose are options of `diskreplay import`: import it, then merge the store."
+        ) from error
     if first is None:
         raise InvalidInput(f"{source} holds no steps. Leave it out.")
     fields = {key: Field(array.dtype, array.shape[1:]) for key, array in first.data.items()}
@@ -139,7 +147,8 @@ def agree(inputs: Sequence[Input], dtypes: Mapping[str, Any] | None) -> tuple[di
             elif inner := [other for other in keys if clash(key, other)]:
                 conflicts.append(f"{name} of {next(iter(having))} is nested differently from {name_of(inner[0])}")
             else:
-                notes.append(f"{name} is not in {', '.join(lacking)}; it reads as zeros there.")
+                more = f" and {len(lacking) - 1} more" * (len(lacking) > 1)
+                notes.append(f"{name} is not in {lacking[0]}{more}; it reads as zeros there.")
         if shapes := differing({source: field.shape for source, field in having.items()}):
             conflicts.append(f"{name} has shape {shapes}")
         if key not in targets:
@@ -159,7 +168,7 @@ def agree(inputs: Sequence[Input], dtypes: Mapping[str, Any] | None) -> tuple[di
         raise InvalidInput(
             "the inputs conflict, so nothing was written:\n"
             + "".join(f"  {conflict}\n" for conflict in conflicts)
-            + "Leave out an input, or drop the field from it with `diskreplay resample --drop-field`."
+            + "Make them agree, for instance with `diskreplay resample --drop-field`, or leave an input out."
         )
     return targets, notes
 

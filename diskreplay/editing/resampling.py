@@ -113,7 +113,7 @@ def resample(
 
 
 def is_positive(number: Any) -> bool:
-    return isinstance(number, int | np.integer) and 0 < number < 1 << 62
+    return isinstance(number, int | np.integer) and 0 < int(number) < 1 << 62
 
 
 def kept_fields(view: View, keep: Collection[str], drop: Collection[str]) -> dict[Key, Key]:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from diskreplay.errors import AlreadyExists, InvalidInput
+from diskreplay.errors import AlreadyExists, InvalidInput, StorageError
 from diskreplay.storage.kinds import is_store
 from diskreplay.store.store import Store, open
 
@@ -34,8 +34,14 @@ def check_target(out: PathLike) -> None:
 def staged(out: PathLike) -> Iterator[Path]:
     """Give a path with the same name as `out`, in a hidden folder beside it that is removed afterwards."""
     out = Path(out)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".diskreplay-", suffix=".partial", dir=out.parent) as folder:
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        hidden = tempfile.TemporaryDirectory(prefix=".diskreplay-", suffix=".partial", dir=out.parent)
+    except OSError as error:
+        raise StorageError(
+            f"{out} cannot be made ({error.strerror}). Check that {out.parent} is a folder that can be written to."
+        ) from error
+    with hidden as folder:
         yield Path(folder) / out.name
 
 
