@@ -4,13 +4,15 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 from diskreplay_cli.main import cli
-from export_support import NAMES, add, add_every_end, contents, export, reimport
+from export_support import NAMES, add, add_every_end, export, reimport
 
 import diskreplay as dr
 from diskreplay.formats.writers import job
@@ -126,24 +128,51 @@ def test_a_refused_write_gives_one_message_and_leaves_nothing(format, make_store
     assert snapshot(tmp_path) == before
 
 
+RECORDER = """
+import itertools, sys
+import diskreplay as dr
+
+with dr.open(sys.argv[1], "a") as store:
+    for n in itertools.count(0.0):
+        store.add(observation=[n], action=0, next_observation=[n + 1], terminated=False, truncated=False)
+        if n % 20 == 19:
+            store.flush()
+            print(flush=True)
+"""
+
+
+def test_another_process_may_go_on_recording(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", RECORDER, tmp_path / "live.zarr"], stdout=subprocess.PIPE) as recorder:
+        try:
+            recorder.stdout.readline()
+            done = export(tmp_path / "live.zarr", tmp_path, "npz", progress=lambda *_: recorder.stdout.readline())
+        finally:
+            recorder.kill()
+    with np.load(done.path) as file:
+        assert done.steps >= 20
+        assert file["state"].ravel().tolist() == (file["next_state"].ravel() - 1).tolist() == list(range(done.steps))
+
+
 @every_format
-def test_steps_added_meanwhile_are_not_exported(format, make_store, tmp_path, monkeypatch):
-    def step(observation):
-        values = {"observation": [observation], "action": [0.0], "next_observation": [observation + 1]}
-        store.add(**values, reward=0.0, terminated=False, truncated=False)
+def test_a_thread_may_go_on_extending_an_open_episode(format, make_store, tmp_path):
+    def step(n):
+        store.add(observation=[n], action=0, next_observation=[n + 1], terminated=False, truncated=False)
 
-    def record(done, total):
-        step(float(len(store) + 89))
-        store.flush()
+    def record():
+        while not stop.wait(0.0002):
+            step(float(len(store)))
 
-    monkeypatch.setattr(job, "BLOCK_STEPS", 2)
-    store = add_every_end(make_store())
-    step(100.0)
-    before = contents(store)
-    done = export(store, tmp_path, format, progress=record)
-    assert len(store) > 12
+    store, stop = make_store(), threading.Event()
+    step(0.0)
+    with ThreadPoolExecutor() as pool:
+        recording = pool.submit(record)
+        try:
+            done = export(store, tmp_path, format)
+        finally:
+            stop.set()
+        recording.result()
     with reimport(done.path) as back:
-        assert contents(back) == before
+        assert back.episode(0)["observation"].ravel().tolist() == list(range(done.steps + 1))
 
 
 @every_format

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import zarr
 from export_support import TRANSITIONS, add, add_every_end, export, reimport
+from minari.data_collector import EpisodeBuffer
 from minari.serialization import serialize_space
 
 import diskreplay as dr
@@ -20,9 +21,9 @@ from diskreplay.formats.writers import job
 ALL_STEPS = [0, 1, 10, 20, 21, 22, 30, 40, 41, 50, 51]
 
 
-@pytest.fixture(params=[1, 2, 1000], ids="{}-step blocks".format)
+@pytest.fixture(params=[1, 350, 1 << 20], ids="{}-byte blocks".format)
 def store(request, make_store, monkeypatch):
-    monkeypatch.setattr(job, "BLOCK_STEPS", request.param)
+    monkeypatch.setattr(job, "BLOCK_BYTES", request.param)
     return add_every_end(make_store())
 
 
@@ -99,12 +100,16 @@ def test_minari_images_are_exact_and_inferred_spaces_hold_the_data(make_store, m
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_minari_dataset_comes_back_with_its_environment(minari_root, tmp_path):
-    collector = minari.DataCollector(gym.make("CartPole-v1", max_episode_steps=12))
+    env, buffers = gym.make("CartPole-v1", max_episode_steps=12), []
     for seed in range(4):
-        collector.reset(seed=seed)
-        while not any(collector.step(seed % 2)[2:4]):
-            pass
-    original = collector.create_dataset("cartpole-v0")
+        first, steps, actions = env.reset(seed=seed)[0], [], []
+        while not steps or not any(steps[-1][2:]):
+            actions.append(seed * len(steps) % 2)
+            steps.append(env.step(actions[-1])[:4])
+        following, rewards, terminations, truncations = map(np.array, zip(*steps, strict=True))
+        observations = np.vstack([first, following])
+        buffers.append(EpisodeBuffer(None, seed, None, observations, actions, rewards, terminations, truncations))
+    original = minari.create_dataset_from_buffers("cartpole-v0", buffers, env=env)
     with reimport(minari_root / "cartpole-v0") as store:
         done = dr.export(store, minari_root / "again-v0", format="minari")
     again = minari.load_dataset("again-v0")

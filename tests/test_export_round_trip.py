@@ -55,9 +55,9 @@ def test_any_episodes_in_any_blocks(format, tmp_path, monkeypatch):
     numbers = itertools.count()
 
     @settings(max_examples=12)
-    @given(episodes, st.sampled_from([1, 2, 3, 1000]))
-    def check(drawn, block_steps):
-        monkeypatch.setattr(job, "BLOCK_STEPS", block_steps)
+    @given(episodes, st.sampled_from([1, 500, 700, 1 << 20]))
+    def check(drawn, block_bytes):
+        monkeypatch.setattr(job, "BLOCK_BYTES", block_bytes)
         folder, rng = tmp_path / str(next(numbers)), np.random.default_rng(0)
         folder.mkdir()
         with dr.open(folder / "store.zarr", "a") as store:

@@ -64,10 +64,12 @@ def export(
     when `out` ends in .npz, .zarr or .parquet. Steps added during the export are not part of it. `out` appears whole
     and synced, or not at all; `force` lets it replace a file or an earlier export, but never a store.
     """
+    if "://" in str(out):
+        raise InvalidInput(f"{out} is a URL. Export to a local path, then upload that.")
     format = _choose_format(Path(out), format)
     module, function = FORMATS[format]
     write = getattr(importlib.import_module(f"diskreplay.formats.writers.{module}"), function)
-    target = Path(out).resolve()
+    target = Path(out).expanduser().resolve()
     with ExitStack() as stack:
         view = source if isinstance(source, View) else stack.enter_context(open(source))
         view = view.select(np.arange(view.num_episodes))

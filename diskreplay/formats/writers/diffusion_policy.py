@@ -9,6 +9,7 @@ import numpy as np
 from diskreplay.formats.writers.columns import PREFIX, Column, Role, raw
 from diskreplay.formats.writers.job import Job, path_of
 from diskreplay.formats.writers.reopening import DiffusionPolicy
+from diskreplay.storage import disk
 
 _CHUNK_BYTES = 2 << 20
 """The size that diffusion_policy aims its own chunks at."""
@@ -57,11 +58,11 @@ class _Array:
             chunk, used = divmod(self._filled, self._chunk_rows)
             head, rows = rows[: self._chunk_rows - used], rows[self._chunk_rows - used :]
             path = self._folder / f"{chunk}{'.0' * len(self._column.shape)}"
-            with path.open("ab") as file:
-                file.write(raw(head))
             self._filled += len(head)
-            if self._filled == self._size:
-                os.truncate(path, self._chunk_rows * self._column.row_bytes)
+            with disk.opened(path, os.O_CREAT) as descriptor:
+                disk.write(descriptor, raw(head), used * self._column.row_bytes)
+                if self._filled == self._size:
+                    disk.resize(descriptor, self._chunk_rows * self._column.row_bytes)
 
 
 def _describe(folder: Path, dtype: np.dtype, shape: tuple[int, ...], chunks: tuple[int, ...]) -> None:

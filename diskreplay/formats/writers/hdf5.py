@@ -1,28 +1,38 @@
 """D4RL and robomimic files, and the group an episode that Minari shares with robomimic."""
 
 import json
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
-from diskreplay.formats.writers.columns import PREFIX, Column, Role
+from diskreplay.formats.writers.columns import PREFIX, Column, Role, raw
 from diskreplay.formats.writers.job import Episode, Job, path_of
 from diskreplay.formats.writers.npz import add_d4rl_columns
 from diskreplay.formats.writers.reopening import Hdf5
+from diskreplay.storage import disk
 
 _ATTRIBUTE_BYTES = 1 << 20
 _ROBOMIMIC_GYM_TYPE = 2
+
+_RESERVE = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+_RESERVE.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+_RESERVE.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+_RESERVE.set_obj_track_times(False)
+_MAKE_PARENTS = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+_MAKE_PARENTS.set_create_intermediate_group(True)
+_MAKE_PARENTS.set_char_encoding(h5py.h5t.CSET_UTF8)
 
 
 def write_d4rl(job: Job, path: Path) -> None:
     add_d4rl_columns(job)
     job.note_hidden(info=True, expert=True)
-    with new_file(path) as file:
-        datasets = [_Dataset(file, column, job.steps) for column in job.columns]
+    with opened(path, "w") as file:
+        datasets = [_Dataset(file, column, job.steps, file.id.get_vfd_handle()) for column in job.columns]
         for part in job.parts():
             for column, dataset in zip(job.columns, datasets, strict=True):
                 for rows in column.runs(part):
@@ -53,7 +63,7 @@ def write_robomimic(job: Job, path: Path) -> None:
     job.note_hidden(other="whether an episode was truncated or cut")
 
     masks: dict[str, list[bytes]] = {}
-    with new_file(path) as file:
+    with opened(path, "w") as file:
         data = file.create_group("data")
         data.attrs["total"], data.attrs["env_args"] = job.steps, _env_args(job)
         for episode, group in write_groups(job, data, "demo_"):
@@ -65,17 +75,26 @@ def write_robomimic(job: Job, path: Path) -> None:
 
 
 @contextmanager
-def new_file(path: Path) -> Iterator[h5py.File]:
-    """The HDF5 1.8 layout is the oldest that has large attributes."""
-    with h5py.File(path, "w", libver=("v108", "v108"), locking=False) as file:
+def opened(path: Path, mode: str) -> Iterator[h5py.File]:
+    """Open a file in the HDF5 1.8 layout, the oldest with large attributes. A failed write is always an OSError."""
+    file = h5py.File(path, mode, driver="sec2", libver=("v108", "v108"), locking=False)
+    try:
         yield file
+        file.close()
+    except BaseException as error:
+        with suppress(RuntimeError, OSError):
+            file.close()
+        if number := re.search(r"errno = (\d+)", str(error)):
+            raise OSError(int(number[1]), str(error)) from error
+        raise
 
 
 def write_groups(job: Job, parent: h5py.Group, prefix: str) -> Iterator[tuple[Episode, h5py.Group]]:
     """Write a group for each episode, with its info as attributes, and yield it for the layout's own attributes."""
+    descriptor = parent.file.id.get_vfd_handle()
     for episode, pieces in job.episodes():
         group = parent.create_group(f"{prefix}{episode.number}")
-        datasets = [_Dataset(group, column, size) for column, size in zip(job.columns, episode.sizes, strict=True)]
+        datasets = [_Dataset(group, *sized, descriptor) for sized in zip(job.columns, episode.sizes, strict=True)]
         for piece in pieces:
             for dataset, rows in zip(datasets, piece, strict=True):
                 dataset.append(rows)
@@ -85,18 +104,20 @@ def write_groups(job: Job, parent: h5py.Group, prefix: str) -> Iterator[tuple[Ep
 
 
 class _Dataset:
-    """A contiguous dataset that is filled in order. The low-level calls take a third of the time of slicing."""
+    """A contiguous dataset that is filled in order.
 
-    def __init__(self, group: h5py.Group, column: Column, size: int):
-        self._id = group.create_dataset(column.name, (size, *column.shape), column.dtype).id
-        self._filled = 0
+    HDF5 only sets the space aside. Writing the rows into it directly is quicker, and a full disk is then reported at
+    once: HDF5 holds small writes back until the dataset is closed, where h5py can only print the failure.
+    """
+
+    def __init__(self, group: h5py.Group, column: Column, size: int, descriptor: int):
+        space, kind = h5py.h5s.create_simple((size, *column.shape)), h5py.h5t.py_create(column.dtype, logical=True)
+        dataset = h5py.h5d.create(group.id, column.name.encode(), kind, space, _RESERVE, _MAKE_PARENTS)
+        self._descriptor, self._offset = descriptor, dataset.get_offset() or 0
 
     def append(self, rows: np.ndarray) -> None:
-        if rows.size:
-            space = self._id.get_space()
-            space.select_hyperslab((self._filled,) + (0,) * (rows.ndim - 1), rows.shape)
-            self._id.write(h5py.h5s.create_simple(rows.shape), space, rows)
-        self._filled += len(rows)
+        disk.write(self._descriptor, raw(rows), self._offset)
+        self._offset += rows.nbytes
 
 
 def _storable(text: str) -> str:
@@ -116,6 +137,6 @@ def _env_args(job: Job) -> str:
 def _attach_sidecar(job: Job, path: Path) -> None:
     with Hdf5(path) as export:
         sidecar, size = job.sidecar.finish(export.fingerprint())
-    with h5py.File(path, "r+", libver=("v108", "v108"), locking=False) as file:
+    with opened(path, "r+") as file:
         for number in range(-(-size // _ATTRIBUTE_BYTES)):
             file.attrs[f"{PREFIX}_{number}"] = np.frombuffer(sidecar.read(_ATTRIBUTE_BYTES), np.uint8)

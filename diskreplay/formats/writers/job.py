@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, groupby, pairwise
-from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from diskreplay.block import Block, End, Info
-from diskreplay.errors import InvalidInput, StorageError
+from diskreplay.errors import InvalidInput
 from diskreplay.formats.sidecar import Recorder
 from diskreplay.formats.writers.columns import PREFIX, Column, Part, Role, dangling
 from diskreplay.progress import Progress
@@ -21,9 +20,7 @@ from diskreplay.store.view import View
 from diskreplay.tree import Key, name_of
 
 REWARD: Key = ("reward",)
-BLOCK_BYTES = 16 << 20
-BLOCK_STEPS = 1 << 16
-"""The most steps in a block. Narrow rows would otherwise need more memory for row numbers than for data."""
+BLOCK_BYTES = 8 << 20
 
 
 @dataclass(eq=False)
@@ -40,10 +37,11 @@ class Job:
 
     def __init__(self, view: View, format: str, out: Path, sidecar: Recorder, progress: Progress):
         self.view, self.format, self.out, self.sidecar = view, format, out, sidecar
-        self.fields, self.attrs = dict(view.fields), dict(view.attrs)
+        with view._handle.lock:  # every pass must see the same steps, even while a thread extends an open episode
+            self.fields, self.attrs = view.fields, view.attrs
+            survey, self._index, self._data = self.blocks([]), self.blocks([]), self.blocks(list(self.fields))
         self.columns: list[Column] = []
         self.notes: list[str] = []
-        self.block_bytes = BLOCK_BYTES
         self._progress = progress
         self._hide_dangling = False
         self._names = {PREFIX}
@@ -54,7 +52,7 @@ class Job:
         self.has_expert = False
         self._lone = self._cut = self._repeated = 0
         carried = 0
-        for block in self.blocks([]):
+        for block in survey:
             lengths = block.lengths.copy()
             lengths[0] += carried
             carried = int(lengths[-1]) if block.ends[-1] == End.OPEN else 0
@@ -158,35 +156,32 @@ class Job:
             self.notes.append(f"Kept only for importing again, as {self.format} has no place: {', '.join(names)}.")
 
     def blocks(self, keys: list[Key]) -> Iterator[Block]:
-        step_bytes = sum(self.fields[key].dtype.itemsize * prod(self.fields[key].shape) for key in keys)
-        return self.view.blocks(fields=keys, max_bytes=min(self.block_bytes, BLOCK_STEPS * max(step_bytes, 8)))
+        return self.view.blocks(keys, BLOCK_BYTES)
 
     def parts(self) -> Iterator[Part]:
         """Yield all the data, recording in the sidecar whatever the columns leave out."""
         self.sidecar.start(self.format, self.fields, self.columns, self.attrs)
-        done = shown = 0
-        for part in self._parts(list(self.fields)):
+        done = 0
+        for part in self._parts(self._data):
             self.sidecar.add(part)
             yield part
-            done, shown = done + len(part.block), shown + int(part.shown.sum())
+            done += len(part.block)
             self._progress(done, self._total)
-        if (done, shown) != (self._total, self.steps):
-            raise StorageError(f"{self.view.path} lost or gained steps during the export. Export it again.")
 
     def episodes(self) -> Iterator[tuple[Episode, Iterator[tuple[np.ndarray, ...]]]]:
         """Yield each episode with its pieces, which are one array for each column."""
         for episode, pieces in groupby(self._pieces(), key=lambda piece: piece[0]):
             yield episode, (arrays for _, arrays in pieces)
 
-    def _parts(self, keys: list[Key]) -> Iterator[Part]:
-        for block, following in pairwise(chain(self.blocks(keys), [None])):
+    def _parts(self, blocks: Iterator[Block]) -> Iterator[Part]:
+        for block, following in pairwise(chain(blocks, [None])):
             assert block is not None
             yield Part.of(block, following, self._hide_dangling)
 
     def _sizes(self) -> Iterator[list[int]]:
         """Yield each episode's rows in each column. Only the index is read."""
         sizes = np.zeros(len(self.columns), np.int64)
-        for part in self._parts([]):
+        for part in self._parts(self._index):
             for counts, closes in zip(np.stack([c.counts(part) for c in self.columns], 1), part.closes, strict=True):
                 sizes += counts
                 if closes:

@@ -10,7 +10,7 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.writers.columns import Role
-from diskreplay.formats.writers.hdf5 import new_file, write_groups
+from diskreplay.formats.writers.hdf5 import opened, write_groups
 from diskreplay.formats.writers.job import Job, path_of
 from diskreplay.formats.writers.reopening import SIDECAR_FILE, Minari
 from diskreplay.tree import Key, name_of, nest
@@ -39,7 +39,7 @@ def write(job: Job, path: Path) -> None:
 
     data = path / "data"
     data.mkdir(parents=True)
-    with new_file(data / "main_data.hdf5") as file:
+    with opened(data / "main_data.hdf5", "w") as file:
         for episode, group in write_groups(job, file, "episode_"):
             group.attrs["id"], group.attrs["total_steps"] = episode.number, episode.sizes[-1]
     metadata = {

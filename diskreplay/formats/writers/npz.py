@@ -3,16 +3,17 @@
 import io
 import shutil
 import zipfile
-import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from diskreplay.formats.writers.columns import PREFIX, Column, Role, raw
 from diskreplay.formats.writers.job import REWARD, Job
 from diskreplay.formats.writers.reopening import SIDECAR_FILE, NpzEpisodes, members_fingerprint
+from diskreplay.storage import disk
 
 
 def write_buffer(job: Job, path: Path) -> None:
@@ -87,7 +88,7 @@ def _write_flat(job: Job, path: Path) -> None:
 
 
 def _write_archive(
-    file: Any, columns: list[Column], sizes: Sequence[int], batches: Iterable[Iterable[list[np.ndarray]]]
+    file: IO[bytes], columns: list[Column], sizes: Sequence[int], batches: Iterable[Iterable[list[np.ndarray]]]
 ) -> zipfile.ZipFile:
     """Write an uncompressed zip whose members all grow at once, so the source is read a single time.
 
@@ -97,7 +98,7 @@ def _write_archive(
     for column, size in zip(columns, sizes, strict=True):
         header = _npy_header(column.dtype, (size, *column.shape))
         member = zipfile.ZipInfo(f"{column.name}.npy")
-        member.header_offset, member.CRC, member.external_attr = end, zlib.crc32(header), 0o644 << 16
+        member.header_offset, member.CRC, member.external_attr = end, crc32(header), 0o644 << 16
         member.file_size = member.compress_size = len(header) + size * column.row_bytes
         start = end + len(member.FileHeader(zip64=True))
         members.append((member, header))
@@ -106,13 +107,12 @@ def _write_archive(
     for batch in batches:
         for number, runs in enumerate(batch):
             member = members[number][0]
-            file.seek(positions[number])
             for rows in runs:
-                member.CRC = zlib.crc32(raw(rows), member.CRC)
-                positions[number] += file.write(raw(rows))
+                member.CRC = crc32(raw(rows), member.CRC)
+                disk.write(file.fileno(), raw(rows), positions[number])
+                positions[number] += rows.nbytes
     for member, header in members:
-        file.seek(member.header_offset)
-        file.write(member.FileHeader(zip64=True) + header)
+        disk.write(file.fileno(), member.FileHeader(zip64=True) + header, member.header_offset)
     file.seek(end)
     archive = zipfile.ZipFile(file, "w")
     archive.filelist.extend(member for member, _ in members)

@@ -38,7 +38,6 @@ def write(job: Job, path: Path) -> None:
     if job.dangling:
         job.notes.append(f"next_observation is null where it is unknown: on {count(job.dangling, 'step')}.")
     job.note_hidden()
-    job.block_bytes //= 4  # encoding takes several times the size of a row group
     names = [*index, *(column.name for column in job.columns), *(job.claim(_valid(key)) for key in job.info_types)]
 
     with pa.OSFile(str(path), "wb") as file:

@@ -1,14 +1,16 @@
 """Put a finished export in its place, so that the target is the old one or the new one and never a part of either."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 from diskreplay.errors import AlreadyExists, InvalidInput
+from diskreplay.formats.staging import staged
 from diskreplay.formats.writers.reopening import reopen
+from diskreplay.storage import disk
 from diskreplay.storage.kinds import is_store
 
 _SYNC_THREADS = 16
@@ -42,9 +44,8 @@ def _is_only_an_export(folder: Path) -> bool:
 @contextmanager
 def publishing(out: Path, force: bool) -> Iterator[Path]:
     """Give a path in a hidden folder beside `out`. What is there when the block ends well becomes `out`, durably."""
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".diskreplay-", suffix=".partial", dir=out.parent) as folder:
-        draft, old = Path(folder, "new"), Path(folder, "old")
+    with staged(out) as draft:
+        old = draft.with_name("old" if draft.name != "old" else "older")
         yield draft
         _sync_tree(draft)
         check_target(out, force)
@@ -56,19 +57,12 @@ def publishing(out: Path, force: bool) -> Iterator[Path]:
             if old.exists() and not out.exists():
                 old.rename(out)
             raise
-        _sync(out.parent)
+        disk.sync_path(out.parent)
 
 
 def _sync_tree(root: Path) -> None:
-    paths = [os.path.join(folder, name) for folder, folders, files in os.walk(root) for name in folders + files]
+    entries = (Path(folder, name) for folder, folders, files in os.walk(root) for name in folders + files)
     with ThreadPoolExecutor(_SYNC_THREADS) as pool:
-        list(pool.map(lambda first: [_sync(path) for path in paths[first::_SYNC_THREADS]], range(_SYNC_THREADS)))
-    _sync(root)
-
-
-def _sync(path: str | Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        while some := list(islice(entries, 1024)):
+            list(pool.map(disk.sync_path, some))
+    disk.sync_path(root)
