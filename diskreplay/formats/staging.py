@@ -8,15 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.errors import AlreadyExists, InvalidInput, StorageError
-from diskreplay.storage.kinds import is_store
+from diskreplay.storage.kinds import is_hdf5, is_store
 from diskreplay.store.store import Store, open
 
 PathLike = str | os.PathLike[str]
 FOREIGN_SUFFIXES = (".npz", ".npy", ".csv", ".parquet", ".zip")
-
-
-def is_hdf5(path: PathLike) -> bool:
-    return Path(path).suffix in (".h5", ".hdf5")
 
 
 def check_target(out: PathLike) -> None:

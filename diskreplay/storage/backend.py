@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay.errors import CorruptStore
+from diskreplay.errors import CorruptStore, InvalidInput
 from diskreplay.storage import disk
 from diskreplay.storage.manifest import Array, Field, Manifest, Part
 
@@ -26,7 +26,7 @@ class Extent(NamedTuple):
     path: str
     inode: int
     offset: int
-    """Where in the file row `first` starts."""
+    """Where in the file row `first` starts or, in a compressed shard, its index entry."""
     first: int
     stop: int
     """The extent has room for the rows before this one."""
@@ -44,6 +44,7 @@ class Backend(ABC):
 
     evicts = True
     """Whether `capacity`, `clear` and `compress` are on offer."""
+    chunk_bytes = CHUNK_BYTES
 
     def __init__(self, path: Path):
         self.path = path
@@ -85,7 +86,7 @@ class Backend(ABC):
 
     def plan(self, part: Part, space: str, row: Field, capacity: int | None) -> Array:
         """Lay out a new array of `part`. A ring gets smaller chunks, since it frees its space a chunk at a time."""
-        size = CHUNK_BYTES
+        size = min(CHUNK_BYTES, self.chunk_bytes)
         if capacity and not part.expert:
             size = min(size, max(capacity * row.nbytes // (8 if space in ("steps", "observations") else 512), 1 << 16))
         unit = 1 if row.nbytes >= WIDE else ALIGNMENT // gcd(ALIGNMENT, row.nbytes)
@@ -128,6 +129,13 @@ class Backend(ABC):
             except FileNotFoundError:
                 raise damaged(extent.path, "is missing") from None
         return np.frombuffer(content, row.dtype).reshape(len(rows), *row.shape)
+
+
+def foreign(path: Path) -> InvalidInput:
+    return InvalidInput(
+        f"{path} is not a diskreplay store, and was left as it is. "
+        f"To make one from it, run: diskreplay import {path} STORE"
+    )
 
 
 def damaged(file: Path | str, cause: str) -> CorruptStore:

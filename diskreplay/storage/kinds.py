@@ -5,8 +5,13 @@ from pathlib import Path
 
 from diskreplay.errors import CorruptStore, InvalidInput, InvalidType
 from diskreplay.storage.backend import Backend
+from diskreplay.storage.hdf5_file import Hdf5File
 from diskreplay.storage.manifest import NewerFormat
 from diskreplay.storage.zarr_folder import ZarrFolder
+
+
+def is_hdf5(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() in (".h5", ".hdf5")
 
 
 def backend_for(path: str | os.PathLike[str]) -> Backend:
@@ -15,7 +20,7 @@ def backend_for(path: str | os.PathLike[str]) -> Backend:
         raise InvalidType(f"a store's path is a string or a Path, not {type(path).__name__}.")
     if "://" in os.fspath(path):
         raise InvalidInput(f"{path} is a URL, and stores open from a disk. Fetch it first: diskreplay copy URL STORE")
-    return ZarrFolder(Path(path).expanduser().absolute())
+    return (Hdf5File if is_hdf5(path) else ZarrFolder)(Path(path).expanduser().absolute())
 
 
 def is_store(path: str | os.PathLike[str]) -> bool:

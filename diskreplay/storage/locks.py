@@ -12,8 +12,8 @@ class Descriptor:
 
     number = -1
 
-    def __init__(self, path: Path | str):
-        self.number = os.open(path, os.O_RDONLY)
+    def __init__(self, path: Path | str, flags: int = os.O_RDONLY):
+        self.number = os.open(path, flags)
 
     def close(self, close: object = os.close) -> None:  # the default outlives the module at interpreter exit
         number, self.number = self.number, -1
@@ -26,8 +26,8 @@ class Descriptor:
 class Lock(Descriptor):
     """An `flock` on an existing file or folder. It also excludes other `Lock`s of this process."""
 
-    def __init__(self, path: Path):
-        super().__init__(path)
+    def __init__(self, path: Path, flags: int = os.O_RDONLY):
+        super().__init__(path, flags)
         self.waiter: int | None = None
         _locks.add(self)
 
