@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from diskreplay.block import End, ranges
+from diskreplay.block import End, Info, ranges
 from diskreplay.errors import UnknownKey
 from diskreplay.store import records as r
 from diskreplay.store.fields import INDEX_COLUMNS, REWARD
@@ -65,11 +65,14 @@ class Episodes(Mapping[str, np.ndarray]):
         batches = [places[first : first + _BATCH] for first in range(0, len(places), _BATCH)]
         if name == "return":
             return np.concatenate([np.zeros(0), *(_returns(handle, some) for some in batches)])
-        dtype = _INFO_DTYPES[handle.rows.manifest.info_keys[name]]
-        columns = [np.zeros(0, dtype)]
-        for infos, own in map(index.infos, batches):
-            columns.append(np.array([info.get(name, dtype()) for info in infos], dtype)[own])
-        return np.concatenate(columns)
+        kind = handle.rows.manifest.info_keys[name]
+        columns = [info_column(infos, name, kind)[own] for infos, own in map(index.infos, batches)]
+        return np.concatenate([info_column([], name, kind), *columns])
+
+
+def info_column(infos: list[Info], name: str, kind: str) -> np.ndarray:
+    dtype = _INFO_DTYPES[kind]
+    return np.array([info.get(name, dtype()) for info in infos], dtype)
 
 
 def _open_episodes(handle: Handle) -> list[int]:

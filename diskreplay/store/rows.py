@@ -211,6 +211,10 @@ class Rows:
         for key, addresses in reads:
             self._columns[key].announce(addresses)
 
+    def announce_if_cold(self, reads: Iterable[tuple[Key | str, np.ndarray]]) -> None:
+        if self.cold:
+            self.announce(reads)
+
     def _map(self, manifest: Manifest) -> tuple[dict[str, Layout], dict[Any, Column]]:
         layouts = {}
         for space in SPACES[:-1]:

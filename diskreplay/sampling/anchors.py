@@ -1,0 +1,46 @@
+"""The steps that a batch is built around, and the way to their neighbours."""
+
+from functools import cached_property
+
+import numpy as np
+
+from diskreplay.sampling.pool import Pool
+from diskreplay.store import records as r
+
+
+class Anchors:
+    """Located steps of one store, one for each row of a batch. Valid while the handle stays locked."""
+
+    def __init__(self, pool: Pool, ids: np.ndarray, beyond: np.ndarray | None = None):
+        self.pool, self.rows, self.beyond = pool, pool.rows, beyond
+        self.steps = self.rows.find(ids)
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """Where their episodes are in the index."""
+        self.pool.index.sync()
+        return self.pool.index.find(self.steps.episode)
+
+    @cached_property
+    def first(self) -> np.ndarray:
+        """Their episodes' first visible steps."""
+        places = self.places
+        return self.pool.index.first.take(places)
+
+    @cached_property
+    def last(self) -> np.ndarray:
+        """Their episodes' last steps that the sampler can return."""
+        return self.pool.last_steps(self.places)
+
+    def at(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For (batch, k) visible steps of the anchors' episodes: their addresses, and those of their observations."""
+        steps = self.steps
+        within = targets - steps.records[:, r.STEP, None]
+        addresses = within + (steps.address - steps.within)[:, None]
+        observations = within + (steps.observation - steps.within)[:, None]
+        elsewhere = within.view(np.uint64) >= steps.records[:, r.LENGTH, None].view(np.uint64)  # or below zero
+        if elsewhere.any():
+            wanted = targets[elsewhere]
+            runs = self.pool.index.runs_at(self.places[elsewhere.nonzero()[0]], wanted)
+            addresses[elsewhere], observations[elsewhere], _ = self.rows.in_runs(runs, wanted)
+        return addresses, observations

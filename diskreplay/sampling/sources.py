@@ -1,0 +1,149 @@
+"""A sampler's stores taken together: holding them still, and turning drawn items into one batch."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from diskreplay.errors import InvalidInput, UnknownKey
+from diskreplay.sampling import reading
+from diskreplay.sampling.anchors import Anchors
+from diskreplay.sampling.contents import Contents, contents_of
+from diskreplay.sampling.pool import Items, Pool
+from diskreplay.sampling.selector import Draw
+from diskreplay.sampling.shapes import Shape
+from diskreplay.sampling.transform import Batch, Transform
+from diskreplay.storage.memory import Thermometer
+from diskreplay.store.parts import ID_BITS
+from diskreplay.store.view import View
+from diskreplay.tree import Key, nest
+
+T = TypeVar("T")
+Found = list[dict[Any, np.ndarray]]
+"""What each built-in transform looked up."""
+
+
+class Sources:
+    """Everything but `hold` is to be called inside `hold`."""
+
+    def __init__(
+        self, views: list[View], shape: Shape, fields: Collection[str] | None, added: tuple[str, ...], split: bool
+    ):
+        """With `split`, each view has two pools: its expert items, then its online ones."""
+        self._shape, self._fields, self._added = shape, fields, added
+        names = shape.names if fields is None else [name.split("/")[0] for name in fields]
+        self.pools = [
+            Pool(source, selection, shape.lag, "next_observation" in names)
+            for source, view in enumerate(views)
+            for selection in ([view.expert._selection, view.online._selection] if split else [view._selection])
+        ]
+        self._handles = sorted({view._handle for view in views}, key=id)  # locks are taken in one order everywhere
+        stores = list(dict.fromkeys(view.path.resolve() for view in views))
+        if len(stores) > 1 << (63 - ID_BITS):
+            raise InvalidInput(f"a Mix takes {1 << (63 - ID_BITS)} stores at most. Merge some of them.")
+        self.tags = [stores.index(views[pool.source].path.resolve()) << ID_BITS for pool in self.pools]
+        """For each pool, what its store's ids have added in a batch."""
+        self.thermometer = Thermometer()
+        self._manifests: list[Any] = []
+
+    def hold(self, job: Callable[[], T], refresh: bool = True, sync: bool = True) -> T:
+        """Run `job` with every store locked and every pool in sync. It may be run again, on a later commit."""
+
+        def synced() -> T:
+            for pool in self.pools:
+                pool.sync()
+            return job()
+
+        inner = synced if sync else job
+        for handle in self._handles[:0:-1]:
+            inner = partial(handle.read, inner, refresh)
+        return self._handles[0].read(inner, refresh)
+
+    def contents(self) -> Contents:
+        for pool, manifest in zip(self.pools, self._manifests or [None], strict=False):
+            if pool.rows.manifest is not manifest:
+                manifests = [pool.rows.manifest for pool in self.pools]
+                self._contents = contents_of(manifests, self._shape, self._fields, self._added)
+                self._manifests = manifests
+                break
+        return self._contents
+
+    def read(
+        self, draw: Draw, cold: bool, transforms: Sequence[Transform], rng: np.random.Generator
+    ) -> tuple[dict[Key, np.ndarray], Found]:
+        contents, pieces, looked = self.contents(), [], []
+        for position, anchors in self._anchors(draw, cold):
+            plan = self._shape.plan(anchors, contents.names)
+            pieces.append(piece := reading.read(anchors, self._shape, plan, contents))
+            looked.append([transform.look(anchors, plan, rng) for transform in transforms])
+            if "source" in self._added:
+                piece["source",] = np.full(plan.steps.shape, anchors.pool.source)
+                if "id" in contents.names:
+                    piece["id",] = anchors.steps.id + self.tags[position]
+        if len(pieces) == 1:
+            return pieces[0], looked[0]
+        return _joined(pieces), [_joined(own) for own in zip(*looked, strict=True)]
+
+    def announce(self, draw: Draw) -> None:
+        """Start the disk on the rows of a batch that will be read later."""
+        contents = self.contents()
+        for _, anchors in self._anchors(self.still_there(draw), True):
+            plan = self._shape.plan(anchors, contents.names)
+            reading.announce(anchors, plan, reading.reads_of(plan, contents))
+
+    def still_there(self, draw: Draw) -> Draw:
+        kept = {n: items.keep(self.pools[n].rows.is_visible(items.ids)) for n, items in draw.items()}
+        return {n: items for n, items in kept.items() if len(items.ids)}
+
+    def find(self, ids: np.ndarray, offsets: np.ndarray) -> tuple[Draw, np.ndarray]:
+        """Give each id, shifted, to the first pool that has it. Also return the rows of `ids` in the draw's order."""
+        draw, order, left = {}, [], np.arange(len(ids))
+        for position, (pool, tag) in enumerate(zip(self.pools, self.tags, strict=True)):
+            rows = left[pool.rows.is_visible(ids[left] - tag)]
+            anchors = Anchors(pool, ids[rows] - tag)
+            own = pool.selection.has(anchors.steps.episode, anchors.steps.expert) & (anchors.last >= anchors.first)
+            if own.any():
+                steps = np.clip(anchors.steps.step + offsets[rows], anchors.first, anchors.last)
+                draw[position] = Items(pool.index.ids_at(anchors.places[own], steps[own]))
+                order.append(rows[own])
+                left = np.setdiff1d(left, rows[own], assume_unique=True)
+        if len(left):
+            raise UnknownKey(
+                f"there is no step with id {ids[left[0]]} to return: it was evicted, or is not in this sampler's "
+                "source. Use the ids of a recent batch or add."
+            )
+        return draw, np.concatenate(order)
+
+    def why_empty(self) -> str:
+        where = ", ".join(dict.fromkeys(str(pool.rows.backend.path) for pool in self.pools))
+        steps = sum(pool.selection.count_steps() for pool in self.pools)
+        if not steps:
+            return f"there are no steps to sample in {where}. Add some first; `sampler.available` says how many."
+        return (
+            f"the {steps:,} steps in {where} offer nothing to draw: the episodes are shorter than a window, have no "
+            "next observation, or are too few for the ranks. Add more, pad the windows, or leave out next_observation."
+        )
+
+    def nested(self, flat: dict[Key, np.ndarray]) -> Batch:
+        if self._contents.flat:
+            return {key[0]: flat[key] for key in self._contents.keys if key in flat}  # type: ignore[misc]
+        return nest({key: flat[key] for key in self._contents.keys if key in flat})
+
+    def _anchors(self, draw: Draw, cold: bool) -> Iterator[tuple[int, Anchors]]:
+        """One for each source: its expert and online items are read together."""
+        merged: dict[int, tuple[int, Items]] = {}
+        for position, items in draw.items():
+            source = self.pools[position].source
+            if source in merged:
+                pairs = zip(merged[source][1], items, strict=True)
+                items = Items(*(None if a is None else np.concatenate([a, b]) for a, b in pairs))  # type: ignore[arg-type]
+            merged[source] = position, items
+        for position, items in merged.values():
+            pool = self.pools[position]
+            pool.rows.cold = cold
+            yield position, Anchors(pool, items.ids, items.beyond)
+
+
+def _joined(pieces: Sequence[dict[Any, np.ndarray]]) -> dict[Any, np.ndarray]:
+    return {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
