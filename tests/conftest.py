@@ -18,7 +18,7 @@ class Kind:
     options: dict = field(default_factory=dict)
 
 
-KINDS = [Kind("zarr", ".zarr")]
+KINDS = [Kind("zarr", ".zarr"), Kind("compressed", ".zarr", {"compress": True})]
 
 
 @pytest.fixture(params=KINDS, ids=lambda kind: kind.name)

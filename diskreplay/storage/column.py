@@ -2,12 +2,14 @@
 
 import os
 import resource
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
+from diskreplay.storage import shard, zstd
 from diskreplay.storage.backend import WIDE, Backend, Extent, damaged
 from diskreplay.storage.locks import Descriptor
 from diskreplay.storage.manifest import Field, Part
@@ -15,7 +17,10 @@ from diskreplay.storage.memory import PAGE, Reservation
 
 MAX_MAPS = 8192
 """A column with more chunks than this is read with `preadv`, as Linux allows a process only 65,530 maps."""
-_MAX_VECTORS = 1024
+_END = 1 << 63
+
+Stretch = tuple[Extent | None, int, int, int]
+"""Neighbouring rows: their extent, the first one's number in it, its place among those asked for, and how many."""
 
 
 class Region(NamedTuple):
@@ -79,7 +84,8 @@ class Column:
         self.name, self.row, self.layout, self._files = name, row, layout, files
         self._width = row.nbytes
         self._parts: dict[int, list[Extent]] = {}
-        self._table: tuple[list[Extent], np.ndarray] | None = None
+        self._table: tuple[list[int], list[Extent | None], list[int]] | None = None
+        self._compressed = False
         self._memory: Reservation | None = None
         self._mapped: np.ndarray | None = None
         if self._width < WIDE:
@@ -95,12 +101,13 @@ class Column:
             rows = range(max(rows.start, known[-1].first), rows.stop)
         for extent in backend.extents(part, self.name, rows):
             if again := bool(known) and known[-1].first == extent.first:
-                if known[-1].inode == extent.inode and known[-1].present >= min(rows.stop, extent.stop):
+                if known[-1][:3] == extent[:3] and known[-1].present >= min(rows.stop, extent.stop):
                     continue
-                # It is growing, or was copied to end a hard link. Map all it will ever hold, and be done with it.
+                # It is growing, moved, or was copied to end a hard link. Map all it will ever hold, and be done with it.
                 self._files.forget(known[-1])
                 extent = extent._replace(present=extent.stop)
             self._map(part.number, extent)
+            self._compressed |= extent.codec != "raw"
             self._table, known[len(known) - again :] = None, [extent]
 
     def trim(self, part: Part) -> None:
@@ -131,16 +138,21 @@ class Column:
         wanted = np.sort(addresses[addresses > 0])
         if not len(wanted):
             return
+        starts, stops = _groups(wanted[1:] - wanted[:-1] > (PAGE // self._width if self._memory else 1))
+        firsts, counts = wanted[starts], wanted[stops - 1] + 1 - wanted[starts]
         if self._memory:
-            breaks = _starts(np.diff(wanted) * self._width > PAGE)
-            sizes = wanted[np.append(breaks[1:], len(wanted)) - 1] + 1 - wanted[breaks]
             with suppress(OSError):
-                self._memory.announce(wanted[breaks] * self._width, sizes * self._width)
+                self._memory.announce(firsts * self._width, counts * self._width)
         elif hasattr(os, "posix_fadvise"):
-            wanted = np.unique(wanted)
-            for extent, row, start, stop in self._stretches(wanted):
-                offset, size = extent.offset + row * self._width, (stop - start) * self._width
-                os.posix_fadvise(self._files.get(extent).number, offset, size, os.POSIX_FADV_WILLNEED)
+            stretches = [
+                (extent, row, count) for extent, row, _, count in self._split(firsts, starts, counts) if extent
+            ]
+            for extent, row, count in stretches:
+                width = self._width if extent.codec == "raw" else shard.ENTRY.size
+                self._advise(extent, extent.offset + row * width, count * width)
+            for extent, row, count in stretches if self._compressed else ():
+                if extent.codec != "raw":  # only its index, which is on its way now, tells where the frames are
+                    self._advise(extent, *self._locate(extent, row, count)[1:])
 
     def _map(self, number: int, extent: Extent) -> None:
         if not self._memory:
@@ -156,65 +168,80 @@ class Column:
             self._files.forget(extent)
 
     def _read(self, addresses: np.ndarray) -> np.ndarray:
-        """Read each distinct row once, and each stretch of neighbours with one call, straight into the result."""
+        """Read each stretch of neighbours with one call, straight into the result."""
         out, width = np.empty((len(addresses), *self.row.shape), self.row.dtype), self._width
-        if not len(addresses):
+        content, places = out.reshape(-1).view(np.uint8).data, np.arange(len(addresses))
+        if not self._compressed:  # a raw row is read again as quickly as it is copied
+            self._fill(content, addresses, places)
             return out
-        order = np.argsort(addresses, kind="stable")
-        ranked = addresses[order]
-        distinct = _starts(ranked[1:] != ranked[:-1])
-        places = order[distinct]
-        stretches = self._stretches(ranked[distinct])
-
-        # A vector is a stretch, or a piece of one, whose rows are neighbours in the result too.
-        begins = np.append(True, np.diff(places) != 1)
-        unread = np.ones(len(places), bool)
-        for _, _, start, stop in stretches:
-            begins[start], begins[stop : stop + 1], unread[start:stop] = True, True, False
-        edges = np.flatnonzero(begins)
-        content = memoryview(out.reshape(-1).view(np.uint8))
-        offsets, sizes = places[edges] * width, np.diff(edges, append=len(places)) * width
-        vectors = [content[low:high] for low, high in zip(offsets.tolist(), (offsets + sizes).tolist(), strict=True)]
-        vector_of = np.append(np.cumsum(begins) - 1, len(edges))
-        for extent, row, start, stop in stretches:
-            self._read_into(vectors[vector_of[start] : vector_of[stop]], extent, row, stop - start)
-        out[places[unread]] = 0
-
-        if len(distinct) < len(order):
-            repeats = np.flatnonzero(ranked[1:] == ranked[:-1]) + 1
-            out[order[repeats]] = out[places[np.searchsorted(distinct, repeats) - 1]]
+        _, firsts, which = np.unique(addresses, return_index=True, return_inverse=True)
+        sources = firsts[which]
+        new = sources == places
+        self._fill(content, addresses[new], places[new])
+        for source, place, count in zip(*(a.tolist() for a in _runs(sources[~new], places[~new])), strict=True):
+            content[place * width : (place + count) * width] = content[source * width : (source + count) * width]
         return out
 
-    def _read_into(self, vectors: list[memoryview], extent: Extent, row: int, count: int) -> None:
-        file, offset, left = self._files.get(extent), extent.offset + row * self._width, count * self._width
-        while (done := os.preadv(file.number, vectors[:_MAX_VECTORS], offset)) < left:
-            if not done:
-                raise damaged(extent.path, "is short")
-            offset, left, whole = offset + done, left - done, 0
-            while done >= len(vectors[whole]):
-                done, whole = done - len(vectors[whole]), whole + 1
-            vectors = [vectors[whole][done:], *vectors[whole + 1 :]]
+    def _fill(self, content: memoryview, addresses: np.ndarray, places: np.ndarray) -> None:
+        width, pieces = self._width, []
+        for extent, row, place, count in self._split(*_runs(addresses, places)):
+            start, stop = place * width, (place + count) * width
+            if extent is None:
+                content[start:stop] = bytes(stop - start)
+            elif extent.codec == "raw":
+                file, offset = self._files.get(extent), extent.offset + row * width - start
+                while start < stop:
+                    if not (done := os.preadv(file.number, [content[start:stop]], offset + start)):
+                        raise damaged(extent.path, "is short")
+                    start += done
+            else:
+                file, offset, size = self._locate(extent, row, count)
+                if len(frames := os.pread(file.number, size, offset)) < size:
+                    raise damaged(extent.path, "is short")
+                pieces.append(zstd.Piece(extent.path, frames, start, stop))
+        if pieces:
+            zstd.decode(pieces, content)
 
-    def _stretches(self, wanted: np.ndarray) -> list[tuple[Extent, int, int, int]]:
-        """Split sorted, distinct addresses into neighbours in one extent: (extent, row in it, slice of `wanted`)."""
-        if self._table is None:
-            extents, bounds = [], [(np.iinfo(np.int64).min, 0, 0)]
-            for number, region in self.layout.regions.items():
-                for extent in self._parts.get(number, []):
-                    edges = max(extent.first, region.start), min(extent.stop, region.stop), extent.first
-                    bounds.append(tuple(edge + region.offset for edge in edges))  # type: ignore[arg-type]
-                    extents.append(extent)
-            bounds[0] = (bounds[0][0],) * 3
-            self._table = extents, np.array(bounds).T.copy()
-        extents, (lows, highs, origins) = self._table
-        homes = lows.searchsorted(wanted, "right") - 1
-        homes[wanted >= highs[homes]] = 0
-        starts = _starts((np.diff(wanted) != 1) | (np.diff(homes) != 0))
-        stops = np.append(starts[1:], len(wanted))
-        found = np.stack([homes[starts], wanted[starts] - origins[homes[starts]], starts, stops], 1)
-        return [(extents[home - 1], row, start, stop) for home, row, start, stop in found.tolist() if home]
+    def _locate(self, extent: Extent, row: int, count: int) -> tuple[Descriptor, int, int]:
+        file, entry = self._files.get(extent), extent.offset + row * shard.ENTRY.size
+        return file, *shard.locate(file.number, extent.path, entry, count, self._width)
+
+    def _advise(self, extent: Extent, offset: int, size: int) -> None:
+        os.posix_fadvise(self._files.get(extent).number, offset, size, os.POSIX_FADV_WILLNEED)
+
+    def _split(self, addresses: np.ndarray, places: np.ndarray, counts: np.ndarray) -> Iterator[Stretch]:
+        """Cut runs of neighbouring addresses where their extents end."""
+        stops, extents, origins = self._table = self._table or self._tabulate()
+        most = max(1, zstd.PIECE_BYTES // self._width) if self._compressed else _END
+        for address, place, count in zip(addresses.tolist(), places.tolist(), counts.tolist(), strict=True):
+            while count:
+                home = bisect_right(stops, address)
+                some = min(count, stops[home] - address, most)
+                yield extents[home], address - origins[home], place, some
+                address, place, count = address + some, place + some, count - some
+
+    def _tabulate(self) -> tuple[list[int], list[Extent | None], list[int]]:
+        """For each extent, and each gap between two: where its addresses stop, itself, and its first row's address."""
+        table: list[tuple[int, Extent | None, int]] = []
+        for number, (offset, start, stop) in self.layout.regions.items():
+            for extent in self._parts.get(number, []):
+                low = max(extent.first, start) + offset
+                if not table or table[-1][0] < low:
+                    table.append((low, None, 0))
+                table.append((min(extent.stop, stop) + offset, extent, extent.first + offset))
+        stops, extents, origins = zip(*table, (_END, None, 0), strict=True)
+        return list(stops), list(extents), list(origins)
 
 
-def _starts(breaks: np.ndarray) -> np.ndarray:
-    """Where groups begin, given whether each element but the first begins one."""
-    return np.append(0, np.flatnonzero(breaks) + 1)
+def _runs(addresses: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The first address, the first place and the length of each run in which both count up."""
+    if not len(addresses):
+        return addresses, places, places
+    starts, stops = _groups((addresses[1:] - addresses[:-1] != 1) | (places[1:] - places[:-1] != 1))
+    return addresses[starts], places[starts], stops - starts
+
+
+def _groups(breaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where groups start and stop, given whether each element but the first starts one."""
+    edges = np.concatenate(([True], breaks, [True])).nonzero()[0]
+    return edges[:-1], edges[1:]

@@ -4,16 +4,17 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from diskreplay.errors import InvalidInput, NotFound
-from diskreplay.storage import disk
-from diskreplay.storage.backend import Backend, Extent, damaged
+from diskreplay.storage import disk, shard
+from diskreplay.storage.backend import Backend, Extent, damaged, foreign
 from diskreplay.storage.locks import Descriptor, Lock
-from diskreplay.storage.manifest import Array, Manifest, Part, damaged_manifest
+from diskreplay.storage.manifest import Array, Field, Manifest, Part, damaged_manifest
 
 METADATA = "zarr.json"
 GROUP = {"zarr_format": 3, "node_type": "group"}
@@ -66,19 +67,8 @@ class ZarrFolder(Backend):
             return False
 
     def extents(self, part: Part, name: str, rows: range) -> list[Extent]:
-        array, extents = part.arrays[name], []
-        folder = str(self._folder(part.number) / name)
-        for chunk in _chunks(array, rows):
-            path, first = f"{folder}/{_chunk_name(array, chunk)}", chunk * array.chunk
-            try:
-                status = os.stat(path)
-            except FileNotFoundError:
-                raise damaged(path, "is missing") from None
-            if status.st_size < (size := _chunk_size(array, chunk, rows.stop)):
-                raise damaged(path, f"is short: {status.st_size:,} bytes of {size:,}")
-            present = first + min(array.chunk, status.st_size // array.row.nbytes)
-            extents.append(Extent(path, status.st_ino, 0, first, first + array.chunk, present))
-        return extents
+        array, folder = part.arrays[name], str(self._folder(part.number) / name)
+        return [_extent(f"{folder}/{_chunk_name(array, n)}", array, n, rows.stop) for n in _chunks(array, rows)]
 
     def lock(self) -> Lock:
         return Lock(self.path)
@@ -108,15 +98,24 @@ class ZarrFolder(Backend):
             return Lock(self._folder(number)).is_held()
         return False
 
+    def plan(self, part: Part, space: str, row: Field, capacity: int | None) -> Array:
+        array = super().plan(part, space, row, capacity)
+        if part.compress and shard.is_image(row):
+            return replace(array, chunk=min(array.chunk, shard.rows_for(capacity)), codec=shard.CODEC)
+        return array
+
     def write(self, part: Part, name: str, first: int, rows: np.ndarray) -> None:
         array, folder = part.arrays[name], self._folder(part.number) / name
         self._make_folder(folder)
-        content, width = memoryview(rows.reshape(-1).view(np.uint8)), array.row.nbytes
+        content, width = rows.reshape(-1).view(np.uint8).data, array.row.nbytes
         for chunk in _chunks(array, range(first, first + len(rows))):
             base = chunk * array.chunk
             start, stop = max(first, base), min(first + len(rows), base + array.chunk)
             path = self._own(folder / _chunk_name(array, chunk))
             with disk.opened(path, os.O_CREAT) as file:
+                if array.codec == shard.CODEC:
+                    shard.append(file, str(path), array, start, rows[start - first : stop - first])
+                    continue
                 if chunk and os.fstat(file).st_size < array.chunk * width:
                     disk.resize(file, array.chunk * width)
                 disk.write(file, content[(start - first) * width : (stop - first) * width], (start - base) * width)
@@ -138,10 +137,8 @@ class ZarrFolder(Backend):
             folder, rows = self._folder(part.number) / name, part.rows(array)
             kept = range(rows.start // array.chunk, -(-rows.stop // array.chunk))
             self._keep_only(folder, {_chunk_name(array, chunk) for chunk in kept})
-            first = folder / _chunk_name(array, 0)
-            if first.exists() and first.stat().st_size > (size := _chunk_size(array, 0, rows.stop)):
-                with disk.opened(self._own(first), os.O_RDWR) as file:
-                    disk.resize(file, size)
+            if kept and (last := folder / _chunk_name(array, kept[-1])).exists():
+                self._cut_back(last, array, kept[-1], rows.stop)
             self._describe(folder, _array_metadata(array, rows.stop))
         self.sync()
 
@@ -170,8 +167,7 @@ class ZarrFolder(Backend):
                     with suppress(OSError):  # another file system, or one without links
                         disk.link(origin, target)
                         continue
-                used = (min(rows.stop, extent.stop) - extent.first) * array.row.nbytes
-                disk.copy(origin, target, used, _chunk_size(array, chunk, rows.stop))
+                disk.copy(origin, target, *_measure(origin, array, chunk, rows.stop))
 
     def _folder(self, number: int) -> Path:
         return self.path / "parts" / str(number)
@@ -191,6 +187,18 @@ class ZarrFolder(Backend):
             disk.copy(path, path, status.st_size, status.st_size)
         return path
 
+    def _cut_back(self, path: Path, array: Array, chunk: int, stop: int) -> None:
+        """Drop what an array's last chunk has of the rows from `stop` on."""
+        size = _measure(path, array, chunk, stop)[1]
+        with disk.opened(path) as file:
+            offset, entries = shard.unused_entries(array, stop) if array.codec == shard.CODEC else (0, b"")
+            if os.fstat(file).st_size <= size and os.pread(file, len(entries), offset) == entries:
+                return
+        with disk.opened(self._own(path), os.O_RDWR) as file:
+            if entries:
+                disk.write(file, entries, offset)
+            disk.resize(file, size)
+
     def _describe(self, folder: Path, metadata: dict[str, Any]) -> None:
         path, content = folder / METADATA, _encode(metadata)
         if not path.exists() or path.read_bytes() != content:
@@ -205,10 +213,7 @@ class ZarrFolder(Backend):
     def _foreign(self) -> InvalidInput:
         if (self.path / "parts" / METADATA).exists():
             return InvalidInput(f"{self.path} has lost its manifest, {METADATA}. Restore the store from a copy.")
-        return InvalidInput(
-            f"{self.path} is not a diskreplay store, and was left as it is. "
-            f"To make one from it, run: diskreplay import {self.path} STORE"
-        )
+        return foreign(self.path)
 
 
 def _chunks(array: Array, rows: range) -> Iterator[int]:
@@ -224,17 +229,46 @@ def _chunk_size(array: Array, chunk: int, stop: int) -> int:
     return (array.chunk if chunk else min(array.chunk, stop)) * array.row.nbytes
 
 
+def _extent(path: str, array: Array, chunk: int, stop: int) -> Extent:
+    """Check that a chunk has its share of the rows before `stop`."""
+    base, end = chunk * array.chunk, (chunk + 1) * array.chunk
+    try:
+        status = os.stat(path)
+        if array.codec == shard.CODEC:
+            _measure(path, array, chunk, stop)
+            first = max(base, array.first)
+            return Extent(path, status.st_ino, (first - base) * shard.ENTRY.size, first, end, end, array.codec)
+    except FileNotFoundError:
+        raise damaged(path, "is missing") from None
+    if status.st_size < (size := _chunk_size(array, chunk, stop)):
+        raise damaged(path, f"is short: {status.st_size:,} bytes of {size:,}")
+    return Extent(path, status.st_ino, 0, base, end, min(end, base + status.st_size // array.row.nbytes))
+
+
+def _measure(path: Path | str, array: Array, chunk: int, stop: int) -> tuple[int, int]:
+    """For a chunk of an array of `stop` rows: how many of its bytes are in use, and how long it is when tidy."""
+    end = min(stop, (chunk + 1) * array.chunk)
+    if array.codec == "raw":
+        return (end - chunk * array.chunk) * array.row.nbytes, _chunk_size(array, chunk, stop)
+    with disk.opened(path) as file:
+        size = shard.size(file, str(path), array, end)
+    return size, size
+
+
 def _array_metadata(array: Array, stop: int) -> dict[str, Any]:
     dtype, shape = array.row
+    rows, codecs = min(array.chunk, stop), [{"name": "bytes", "configuration": {"endian": "little"}}]
+    if array.codec == shard.CODEC:
+        rows, codecs = array.chunk, shard.codecs(array, codecs)
     return {
         "zarr_format": 3,
         "node_type": "array",
         "shape": [stop, *shape],
         "data_type": dtype.name,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [min(array.chunk, stop), *shape]}},
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [rows, *shape]}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
         "fill_value": {"b": False, "c": [0, 0]}.get(dtype.kind, 0),
-        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
+        "codecs": codecs,
     }
 
 
