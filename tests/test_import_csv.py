@@ -78,6 +78,11 @@ def test_a_float_far_down_makes_the_whole_column_float(write):
     assert (found["observation"][-2:], len(found["action"]), found["info"]) == ([1, 1.5], 100_001, {"task": "é"})
 
 
+def test_a_flawed_column_can_be_left_out(write):
+    found, _ = imported(write(CLEAN.replace("7,3", "7,N/A")), mapping={"skip": "reward"})
+    assert outline(found) == TRANSITIONS
+
+
 def test_extras_may_have_gaps(write):
     (found,), report = imported(write("obs,act,loss,note\n0,0,,1\n1,0,0.5,oops\n"))
     np.testing.assert_array_equal(found["loss"], [np.nan, 0.5])

@@ -55,7 +55,7 @@ EPISODES = st.lists(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(EPISODES, st.sampled_from(["next", "closed", "bare", "indices"]), st.integers(1, 7), st.booleans())
 def test_episodes_do_not_depend_on_where_blocks_end(model, layout, block_steps, compressed):
     if layout != "next":

@@ -139,6 +139,21 @@ def test_an_edited_export_is_read_as_any_other_file(demos, tmp_path):
     assert "changed after the export" in notes(report)
 
 
+def test_an_export_with_an_episode_removed(demos, tmp_path):
+    dr.import_data(demos, tmp_path / "a.zarr")
+    dr.export(tmp_path / "a.zarr", tmp_path / "episodes", format="npz-episodes")
+    min((tmp_path / "episodes").glob("*.npz")).unlink()
+    assert outline(imported(tmp_path / "episodes")[0]) == TRANSITIONS[1:]
+
+
+def test_an_empty_folder_stays_empty_after_a_failure(demos, tmp_path):
+    (folder := tmp_path / "store").mkdir()
+    with pytest.raises(dr.InvalidInput):
+        dr.import_data([demos, npz(tmp_path / "bad.npz", obs=[1])], folder)
+    assert not list(folder.iterdir())
+    assert dr.import_data(demos, folder).steps == 4
+
+
 def test_a_source_can_be_read_twice(demos):
     source = read_source(demos)
     assert [block.lengths.tolist() for _ in range(2) for block in source.blocks()] == [[2, 2]] * 2
@@ -152,8 +167,9 @@ def test_memory_does_not_follow_the_file(tmp_path, format):
     path = hdf5(tmp_path / "a.h5", arrays) if format == "hdf5" else npz(tmp_path / "a.npz", format != "npz", **arrays)
     tracemalloc.start()
     try:
-        assert dr.import_data(path, tmp_path / "a.zarr").steps == len(rows)
-        assert tracemalloc.get_traced_memory()[1] < 100 << 20
+        for dry_run, limit in ((True, 100e6), (False, 300e6)):  # a writing store reserves its buffers as well
+            assert dr.import_data(path, tmp_path / "a.zarr", dry_run=dry_run).steps == len(rows)
+            assert tracemalloc.get_traced_memory()[1] < limit
     finally:
         tracemalloc.stop()
         shutil.rmtree(tmp_path)

@@ -1,9 +1,10 @@
 """Append dataset files to a store, all or nothing."""
 
 import os
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -169,12 +170,25 @@ def _open_target(
             return None if dry_run else stack.enter_context(new_stores([(path, {"compress": compress})]))[0]
         if dry_run:
             return stack.enter_context(open(path)) if is_store(path) else None
+        if path.is_dir() and not any(path.iterdir()):
+            stack.enter_context(_emptied_on_failure(path))
         store = stack.enter_context(open(path, "a", compress=compress))
     elif compress is not None and compress != bool(store.compress):
         raise InvalidInput(f"{path} is already open with compress={store.compress}. Give compress to `open` instead.")
     if not dry_run:
         stack.enter_context(store.transaction())
     return store
+
+
+@contextmanager
+def _emptied_on_failure(folder: Path) -> Iterator[None]:
+    """An empty folder may be a mount point, so the store is made in it and not renamed onto it."""
+    try:
+        yield
+    except BaseException:
+        for child in folder.iterdir():
+            shutil.rmtree(child) if child.is_dir() else child.unlink()
+        raise
 
 
 def _not_yet_imported(

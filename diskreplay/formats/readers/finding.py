@@ -12,8 +12,7 @@ import xxhash
 from diskreplay.errors import InvalidInput, NotFound
 from diskreplay.formats.readers import csv_table, diffusion_policy, dreamer, hdf5, lerobot, minari, npz, parquet
 from diskreplay.formats.readers.table import Job, Table
-from diskreplay.formats.sidecar import PREFIX
-from diskreplay.formats.writers.reopening import members_fingerprint
+from diskreplay.formats.writers.reopening import SIDECAR_FILE, members_fingerprint
 from diskreplay.storage.kinds import is_store
 from diskreplay.tree import MAX_DEPTH
 
@@ -57,7 +56,7 @@ def _walk(folder: Path, job: Job, seen: set[Path], depth: int) -> Iterator[Path]
     if folder.resolve() in seen:
         return
     seen.add(folder.resolve())
-    if is_store(folder) or (folder / f"{PREFIX}.bin").is_file() or any(r.recognises(folder, b"") for r in READERS):
+    if is_store(folder) or exported_episodes(folder) or any(r.recognises(folder, b"") for r in READERS):
         yield folder
         return
     for child in sorted(folder.iterdir(), key=_natural):
@@ -70,6 +69,11 @@ def _walk(folder: Path, job: Job, seen: set[Path], depth: int) -> Iterator[Path]
                 yield child
         else:
             job.skip(f"{f'{child.suffix} files' if child.suffix else child.name}: not read as data")
+
+
+def exported_episodes(folder: Path) -> list[Path]:
+    """The files of our own export with a file an episode. They are one dataset as long as its sidecar is there."""
+    return sorted(folder.glob("[!.]*.npz"), key=_natural) if (folder / SIDECAR_FILE).is_file() else []
 
 
 def _natural(path: Path) -> list[str | int]:

@@ -29,6 +29,8 @@ def read(path: Path, job: Job) -> Iterator[Table]:
         raise InvalidInput(f"it is a LeRobot {version} dataset, and only v2 and v3 are read. Convert it with LeRobot.")
     unwanted = {side for pair in job.mapping if "skip" in pair for side in pair}
     cameras = [name for name, feature in about["features"].items() if feature["dtype"] == "video"]
+    for name in unwanted.intersection(cameras):
+        job.skip(f"{name}: not wanted")
     episodes, present = _present(path, about, [name for name in cameras if name not in unwanted], job)
     opened, columns, first = None, {}, 0
     for episode in episodes:
@@ -51,7 +53,6 @@ def read(path: Path, job: Job) -> Iterator[Table]:
         for name in present:
             start = episode.get(f"videos/{name}/from_timestamp", 0)
             arrays[name] = images.video(_file(path, about, episode, name), start + times.astype(float), about["fps"])
-        arrays |= {name: np.empty(0) for name in cameras if name in unwanted}
         info = {"task": "; ".join(episode.get("tasks") or []), "episode_index": episode["episode_index"]}
         name = f"episode {episode['episode_index']}"
         yield Table(f"LeRobot {version}", arrays, _ROLES, episode=name, done="truncated", info=info)

@@ -77,7 +77,7 @@ def usual_field(name: str) -> str | None:
 
 def is_wanted(name: str, job: Job) -> bool:
     """Whether a column is, or is a numbered part of, one that has a role. Its flaws then stop the import."""
-    names = {name, numbered(name)[0]}
+    names = {name, numbered(name)[0], re.split("[/.]", name)[0]}
     pairs = [set(pair) for pair in job.mapping if names & set(pair)]
     if pairs:
         return any(usual_field(side) for pair in pairs for side in pair - names or pair)
@@ -167,9 +167,9 @@ def _from_mapping(arrays: dict[str, Array], job: Job) -> list[tuple[str, str]]:
     for field, name in job.mapping:
         ranks = [(not _members(side, arrays), side in ROLES, bool(usual_field(side))) for side in (field, name)]
         # Written the other way round, the right side is more like a field. But "reward=gain" never renames the reward.
-        if ranks[1] > ranks[0] and (name == SKIP or usual_field(name) or not usual_field(field)):
+        if name == SKIP or (field != SKIP and ranks[1] > ranks[0] and (usual_field(name) or not usual_field(field))):
             field, name = name, field
-        if not (members := _members(name, arrays)):
+        if not (members := _members(name, arrays)) and field != SKIP:
             raise InvalidInput(
                 f"{map_option(field, name)} names nothing in it. It has {listing(arrays)}. Use one of those names."
             )
@@ -196,6 +196,7 @@ def _from_spelling(free: dict[str, Array], table: Table) -> Iterable[tuple[str, 
     for role, found in heads.items():
         if table.observes_rest and role == "observation":
             continue
+        found = [(field, name) for field, name in found if len(plain(name)) > 1] or found  # "action" outranks "a"
         if role != "episode" and len({re.split("[/.]", name)[0] for _, name in found}) > 1:
             # The user's own choice overrides this, so the objection waits until `_check` sees that there was none.
             found = [(f"{role}/?/{name}", name) for _, name in found]
@@ -231,7 +232,7 @@ def _key(path: str) -> Key:
     parts = [part for part in path.split("/") if part]
     if len(parts) > MAX_DEPTH:
         raise InvalidInput(f"{path[:200]} is nested more than {MAX_DEPTH} deep. Flatten it.")
-    return tuple(int(part[7:]) if re.fullmatch(r"_index_\d{1,9}", part) else part for part in parts)
+    return (parts[0], *(int(part[7:]) if re.fullmatch(r"_index_\d{1,9}", part) else part for part in parts[1:]))
 
 
 def _check(named: Named, arrays: dict[str, Array]) -> None:

@@ -29,6 +29,9 @@ def blocks_of(path: Path, job: Job) -> Iterator[Block]:
             job.note("found", f"diskreplay export ({export.format})")
             job.attrs = export.attrs | job.attrs
             yield from export.blocks()
+        elif files := finding.exported_episodes(path):
+            for file in files:
+                yield from blocks_of(file, job)
         else:
             for table in finding.reader_of(path).read(path, job):
                 job.note("found", table.format)
