@@ -83,6 +83,17 @@ def test_a_large_store_is_sampled_and_says_so(make_store, out, monkeypatch):
     assert "Of 10 episodes that share a length and a return with another, 2 were compared" in Page(out).text
 
 
+def test_small_fields_are_read_whole_beside_sampled_images(make_store, out, monkeypatch):
+    monkeypatch.setattr(surveying, "READ_BYTES", 4096)
+    monkeypatch.setattr(surveying, "BATCH_BYTES", 1024)
+    store = make_store()
+    store.add_episode(observation=np.zeros((201, 16, 16), np.uint8), action=np.append(np.arange(199), np.nan))
+    assert set(dr.report(store, out)) == {
+        "observation is constant in the 16 steps sampled: always 0.",
+        "action has 1 NaN value.",
+    }
+
+
 def test_a_film_strip_spans_the_episode(make_store, out):
     frames = np.random.default_rng(0).integers(256, size=(16, 20, 24, 3), dtype=np.uint8)
     store = make_store()

@@ -29,6 +29,8 @@ class Commands(click.Group):
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(128 + signal.SIGINT)
+        except MemoryError as error:
+            raise click.ClickException(f"out of memory. {error}. Ask for less at once, or free some.") from error
         except BrokenPipeError:
             raise  # as in `diskreplay info ... | head`, which click ends quietly
         except Exception as error:

@@ -6,7 +6,7 @@ import click
 
 from diskreplay_cli.common import print_table
 
-POSITIVE = click.IntRange(min=1)
+POSITIVE = click.IntRange(1, 10**9)
 
 
 @click.command("sample", context_settings={"show_default": True})
@@ -66,7 +66,7 @@ def command(
 
         errors = np.random.default_rng(seed).random(batch_size)
         batches, elapsed, start = 0, 0.0, time.perf_counter()
-        while elapsed <= seconds:
+        while not elapsed or elapsed < seconds:
             batch = sampler.sample()
             if prioritized:
                 sampler.update_priorities(batch["id"], errors)

@@ -23,7 +23,7 @@ CHARTED_EPISODES = 1_000_000
 DIMENSIONS_LISTED = 64
 FIELDS_DRAWN = 8
 LINES = 8
-POINTS = 250
+POINTS = 1000
 FRAMES = 8
 
 
@@ -57,14 +57,14 @@ def gather(view: View) -> dict[str, Any]:
     if not len(view):
         return content | {"warnings": ["There are no steps."]}
     lengths, returns, expert = (view.episodes[name] for name in ("length", "return", "expert"))
-    ranges, sampled = surveying.field_ranges(view)
+    ranges = surveying.field_ranges(view)
     latest = max(0, len(lengths) - CHARTED_EPISODES)
     twins, compared, suspects = surveying.duplicates(view, lengths, returns, latest)
     stride = -(-len(lengths) // CHARTED_EPISODES)
     segments = {"expert": expert, "online": ~expert}
     return content | {
-        "warnings": [*field_warnings(view, ranges, sampled), *episode_warnings(returns, twins)],
-        "sampled": sampled,
+        "warnings": [*field_warnings(view, ranges), *episode_warnings(returns, twins)],
+        "sampled": any(each.sampled for each in ranges.values()),
         "compared": compared,
         "suspects": suspects,
         "latest": len(lengths) - latest if latest else None,
@@ -100,9 +100,9 @@ def labels(shape: tuple[int, ...], ranges: Ranges) -> list[str]:
     return ["all"] if len(ranges.low) == 1 else [str(list(index)) for index in np.ndindex(shape)]
 
 
-def field_warnings(view: View, ranges: dict[Key, Ranges], sampled: int | None) -> Iterator[str]:
-    scope = f" in the {sampled:,} steps sampled" if sampled else ""
+def field_warnings(view: View, ranges: dict[Key, Ranges]) -> Iterator[str]:
     for key, each in ranges.items():
+        scope = f" in the {each.sampled:,} steps sampled" if each.sampled else ""
         for count, kind in ((each.nans, "NaN"), (each.infinities, "infinite")):
             if count:
                 yield f"{name_of(key)} has {count:,} {kind} value{'s' * (count > 1)}{scope}."
@@ -128,7 +128,7 @@ def dimensions(shape: tuple[int, ...], ranges: Ranges) -> dict[str, Any]:
     values = np.stack([ranges.low, ranges.total / ranges.count, ranges.high], 1)[:DIMENSIONS_LISTED]
     bars = np.nan_to_num(charts.Axis.over(values)(values)).round(1)
     rows = zip(labels(shape, ranges), values.tolist(), bars.tolist(), strict=False)
-    return {"rows": list(rows), "hidden": len(ranges.low) - len(values)}
+    return {"rows": list(rows), "hidden": len(ranges.low) - len(values), "sampled": ranges.sampled}
 
 
 def examples(returns: np.ndarray, rows: np.ndarray) -> dict[int, str]:

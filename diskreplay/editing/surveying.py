@@ -13,7 +13,7 @@ from diskreplay.store.view import View
 from diskreplay.tree import Key, flatten, name_of
 
 READ_BYTES = 128 << 20
-"""The most step data that one pass reads: a store up to this size is read whole."""
+"""The most step data that one pass reads: fields up to this size are read whole."""
 BATCH_BYTES = 8 << 20
 SAMPLED_STEPS = 10_000
 COMPARED_EPISODES = 10_000
@@ -44,6 +44,8 @@ class Ranges:
     count: np.ndarray
     nans: int = 0
     infinities: int = 0
+    sampled: int = 0
+    """How many random steps were read, or 0 if every step was."""
 
     @classmethod
     def empty(cls, shape: tuple[int, ...]) -> "Ranges":
@@ -62,25 +64,30 @@ class Ranges:
         self.low, self.high = np.fmin(self.low, np.fmin.reduce(rows)), np.fmax(self.high, np.fmax.reduce(rows))
 
 
-def field_ranges(view: View) -> tuple[dict[Key, Ranges], int | None]:
-    """Return each field's ranges, and how many random steps they come from: None if from every step."""
+def field_ranges(view: View) -> dict[Key, Ranges]:
+    """Images are read in a pass of their own, so that they do not use up the reading of the small fields."""
     ranges = {key: Ranges.empty(field.shape) for key, field in view.fields.items()}
-    if len(view) * step_bytes(view) <= READ_BYTES:
-        sampled, batches = None, every_row(view)
-    else:
-        size = min(max(1, BATCH_BYTES // step_bytes(view)), SAMPLED_STEPS)
-        rounds = max(1, min(SAMPLED_STEPS // size, READ_BYTES // (size * step_bytes(view))))
-        sampler = Sampler(view, batch_size=size, seed=0, fields=list(map(name_of, ranges)))
-        sampled, batches = size * rounds, (flatten(sampler.sample()) for _ in range(rounds))
-    for batch in batches:
-        for key, running in ranges.items():
-            running.add(batch[key])
-    return ranges, sampled
+    for images in (False, True):
+        if not (keys := [key for key, field in view.fields.items() if is_image(field.shape) == images]):
+            continue
+        width = step_bytes(view, keys)
+        if len(view) * width <= READ_BYTES:
+            sampled, batches = 0, every_row(view, keys)
+        else:
+            size = min(max(1, BATCH_BYTES // width), SAMPLED_STEPS)
+            rounds = max(1, min(SAMPLED_STEPS // size, READ_BYTES // (size * width)))
+            sampler = Sampler(view, batch_size=size, seed=0, fields=list(map(name_of, keys)))
+            sampled, batches = size * rounds, (flatten(sampler.sample()) for _ in range(rounds))
+        for batch in batches:
+            for key in keys:
+                ranges[key].add(batch[key])
+                ranges[key].sampled = sampled
+    return ranges
 
 
-def every_row(view: View) -> Iterator[dict[Key, np.ndarray]]:
+def every_row(view: View, keys: list[Key]) -> Iterator[dict[Key, np.ndarray]]:
     """Yield every stored row once: no stand-in for an unknown final observation, no repeat where blocks meet."""
-    for block in view.blocks(max_bytes=BATCH_BYTES):
+    for block in view.blocks(keys, BATCH_BYTES):
         repeats = (np.cumsum(block.lengths + 1) - 1)[~block.final | (block.ends == End.OPEN)]
         yield {
             key: np.delete(rows, repeats, 0) if key[0] == "observation" else rows for key, rows in block.data.items()
@@ -93,8 +100,8 @@ def steps_of(episode: View, keys: list[Key], limit: int) -> tuple[np.ndarray, di
     steps = np.linspace(0, len(episode) - 1, limit).round().astype(int)
     sampler = Sampler(episode, batch_size=1, seed=0, fields=[*map(name_of, keys), "id"])
     first = sampler.get(sampler.sample()["id"], offset=-len(episode))["id"]
-    rows = [flatten(sampler.get(first, offset=int(step))) for step in steps]
-    return steps, {key: np.concatenate([real(row[key]) for row in rows]) for key in keys}
+    rows = flatten(sampler.get(first.repeat(limit), offset=steps))
+    return steps, {key: real(rows[key]) for key in keys}
 
 
 def duplicates(view: View, lengths: np.ndarray, returns: np.ndarray, start: int) -> tuple[list[list[int]], int, int]:
