@@ -18,6 +18,7 @@ from diskreplay.store.streams import Streams
 from diskreplay.tree import Key
 
 COMMIT_SECONDS = 1.0
+EPISODE_LEASE = 4096
 
 
 class Writer:
@@ -162,7 +163,7 @@ class Writer:
         self.rows.buffers = ()
         self.streams = {False: Streams(), True: Streams()}
         self.next_episode = self._episodes_stop = -1
-        self._episodes_lease = 4096
+        self._episodes_lease = EPISODE_LEASE
 
     def _has_news(self) -> bool:
         return any(
