@@ -1,0 +1,277 @@
+"""Which items are drawn, how often, and in which order after a resume."""
+
+import itertools
+import json
+import multiprocessing
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from diskreplay.sampling.permutation import Permutation
+from diskreplay.sampling.sum_tree import SumTree
+
+
+def numbered(store, *lengths, first=0, **options):
+    """Add episodes whose actions count up from `first`, and return the ids."""
+    ids = []
+    for length in lengths:
+        actions = first + len(ids) + np.arange(length)
+        ids += store.add_episode(observation=np.zeros(length + 1), action=actions, **options).tolist()
+    return ids
+
+
+@pytest.fixture
+def store(tmp_path):
+    with dr.open(tmp_path / "store", "a") as store:
+        yield store
+
+
+def assert_frequencies(values, weights):
+    """Pearson's statistic is within five standard deviations of its mean."""
+    weights = np.asarray(weights, float)
+    counts, expected = np.bincount(values, minlength=len(weights)), len(values) * weights / weights.sum()
+    assert not counts[weights == 0].any()
+    freedom = np.count_nonzero(weights) - 1
+    assert ((counts - expected)[weights > 0] ** 2 / expected[weights > 0]).sum() < freedom + 5 * (2 * freedom) ** 0.5
+
+
+def drawn(sampler, batches):
+    return np.concatenate([sampler.sample()["action"] for _ in range(batches)])
+
+
+@pytest.mark.parametrize("select", [dr.Uniform(), dr.Uniform(replace=False), dr.Prioritized(), dr.Epochs()])
+def test_every_item_is_equally_likely_whatever_its_episode_or_segment(store, select):
+    numbered(store, 3, 40, expert=True)
+    store.flush()
+    numbered(store, 1, 7, 49, first=43)
+    assert_frequencies(drawn(dr.Sampler(store, 50, seed=0, select=select), 400), np.ones(100))
+    starts = drawn(dr.Sampler(store, 50, seed=0, select=select, shape=dr.Windows(4)), 400)[:, 0]
+    assert_frequencies(starts, np.concatenate([np.arange(n) <= n - 4 for n in (3, 40, 1, 7, 49)]))
+
+
+def test_views_of_thousands_of_episodes_are_drawn_evenly(store):
+    numbered(store, *[1, 2, 3] * 900)
+    chosen = np.arange(2700) % 5 > 1
+    sampler = dr.Sampler(store.select(chosen), 4000, seed=0)
+    assert_frequencies(drawn(sampler, 20), np.repeat(chosen, [1, 2, 3] * 900))
+
+
+def test_expert_ratio_is_exact_and_expert_fills_while_online_is_empty(store):
+    sampler = dr.Sampler(store, 10, expert_ratio=0.25)
+    assert sampler.available == 0
+    with pytest.raises(dr.NotEnoughData):
+        sampler.sample()
+    numbered(store, 5, expert=True)
+    assert sampler.sample()["expert"].all()
+    numbered(store, 500)
+    assert sampler.sample()["expert"].tolist() == [True] * 2 + [False] * 8
+    assert [dr.Sampler(store, 4, expert_ratio=ratio).available for ratio in (0, 0.5, 1)] == [500, 505, 5]
+    with pytest.raises(dr.NotEnoughData, match="no expert steps"):
+        dr.Sampler(store.online, 10, expert_ratio=0.25).sample()
+
+
+def test_an_empty_source_of_a_mix_yields_its_share(store):
+    sampler = dr.Sampler(dr.Mix([(store.expert, 0.7), (store.online, 0.2), (store, 0.1)]), 9)
+    numbered(store, 3)
+    assert np.bincount(sampler.sample()["source"]).tolist() == [0, 6, 3]
+    numbered(store, 3, expert=True)
+    assert np.bincount(sampler.sample()["source"]).tolist() == [6, 2, 1]
+
+
+@pytest.mark.parametrize("select", [dr.Uniform(replace=False), dr.Prioritized(replace=False)])
+def test_too_few_items_for_a_batch_without_repeats(store, select):
+    numbered(store, 5)
+    sampler = dr.Sampler(store, 8, select=select)
+    with pytest.raises(dr.NotEnoughData, match="offers 5 items"):
+        sampler.sample()
+    assert sorted(sampler.sample(sampler.available)["action"]) == [0, 1, 2, 3, 4]
+
+
+def test_the_same_seed_gives_the_same_batches_whenever_the_commits_fall(tmp_path):
+    def run(name, flush_every):
+        with dr.open(tmp_path / name, "a", capacity=50) as store:
+            samplers = [
+                dr.Sampler(store, 8, seed=1, select=select, shape=shape)
+                for select in (dr.Uniform(), dr.Prioritized())
+                for shape in (dr.Transitions(), dr.Windows(2, pad_before=1))
+            ]
+            for step in range(60):
+                now = np.arange(3) * 1000 + step
+                store.add_batch(observation=now, action=now, next_observation=now + 1, terminated=now % 7 == 0)
+                if step % flush_every == 0:
+                    store.flush()
+                yield [sampler.sample()["action"].tolist() for sampler in samplers]
+
+    assert list(run("often", 4)) == list(run("seldom", 25))
+
+
+@pytest.mark.parametrize("size", [50, 70_000])
+def test_priorities_set_frequencies_and_weights(store, size):
+    ids = numbered(store, size)
+    select = dr.Prioritized(alpha=0.5, beta=0.4, eps=0)
+    sampler = dr.Sampler(store, 1000, seed=0, select=select)
+    errors = (np.arange(size) % 5) ** 2 * np.where(np.arange(size) < size // 2, -1, 4)
+    sampler.update_priorities(ids, errors)
+    priorities = np.abs(errors) ** 0.5
+    groups = np.arange(size) % 5 + 5 * (10 * np.arange(size) // size)
+    assert_frequencies(groups[drawn(sampler, 40)], np.bincount(groups, priorities))
+    for select.beta in (0.4, 1.0):
+        batch = sampler.sample()
+        weights = priorities[batch["action"]] ** -select.beta
+        np.testing.assert_allclose(batch["weight"], weights / weights.max(), rtol=1e-6)
+
+
+def test_the_extreme_draws_never_land_on_an_empty_slot():
+    tree = SumTree(np.array([0.1, 0, 0.3, 0, 0, 0, 0, 0]))
+    assert tree.locate(np.array([0, np.nextafter(1, 0)])).tolist() == [0, 2]
+
+
+def test_a_small_update_is_not_swallowed_by_a_huge_total():
+    tree = SumTree(np.full(SumTree.room_for(100_000), 1e9))
+    tree.assign(np.arange(len(tree.weights)), 0.0)
+    tree.assign(np.array([77]), 1e-9)
+    assert (tree.total(), tree.peak()) == (1e-9, 1e-9)
+    assert set(tree.draw(100, np.random.default_rng(0))) == {77}
+
+
+def test_new_steps_get_the_current_maximum_and_not_an_old_peak(tmp_path):
+    with dr.open(tmp_path / "store", "a", capacity=4) as store:
+        ids = numbered(store, 3)
+        sampler = dr.Sampler(store, 200, seed=0, select=dr.Prioritized(alpha=1, beta=1, eps=0))
+        sampler.update_priorities(ids, [1000, 0.1, 0.1])
+        sampler.update_priorities(ids[:1], [0.2])
+        numbered(store, 1, first=3)
+        batch = sampler.sample()
+        assert dict(zip(batch["action"], batch["weight"], strict=True)) == {0: 0.5, 1: 1, 2: 1, 3: 0.5}
+        numbered(store, 1, first=4)
+        sampler.update_priorities([ids[0], -1, 10**15], [1e9] * 3)  # evicted, or never there
+        assert_frequencies(drawn(sampler, 20), [0, 1, 1, 2, 2])
+
+
+@pytest.mark.parametrize("errors", [[1, np.nan], [1, np.inf], [1], [[1, 2], [3, 4]]])
+def test_bad_errors_change_no_priority(store, errors):
+    ids = numbered(store, 2)
+    sampler = dr.Sampler(store, 50, select=dr.Prioritized())
+    with pytest.raises(dr.InvalidInput):
+        sampler.update_priorities(ids, errors)
+    assert (sampler.sample()["weight"] == 1).all()
+
+
+def test_priorities_survive_a_resume_on_a_store_that_has_changed(tmp_path):
+    select = dr.Prioritized(alpha=1, eps=0)
+    with dr.open(tmp_path / "store", "a", capacity=4) as store:
+        sampler = dr.Sampler(store, 200, seed=0, select=select)
+        sampler.update_priorities(numbered(store, 4), [1, 0, 2, 3])
+        state = json.dumps(sampler.state_dict())
+    with dr.open(tmp_path / "store", "a") as store:
+        numbered(store, 1, first=4)
+        sampler = dr.Sampler(store, 200, select=select)
+        sampler.load_state_dict(json.loads(state))
+        assert_frequencies(drawn(sampler, 20), [0, 0, 2, 3, 3])
+        with pytest.raises(dr.InvalidInput, match="same settings"):
+            dr.Sampler(store, 200).load_state_dict(json.loads(state))
+
+
+def test_each_for_is_a_fresh_permutation_with_the_short_batch_kept(store):
+    numbered(store, 4, 7)
+    sampler = dr.Sampler(store, 4, seed=0, select=dr.Epochs())
+    next(iter(sampler))
+    epochs = [[batch["action"].tolist() for batch in sampler] for _ in range(2)]
+    assert epochs[0] != epochs[1]
+    for batches in epochs:
+        assert [len(batch) for batch in batches] == [4, 4, 3]
+        assert sorted(itertools.chain(*batches)) == list(range(11))
+
+
+@pytest.mark.parametrize("shape", [dr.Transitions(), dr.Windows(1, lengths={"observation": 1}), dr.Windows(2, 1)])
+def test_an_epoch_skips_what_is_evicted_and_leaves_new_steps_to_the_next(tmp_path, shape):
+    with dr.open(tmp_path / "store", "a", capacity=20) as store:
+        numbered(store, 5, 15)
+        batches = iter(dr.Sampler(store.online, 2, seed=0, select=dr.Epochs(), shape=shape, prefetch=2))
+        first = set(next(batches)["id"])
+        numbered(store, 8, first=20)
+        assert sorted(id for batch in batches for id in batch["id"]) == sorted(set(range(8, 20)) - first)
+
+
+@pytest.mark.parametrize(("size", "batch_size", "world"), [(11, 2, 2), (9, 4, 2), (13, 2, 3), (64, 8, 4), (3, 5, 3)])
+def test_ranks_get_disjoint_shares_with_equal_batch_counts(store, size, batch_size, world):
+    numbered(store, size)
+    ranks = [dr.Sampler(store, batch_size, select=dr.Epochs(), shard=(rank, world)) for rank in range(world)]
+    for _ in range(2):
+        shares = [[batch["action"].tolist() for batch in sampler] for sampler in ranks]
+        assert len({len(batches) for batches in shares}) == 1
+        assert sorted(action for batches in shares for batch in batches for action in batch) == list(range(size))
+    for select in (dr.Uniform(), dr.Prioritized()):
+        ranks = [dr.Sampler(store, 500, seed=0, select=select, shard=(rank, world)) for rank in range(world)]
+        assert sorted(action for sampler in ranks for action in set(drawn(sampler, 1))) == list(range(size))
+        assert sum(sampler.available for sampler in ranks) == size
+
+
+@pytest.mark.parametrize("size", [2**20 + 1, 3 * 2**20])
+def test_a_permutation_too_big_to_list_is_complete_and_shuffled(size):
+    order = Permutation(size, [0])[np.arange(size)]
+    assert np.array_equal(np.sort(order), np.arange(size))
+    assert_frequencies(order[:50_000] * 100 // size, np.ones(100))
+    assert abs(np.corrcoef(order[:-1], order[1:])[0, 1]) < 0.01
+
+
+RESUME = """
+import json, sys, diskreplay as dr
+sampler = dr.Sampler(dr.open(sys.argv[1]), 2, select=dr.Epochs(), shard=(int(sys.argv[2]), 2), prefetch=2)
+sampler.load_state_dict(json.load(sys.stdin))
+print(json.dumps([batch["action"].tolist() for _ in range(3) for batch in sampler][:6]))
+"""
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_new_process_resumes_an_epoch_exactly_with_prefetch_on(store, rank):
+    numbered(store, 11)
+    store.flush()
+    sampler = dr.Sampler(store, 2, seed=5, select=dr.Epochs(), shard=(rank, 2), prefetch=2)
+    batches = (batch["action"].tolist() for _ in range(4) for batch in sampler)
+    assert len(list(itertools.islice(batches, 4))) == 4
+    command = [sys.executable, "-c", RESUME, str(store.path), str(rank)]
+    resumed = subprocess.run(command, input=json.dumps(sampler.state_dict()), capture_output=True, text=True, check=True)
+    assert json.loads(resumed.stdout) == list(itertools.islice(batches, 6))
+
+
+@pytest.mark.parametrize("select", [dr.Uniform(), dr.Epochs()])
+def test_prefetch_changes_no_batch_of_a_store_at_rest(store, select):
+    numbered(store, 30)
+    plain, ahead = (dr.Sampler(store, 4, seed=0, select=select, prefetch=prefetch) for prefetch in (0, 3))
+    assert np.array_equal(drawn(plain, 20), drawn(ahead, 20))
+
+
+def test_prefetch_hands_out_nothing_that_was_cleared(store):
+    numbered(store, 30)
+    sampler = dr.Sampler(store, 4, prefetch=3)
+    sampler.sample()
+    store.clear()
+    numbered(store, 2, first=100)
+    assert drawn(sampler, 5).min() >= 100
+
+
+def report_batch(sampler, queue):
+    queue.put(tuple(sampler.sample()["action"]))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_children_draw_batches_of_their_own(store, method):
+    numbered(store, 1000)
+    sampler, context = dr.Sampler(store, 32, seed=0), multiprocessing.get_context(method)
+    queue = context.Queue()
+    children = [context.Process(target=report_batch, args=(sampler, queue)) for _ in range(2)]
+    for child in children:
+        child.start()
+    batches = {queue.get(timeout=60) for _ in children}
+    for child in children:
+        child.join()
+    copy = pickle.loads(pickle.dumps(sampler))
+    own = tuple(sampler.sample()["action"])
+    assert len(batches | {own}) == 3
+    assert tuple(copy.sample()["action"]) == own
