@@ -18,7 +18,7 @@ class Kind:
     options: dict = field(default_factory=dict)
 
 
-KINDS = [Kind("zarr", ".zarr"), Kind("compressed", ".zarr", {"compress": True})]
+KINDS = [Kind("zarr", ".zarr"), Kind("compressed", ".zarr", {"compress": True}), Kind("hdf5", ".h5")]
 
 
 @pytest.fixture(params=KINDS, ids=lambda kind: kind.name)

@@ -5,7 +5,7 @@ import resource
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -86,6 +86,7 @@ class Column:
         self._parts: dict[int, list[Extent]] = {}
         self._table: tuple[list[int], list[Extent | None], list[int]] | None = None
         self._compressed = False
+        self._piece = max(1, zstd.PIECE_BYTES // self._width)
         self._memory: Reservation | None = None
         self._mapped: np.ndarray | None = None
         if self._width < WIDE:
@@ -103,7 +104,7 @@ class Column:
             if again := bool(known) and known[-1].first == extent.first:
                 if known[-1][:3] == extent[:3] and known[-1].present >= min(rows.stop, extent.stop):
                     continue
-                # It is growing, moved, or was copied to end a hard link. Map all it will ever hold, and be done with it.
+                # It grew, moved, or was copied to end a hard link. Map all it will ever hold, and be done with it.
                 self._files.forget(known[-1])
                 extent = extent._replace(present=extent.stop)
             self._map(part.number, extent)
@@ -171,36 +172,46 @@ class Column:
         """Read each stretch of neighbours with one call, straight into the result."""
         out, width = np.empty((len(addresses), *self.row.shape), self.row.dtype), self._width
         content, places = out.reshape(-1).view(np.uint8).data, np.arange(len(addresses))
-        if not self._compressed:  # a raw row is read again as quickly as it is copied
+        if not (self._compressed and len(addresses)):  # a raw row is read again as quickly as it is copied
             self._fill(content, addresses, places)
             return out
-        _, firsts, which = np.unique(addresses, return_index=True, return_inverse=True)
-        sources = firsts[which]
-        new = sources == places
-        self._fill(content, addresses[new], places[new])
-        for source, place, count in zip(*(a.tolist() for a in _runs(sources[~new], places[~new])), strict=True):
+        order = addresses.argsort(kind="stable")
+        ranked = addresses[order]
+        starts, stops = _groups(ranked[1:] != ranked[:-1])
+        self._fill(content, ranked[starts], order[starts])
+        sources = np.empty_like(order)
+        sources[order] = order[starts].repeat(stops - starts)
+        repeats = (sources != places).nonzero()[0]
+        for source, place, count in zip(*(a.tolist() for a in _runs(sources[repeats], repeats)), strict=True):
             content[place * width : (place + count) * width] = content[source * width : (source + count) * width]
         return out
 
     def _fill(self, content: memoryview, addresses: np.ndarray, places: np.ndarray) -> None:
-        width, pieces = self._width, []
+        width = self._width
+        packed: list[list[Any]] = []  # neighbouring frames: their extent, first row, stop, and targets
         for extent, row, place, count in self._split(*_runs(addresses, places)):
-            start, stop = place * width, (place + count) * width
+            target = content[place * width : (place + count) * width]
             if extent is None:
-                content[start:stop] = bytes(stop - start)
+                target[:] = bytes(len(target))
             elif extent.codec == "raw":
-                file, offset = self._files.get(extent), extent.offset + row * width - start
-                while start < stop:
-                    if not (done := os.preadv(file.number, [content[start:stop]], offset + start)):
+                file, offset = self._files.get(extent), extent.offset + row * width
+                while (done := os.preadv(file.number, [target], offset)) < len(target):
+                    if not done:
                         raise damaged(extent.path, "is short")
-                    start += done
+                    target, offset = target[done:], offset + done
+            elif packed and (last := packed[-1])[0] is extent and last[2] == row < last[1] + self._piece:
+                last[2] += count
+                last[3].append(target)
             else:
-                file, offset, size = self._locate(extent, row, count)
-                if len(frames := os.pread(file.number, size, offset)) < size:
-                    raise damaged(extent.path, "is short")
-                pieces.append(zstd.Piece(extent.path, frames, start, stop))
-        if pieces:
-            zstd.decode(pieces, content)
+                packed.append([extent, row, row + count, [target]])
+        if packed:
+            zstd.decode([self._fetch(*frames) for frames in packed], len(addresses) * width)
+
+    def _fetch(self, extent: Extent, row: int, stop: int, targets: list[memoryview]) -> zstd.Piece:
+        file, offset, size = self._locate(extent, row, stop - row)
+        if len(frames := os.pread(file.number, size, offset)) < size:
+            raise damaged(extent.path, "is short")
+        return extent.path, frames, targets
 
     def _locate(self, extent: Extent, row: int, count: int) -> tuple[Descriptor, int, int]:
         file, entry = self._files.get(extent), extent.offset + row * shard.ENTRY.size
@@ -212,7 +223,7 @@ class Column:
     def _split(self, addresses: np.ndarray, places: np.ndarray, counts: np.ndarray) -> Iterator[Stretch]:
         """Cut runs of neighbouring addresses where their extents end."""
         stops, extents, origins = self._table = self._table or self._tabulate()
-        most = max(1, zstd.PIECE_BYTES // self._width) if self._compressed else _END
+        most = self._piece if self._compressed else _END
         for address, place, count in zip(addresses.tolist(), places.tolist(), counts.tolist(), strict=True):
             while count:
                 home = bisect_right(stops, address)

@@ -1,9 +1,11 @@
 """Rows to zstd frames and back, many in one call, on more than one core when there is enough to do."""
 
 import os
-import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import numpy as np
 import zstandard
@@ -13,21 +15,15 @@ from diskreplay.storage.backend import damaged
 PIECE_BYTES = 256 << 10
 """Longer stretches of rows are best decoded in pieces of this size, which threads can share out."""
 _MAX_THREADS = 8
-_THREAD_BYTES = 2 << 20
-"""Starting a thread pays once it has this much to encode, or to decode."""
+_THREAD_BYTES = 1 << 20
+"""Another thread pays once it has this much to encode, or to decode."""
 _FRAME_COST = 24
 """Decoding takes about as long for a byte of a frame as for this many bytes of its row."""
 
 _idle: list[zstandard.ZstdDecompressor] = []
 
-
-class Piece(NamedTuple):
-    """Neighbouring frames of one file, and the bytes of the result that they decode into."""
-
-    path: str
-    frames: bytes
-    start: int
-    stop: int
+Piece = tuple[str, bytes, list[memoryview]]
+"""A file's path, neighbouring frames from it, and the places in the result that they fill, one after another."""
 
 
 def level_for(width: int) -> int:
@@ -48,45 +44,30 @@ def encode(rows: np.ndarray) -> list[Any]:
     return [frames[row] for row in range(len(rows))]
 
 
-def decode(pieces: list[Piece], out: memoryview) -> None:
-    """Decode each piece into its place in `out`. Raise `CorruptStore` for one that fails, or has the wrong size."""
-    count = _threads(sum(stop - start + _FRAME_COST * len(frames) for _, frames, start, stop in pieces))
-    count = min(count, len(pieces))
-    shares = {n: pieces[n * len(pieces) // count : (n + 1) * len(pieces) // count] for n in range(count)}
-
-    def work(number: int) -> None:
-        if _decodes(shares[number], out):
-            del shares[number]
-
-    threads = [threading.Thread(target=work, args=(number,)) for number in range(1, count)]
-    for thread in threads:
-        thread.start()
-    work(0)
-    for thread in threads:
-        thread.join()
-    for piece in (piece for share in shares.values() for piece in share):
-        if not _decodes([piece], out):
-            raise damaged(piece.path, "has an image that does not decode")
+def decode(pieces: list[Piece], size: int) -> None:
+    """Decode pieces of `size` bytes in all. Raise `CorruptStore` for one that fails, or does not fit its targets."""
+    queue, helpers = iter(pieces), []
+    with suppress(RuntimeError):  # the pool takes no work once the main thread has ended
+        for _ in range(_threads(size + _FRAME_COST * sum([len(frames) for _, frames, _ in pieces])) - 1):
+            helpers.append(_pool().submit(_work_off, queue))
+    _work_off(queue)
+    for helper in helpers:
+        if not helper.cancel():  # on a busy machine it may not even have started
+            helper.result()
 
 
-def _decodes(pieces: list[Piece], out: memoryview) -> bool:
-    places: list[list[int]] = []
-    for _, _, start, stop in pieces:
-        if places and places[-1][1] == start:
-            places[-1][1] = stop
-        else:
-            places.append([start, stop])
+def _work_off(queue: Iterator[Piece]) -> None:
     try:
         decoder = _idle.pop()
     except IndexError:
         decoder = zstandard.ZstdDecompressor()
-    frames = b"".join([piece.frames for piece in pieces])
-    with suppress(zstandard.ZstdError):
-        reader = decoder.stream_reader(frames, len(frames), read_across_frames=True)
-        if all(reader.readinto(out[start:stop]) == stop - start for start, stop in places) and not reader.read(1):
-            _idle.append(decoder)
-            return True
-    return False
+    for path, frames, targets in queue:
+        reader = decoder.stream_reader(frames, len(frames), True)
+        with suppress(zstandard.ZstdError):
+            if list(map(reader.readinto, targets)) == list(map(len, targets)) and not reader.read(1):
+                continue
+        raise damaged(path, "has an image that does not decode")
+    _idle.append(decoder)
 
 
 def _threads(work: int) -> int:
@@ -94,3 +75,11 @@ def _threads(work: int) -> int:
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(work // _THREAD_BYTES, cores, _MAX_THREADS)
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_MAX_THREADS - 1, "diskreplay decoder")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)
