@@ -1,0 +1,278 @@
+import itertools
+import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+
+torch = pytest.importorskip("torch")
+from torch.utils.data import DataLoader  # noqa: E402
+
+from diskreplay.integrations import workers  # noqa: E402
+from diskreplay.integrations.torch import SamplerDataset, to_tensors  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork.*:DeprecationWarning")
+
+
+def fill(store, steps, first=0, **options):
+    """Step i observes i."""
+    values = np.arange(first, first + steps + 1)
+    store.add_episode(values.astype(np.float64), values[:-1], np.ones(steps), info={"task": "reach"}, **options)
+    store.flush()
+    return store
+
+
+@pytest.fixture
+def store(tmp_path):
+    with dr.open(tmp_path / "store.zarr", "a") as store:
+        yield store
+
+
+def loader_of(dataset, count=2, start="fork", **options):
+    context = start if count else None
+    return DataLoader(dataset, batch_size=None, num_workers=count, multiprocessing_context=context, **options)
+
+
+def rows(batches, limit=None):
+    return [tuple(batch["action"].tolist()) for batch in itertools.islice(batches, limit)]
+
+
+def test_tensors_share_the_memory_of_their_arrays():
+    batch = {"observation": {"rgb": np.zeros((2, 3), np.uint8), "arm": (np.ones(2),)}, "task": np.array(["a", "b"])}
+    tensors = to_tensors(batch, device="cpu")
+    assert tensors["observation"]["rgb"].data_ptr() == batch["observation"]["rgb"].ctypes.data
+    assert tensors["observation"]["arm"][0].data_ptr() == batch["observation"]["arm"][0].ctypes.data
+    assert tensors["task"] is batch["task"]
+
+
+def test_dtype_applies_to_floats_and_device_to_everything():
+    batch = {"x": np.ones(2), "id": np.array([2**60, 1]), "mask": np.ones(2, bool), "ready": torch.ones(2)}
+    tensors = to_tensors(batch, torch.bfloat16, "meta")
+    assert [value.dtype for value in tensors.values()] == [torch.bfloat16, torch.int64, torch.bool, torch.bfloat16]
+    assert {value.device.type for value in tensors.values()} == {"meta"}
+
+
+def test_flipped_and_read_only_arrays_become_tensors():
+    tensors = to_tensors({"flipped": np.arange(3)[::-1], "spread": np.broadcast_to(np.int64(4), 2)})
+    assert (tensors["flipped"].tolist(), tensors["spread"].tolist()) == ([2, 1, 0], [4, 4])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_batches_reach_a_cuda_device(store):
+    dataset = SamplerDataset(dr.Sampler(fill(store, 20), 8, select=dr.Prioritized()), torch.float32, "cuda")
+    batch = next(iter(dataset))
+    assert batch["observation"].is_cuda and torch.equal(batch["observation"].long(), batch["action"])
+    dataset.update_priorities(batch["id"], batch["observation"])
+
+
+def test_bad_settings_are_refused(store):
+    sampler = dr.Sampler(fill(store, 4), 2)
+    with pytest.raises(dr.InvalidType, match="dr.Sampler"):
+        SamplerDataset(store)
+    with pytest.raises(dr.InvalidType, match="applies to floats"):
+        SamplerDataset(sampler, dtype=torch.int32)
+    with pytest.raises(dr.InvalidInput, match="device is 'gpu'"):
+        SamplerDataset(sampler, device="gpu")
+    with pytest.raises(dr.InvalidInput, match="pin_memory=True"):
+        next(iter(loader_of(SamplerDataset(sampler, device="cuda"))))
+
+
+def test_without_workers_the_batches_are_the_samplers(store):
+    fill(store, 50)
+    dataset = SamplerDataset(dr.Sampler(store, 8, seed=1))
+    assert rows(loader_of(dataset, 0), 5) == rows(dr.Sampler(store, 8, seed=1), 5)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_no_two_batches_are_equal_and_the_seed_repeats_the_run(make_store, persistent):
+    store = fill(make_store(), 1000)
+
+    def run(seed):
+        loader, batches = loader_of(SamplerDataset(dr.Sampler(store, 32, seed=seed)), persistent_workers=persistent), []
+        for _ in range(3):
+            torch.manual_seed(0)
+            batches += rows(loader, 6)
+        return batches
+
+    first = run(0)
+    assert len(set(first)) == 18
+    assert run(0) == first
+    assert not set(run(1)) & set(first)
+
+
+@pytest.mark.parametrize(
+    ("start", "persistent"), [("fork", False), ("fork", True), ("spawn", True), ("forkserver", True)]
+)
+def test_workers_split_the_very_epochs_of_the_sampler(store, start, persistent):
+    fill(store, 45)
+    fields = ["observation", "action", "task"]
+    alone, shared = (dr.Sampler(store, 4, seed=3, select=dr.Epochs(), fields=fields, prefetch=1) for _ in range(2))
+    alone.sample(), shared.sample()
+    loader = loader_of(SamplerDataset(shared, torch.float16), 2, start, persistent_workers=persistent)
+    for limit in (None, 1, None):
+        assert rows(loader, limit) == rows(alone, limit)
+    batch = next(iter(loader))
+    assert batch["observation"].dtype == torch.float16 and batch["task"].tolist() == ["reach"] * 4
+    assert batch["observation"].tolist() == batch["action"].tolist()
+
+
+def test_loaders_of_different_sizes_and_unread_passes_keep_epochs_whole(store):
+    dataset = SamplerDataset(dr.Sampler(fill(store, 30), 4, seed=0, select=dr.Epochs()))
+    persistent = loader_of(dataset, 2, persistent_workers=True)
+    iter(persistent), iter(persistent)
+    epochs = [rows(loader) for loader in (persistent, loader_of(dataset, 1), loader_of(dataset, 3), persistent)]
+    assert len(set(map(tuple, epochs))) == 4
+    for epoch in epochs:
+        assert sorted(itertools.chain(*epoch)) == list(range(30))
+
+
+def test_workers_agree_on_the_epoch_of_a_growing_store(store):
+    dataset = SamplerDataset(dr.Sampler(fill(store, 30), 4, seed=0, select=dr.Epochs()))
+    grown = torch.multiprocessing.get_context("fork").Event()
+    batches = iter(loader_of(dataset, worker_init_fn=lambda worker: worker and grown.wait()))
+    seen = rows(batches, 1)
+    fill(store, 30, first=100)
+    grown.set()
+    assert sorted(itertools.chain(*seen, *rows(batches))) == list(range(30))
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 0), (0, 2), (2, 0), (2, 3)])
+def test_an_epoch_resumes_at_its_batch_with_any_number_of_workers(store, before, after):
+    fill(store, 21)
+
+    def make():
+        return SamplerDataset(dr.Sampler(store, 2, seed=5, select=dr.Epochs(), shard=(1, 2), prefetch=2))
+
+    sampler = make().sampler
+    expected = [rows(sampler) for _ in range(3)]
+    dataset = make()
+    loader = loader_of(dataset, before)
+    rows(loader)
+    between = dataset.state_dict()
+    rows(loader, 3)
+    dataset, inside = make(), json.loads(json.dumps(dataset.state_dict(taken=3)))
+    dataset.load_state_dict(inside)
+    loader = loader_of(dataset, after)
+    assert rows(loader, 1) == expected[1][3:4]
+    dataset.load_state_dict(dataset.state_dict(taken=1))
+    assert [rows(loader), rows(loader)] == [expected[1][4:], expected[2]]
+    dataset.load_state_dict(between)
+    assert rows(loader) == expected[1]
+
+
+def test_resumed_workers_do_not_repeat_earlier_batches(store):
+    fill(store, 1000)
+    seen, state = [], None
+    for _ in range(3):
+        dataset = SamplerDataset(dr.Sampler(store, 16, seed=0))
+        if state:
+            dataset.load_state_dict(state)
+        seen += rows(loader_of(dataset), 4)
+        state = dataset.state_dict()
+    assert len(set(seen)) == 12
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_priorities_and_beta_reach_running_workers(store, start):
+    fill(store, 10, expert=True), fill(store, 10, first=100)
+    sampler = dr.Sampler(store, 64, seed=0, select=dr.Prioritized(alpha=1, beta=0, eps=0), expert_ratio=0.5)
+    dataset = SamplerDataset(sampler)
+    ids = {action: id for batch in [sampler.sample(2000)] for action, id in zip(*map(batch.get, ("action", "id")))}  # noqa: B905
+
+    def favour(update, priorities):
+        update(torch.tensor(list(ids.values())), torch.tensor([priorities.get(action, 0.0) for action in ids]))
+
+    favour(sampler.update_priorities, {1: 1.0, 101: 1.0})
+    batches = iter(loader_of(dataset, 2, start))
+    assert set(itertools.chain(*rows(batches, 2))) == {1, 101}
+    favour(sampler.update_priorities, {2: 1.0, 102: 1.0})
+    sampler.select.beta = 1.0
+    favour(lambda ids, errors: dataset.update_priorities(ids, errors.requires_grad_()), {3: 1.0, 4: 3.0, 104: 1.0})
+    for batch in list(itertools.islice(batches, 6))[4:]:  # four were asked for ahead
+        weights = dict(zip(batch["action"].tolist(), batch["weight"].tolist(), strict=True))
+        assert weights == pytest.approx({3: 1, 4: 1 / 3, 104: 1 / 4})
+
+
+def test_priorities_of_steps_that_only_workers_had_seen_are_kept(store):
+    fill(store, 2)
+    dataset = SamplerDataset(dr.Sampler(dr.open(store.path), 200, seed=0, select=dr.Prioritized(eps=0)))
+    fill(store, 2, first=100)
+    batch = next(iter(loader_of(dataset)))
+    dataset.update_priorities(batch["id"], batch["action"] == 1)
+    assert set(itertools.chain(*rows(loader_of(dataset), 2))) == {1}
+
+
+def test_updates_wrap_round_the_ring_and_an_overrun_is_an_error(store, monkeypatch):
+    monkeypatch.setattr(workers, "RING", 7)
+    ids = store.add_episode(np.arange(6), np.arange(5))
+    dataset = SamplerDataset(dr.Sampler(store, 4, select=dr.Prioritized(eps=0)))
+    batches = iter(loader_of(dataset, 1, prefetch_factor=1))
+    for favourite in range(5):
+        dataset.update_priorities(ids, np.arange(5) == favourite)
+        assert rows(batches, 2)[1] == (favourite,) * 4
+    dataset.update_priorities(np.tile(ids, 2), np.ones(10))
+    with pytest.raises(dr.InvalidInput, match="Make a new DataLoader"):
+        rows(batches, 2)
+    assert len(set(itertools.chain(*rows(loader_of(dataset), 20)))) == 5
+
+
+def test_a_pickled_dataset_is_small_and_independent(store):
+    ids = store.add_episode(np.zeros((6, 10_000)), np.arange(5))
+    dataset = SamplerDataset(dr.Sampler(store, 4, select=dr.Prioritized(eps=0)))
+    dataset.update_priorities(ids, np.arange(5) == 1)
+    pickled = pickle.dumps(dataset)
+    assert len(pickled) < 5000
+    copy = pickle.loads(pickled)
+    batches = iter(loader_of(copy, 1, prefetch_factor=1))
+    assert rows(batches, 1) == [(1,) * 4]
+    copy.update_priorities(ids, np.arange(5) == 2)
+    dataset.update_priorities(ids, np.arange(5) == 3)
+    assert rows(batches, 2)[1] == (2,) * 4
+
+
+RANK = """
+import json, sys
+import torch, torch.distributed as dist
+import diskreplay as dr
+from diskreplay.integrations.torch import SamplerDataset
+
+dist.init_process_group("gloo")
+rank, world = dist.get_rank(), dist.get_world_size()
+torch.manual_seed(rank)
+sampler = dr.Sampler(dr.open(sys.argv[1]), 4, select=dr.Epochs(), shard=(rank, world))
+loader = torch.utils.data.DataLoader(SamplerDataset(sampler), None, num_workers=2, multiprocessing_context="fork")
+epochs = []
+for _ in range(2):
+    epochs.append([])
+    for batch in loader:
+        both = [None] * world
+        dist.all_gather_object(both, batch["action"].tolist())  # hangs if the ranks' batch counts differ
+        epochs[-1] += both[0] + both[1]
+if rank == 0:
+    with open(sys.argv[2], "w") as file:
+        json.dump(epochs, file)
+dist.destroy_process_group()
+"""
+
+
+def test_torchrun_ranks_get_disjoint_shares_and_equal_batch_counts(store, tmp_path):
+    fill(store, 41)
+    (tmp_path / "rank.py").write_text(RANK)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    subprocess.run(
+        [*torchrun, f"--master-port={port}", tmp_path / "rank.py", store.path, tmp_path / "seen.json"],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        check=True,
+        timeout=300,
+    )
+    first, second = json.loads((tmp_path / "seen.json").read_text())
+    assert sorted(first) == sorted(second) == list(range(41)) and first != second
