@@ -1,0 +1,44 @@
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from pages import ROOT, run_page
+
+import diskreplay as dr
+
+
+@pytest.fixture(autouse=True)
+def clone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").symlink_to(ROOT / "data")
+
+
+def follow_readme():
+    for command in re.findall(r"^\$ diskreplay (.*)", (ROOT / "README.md").read_text(), re.MULTILINE):
+        subprocess.run([Path(sys.executable).with_name("diskreplay"), *shlex.split(command)], check=True)
+    return run_page("README.md")
+
+
+def test_the_readme_records_and_samples():
+    batch = follow_readme()["batch"]
+    assert batch["expert"].sum() == 64 and batch["weight"].shape == (256,)
+    assert len(dr.open("runs/cartpole.zarr").online) == 1000
+
+
+def test_the_sampling_page():
+    follow_readme()
+    assert run_page("docs/sampling.md")["resumed"].select.beta == 0.5
+
+
+def test_the_recording_page():
+    page = run_page("docs/recording.md")
+    assert len(page["store"]) == 104 and len(page["good"]) == 100
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
