@@ -8,6 +8,8 @@ from diskreplay.block import Block
 from diskreplay.tree import Key
 
 STATISTICS = ("mean", "std", "min", "max")
+_ELEMENTS = 1 << 19
+"""How much of a block is widened to float64 at a time: images grow eightfold."""
 
 
 class Moments:
@@ -42,7 +44,9 @@ def statistics(blocks: Iterable[Block]) -> dict[Key, dict[str, np.ndarray]]:
     with np.errstate(all="ignore"):
         for block in blocks:
             for key, rows in block.data.items():
-                moments.setdefault(key, Moments()).add(
-                    rows[block.observation_rows] if key[0] == "observation" else rows
-                )
+                own = moments.setdefault(key, Moments())
+                rows = rows[block.observation_rows] if key[0] == "observation" else rows
+                at_once = max(_ELEMENTS // rows[0].size, 8)
+                for start in range(0, len(rows), at_once):
+                    own.add(rows[start : start + at_once])
     return {key: own.result() for key, own in moments.items()}
