@@ -52,7 +52,9 @@ def test_merging_zarr_stores_loads_no_other_format(tmp_path):
     assert not loaded & {"zarr", "h5py", "pyarrow", "jinja2"}
 
 
-def test_info_as_json(path):
+@pytest.mark.parametrize("piece", [1, 2, 100])
+def test_info_as_json(path, monkeypatch, piece):
+    monkeypatch.setattr("diskreplay.editing.describing.PIECE", piece)
     summary = strict_json(run("info", path, "--json", "--stats", "--episodes"))
     assert [summary[key] for key in ("steps", "episodes", "expert_steps", "reward_sum")] == [12, 3, 4, 36]
     assert summary["fields"]["observation"] == {"dtype": "float32", "shape": [1]}

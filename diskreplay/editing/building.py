@@ -11,6 +11,9 @@ from diskreplay.progress import Progress
 from diskreplay.store.store import open
 from diskreplay.store.view import View
 
+BLOCK_BYTES = 4 << 20
+"""Small, because a cast can widen a block eightfold and thinning indexes each of its steps."""
+
 
 @dataclass(frozen=True)
 class Written:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from diskreplay.store.fields import INDEX_COLUMNS
 from diskreplay.store.view import View
 from diskreplay.tree import Key, name_of
 
+PIECE = 1 << 16
+"""How many episodes of the index are read at a time."""
 MAX_ELEMENTS = 1024
 """Fields with more elements than this, such as images, get one set of statistics in place of one an element."""
 
@@ -30,7 +33,7 @@ def describe(source: View | PathLike, *, stats: bool = False) -> dict[str, Any]:
             str(view.path),
             "zarr" if view.path.is_dir() else "hdf5",
             view.fields,
-            view.episodes,
+            *(view.select(slice(start, start + PIECE)).episodes for start in range(0, view.num_episodes or 1, PIECE)),
             capacity=view.capacity,
             compress=bool(view.compress),
             size=size_of(view.path),
@@ -46,56 +49,73 @@ def summarise(
     path: str,
     kind: str,
     fields: Mapping[Key, Any],
-    episodes: Mapping[str, np.ndarray],
-    *,
+    *index: Mapping[str, np.ndarray],
     capacity: int | None,
     compress: bool,
     size: int | None,
     attrs: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """Build the result of `describe` from a store's metadata, wherever that was read."""
-    lengths, returns, expert, ends = (episodes[name] for name in ("length", "return", "expert", "end"))
-    with np.errstate(all="ignore"):
-        summary = {
+    """Build the result of `describe` from a store's metadata and its index, in one or more pieces."""
+    expert, online, ends = Segment(), Segment(), {end.name.lower(): 0 for end in End}
+    for piece in index:
+        lengths, returns, marks, names = (piece[name] for name in ("length", "return", "expert", "end"))
+        expert.add(lengths[marks], returns[marks])
+        online.add(lengths[~marks], returns[~marks])
+        ends = {end: count + (names == end).sum() for end, count in ends.items()}
+    return plain(
+        {
             "path": path,
             "kind": kind,
-            "steps": lengths.sum(),
-            "episodes": len(lengths),
-            "expert_steps": lengths[expert].sum(),
-            "reward_sum": returns.sum(dtype=np.float64),
-            "fields": {
-                name_of(key): {"dtype": str(field.dtype), "shape": field.shape} for key, field in fields.items()
-            },
-            "segments": {
-                name: {
-                    "steps": lengths[rows].sum(),
-                    "episodes": rows.sum(),
-                    "return": spread(returns[rows]),
-                    "length": spread(lengths[rows]),
-                }
-                for name, rows in (("expert", expert), ("online", ~expert))
-            },
-            "ends": {end.name.lower(): (ends == end.name.lower()).sum() for end in End},
-            "info": [name for name in episodes if name not in INDEX_COLUMNS],
+            "steps": expert.steps + online.steps,
+            "episodes": expert.episodes + online.episodes,
+            "expert_steps": expert.steps,
+            "reward_sum": expert.reward + online.reward,
+            "fields": {name_of(key): {"dtype": str(each.dtype), "shape": each.shape} for key, each in fields.items()},
+            "segments": {"expert": expert.summary(), "online": online.summary()},
+            "ends": ends,
+            "info": [name for name in index[0] if name not in INDEX_COLUMNS],
             "capacity": capacity,
             "compress": compress,
             "bytes": size,
             "attrs": attrs,
         }
-    return plain(summary)
+    )
+
+
+@dataclass
+class Segment:
+    """Running totals of a segment's episodes, and the extremes of each piece."""
+
+    episodes: int = 0
+    steps: int = 0
+    reward: float = 0.0
+    lengths: tuple[int, ...] = ()
+    returns: tuple[float, ...] = ()
+
+    def add(self, lengths: np.ndarray, returns: np.ndarray) -> None:
+        if len(lengths):
+            self.episodes += len(lengths)
+            self.steps += int(lengths.sum())
+            with np.errstate(all="ignore"):
+                self.reward += float(returns.sum())
+            self.lengths += (lengths.min(), lengths.max())
+            self.returns += (returns.min(), returns.max())
+
+    def summary(self) -> dict[str, Any]:
+        spreads = {
+            name: {"mean": total / self.episodes, "min": np.min(values), "max": np.max(values)} if values else None
+            for name, total, values in (("return", self.reward, self.returns), ("length", self.steps, self.lengths))
+        }
+        return {"steps": self.steps, "episodes": self.episodes} | spreads
 
 
 def listing(view: View) -> Iterator[dict[str, Any]]:
     """Yield each episode's position and row of the index."""
-    columns = {name: view.episodes[name] for name in view.episodes}
-    for start in range(0, view.num_episodes, 4096):
-        rows = zip(*(plain(column[start : start + 4096]) for column in columns.values()), strict=True)
-        for position, row in enumerate(rows, start):
-            yield {"position": position} | dict(zip(columns, row, strict=True))
-
-
-def spread(values: np.ndarray) -> dict[str, Any] | None:
-    return {"mean": values.mean(), "min": values.min(), "max": values.max()} if len(values) else None
+    for start in range(0, view.num_episodes, PIECE):
+        piece = view.select(slice(start, start + PIECE)).episodes
+        names = list(piece)
+        for position, row in enumerate(zip(*map(plain, piece.values()), strict=True), start):
+            yield {"position": position} | dict(zip(names, row, strict=True))
 
 
 def statistics(view: View, key: Key) -> dict[str, Any]:

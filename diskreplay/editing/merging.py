@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.block import Block
-from diskreplay.editing.building import Meter, Written, compression, reading
+from diskreplay.editing.building import BLOCK_BYTES, Meter, Written, compression, reading
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.casting import SPACES, cast, still_true, wanted_dtypes
 from diskreplay.formats.staging import PathLike, check_target, is_hdf5, new_stores
@@ -113,7 +113,7 @@ def examine(source: Source, stack: ExitStack) -> Input:
         columns = view.select([]).episodes
         info = {name: columns[name].dtype for name in columns if name not in INDEX_COLUMNS}
         attrs = still_true(view.attrs, (), whole=isinstance(view, Store))
-        return Input(str(view.path), view.fields, info, attrs, view.blocks, view=view)
+        return Input(str(view.path), view.fields, info, attrs, lambda: view.blocks(None, BLOCK_BYTES), view=view)
 
     from diskreplay.formats.importing import read_source  # slow to import, and merging stores does not need it
 

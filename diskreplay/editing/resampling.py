@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.editing import choosing
-from diskreplay.editing.building import Meter, Written, compression, reading
+from diskreplay.editing.building import BLOCK_BYTES, Meter, Written, compression, reading
 from diskreplay.editing.thinning import thin
 from diskreplay.errors import InvalidInput, NotEnoughData
 from diskreplay.formats.casting import SPACES, cast, named, still_true, wanted_dtypes
@@ -104,7 +104,7 @@ def resample(
         views = [view.select(positions) for positions in parts.values()]
         with new_stores([(path, {"compress": compression(path, compress, [view])}) for path in parts]) as stores:
             for store, part in zip(stores, views, strict=True):
-                blocks = meter.count(part.blocks(list(kept)))
+                blocks = meter.count(part.blocks(list(kept), BLOCK_BYTES))
                 for block in thin(blocks, every) if every > 1 else blocks:
                     data = {kept[key]: array for key, array in cast(block, targets, view.path).data.items()}
                     store.add_block(replace(block, data=data, expert=block.expert or mark_expert))
