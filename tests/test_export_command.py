@@ -175,6 +175,13 @@ def test_a_thread_may_go_on_extending_an_open_episode(format, make_store, tmp_pa
         assert back.episode(0)["observation"].ravel().tolist() == list(range(done.steps + 1))
 
 
+def test_it_works_inside_a_transaction(make_store, tmp_path):
+    store = make_store()
+    with store.transaction():
+        add(store, [0, 1, 2])
+        assert export(store, tmp_path, "npz").steps == 2
+
+
 @every_format
 def test_memory_follows_the_block_size_and_not_the_episode(format, make_store, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "BLOCK_BYTES", 1 << 20)

@@ -96,7 +96,7 @@ def test_a_view_exports_only_its_episodes(format, make_store, tmp_path):
 def test_a_long_episode_of_wide_rows(format, make_store, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "BLOCK_BYTES", 1 << 20)
     store, rng = make_store(), np.random.default_rng(0)
-    for length in (130, 5, 6):
+    for length in (150, 5, 6):
         frames = rng.integers(0, 256, (length + 1, 84, 84, 3), np.uint8)
         store.add_episode(observation=frames, action=rng.random((length, 2)), reward=rng.random(length), truncated=True)
     with reimport(export(store, tmp_path, format).path) as back:

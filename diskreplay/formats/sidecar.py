@@ -25,7 +25,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from math import prod
 from pathlib import Path
 from typing import IO, Any
@@ -35,6 +34,7 @@ import zstandard
 
 from diskreplay.block import Block, End, ranges
 from diskreplay.errors import DiskReplayError, InvalidInput
+from diskreplay.formats.writers.ahead import read_ahead
 from diskreplay.formats.writers.columns import PREFIX, Column, Part, Role, raw
 from diskreplay.formats.writers.reopening import Reader, reopen
 from diskreplay.tree import Key
@@ -132,7 +132,10 @@ def restore(path: Path) -> Restored | None:
         if manifest["fingerprint"] != export.fingerprint():
             raise ValueError("its arrays were changed after the export")
         return Restored(
-            str(manifest["format"]), int(manifest["steps"]), dict(manifest["attrs"]), partial(_blocks, path, manifest)
+            str(manifest["format"]),
+            int(manifest["steps"]),
+            dict(manifest["attrs"]),
+            lambda: read_ahead(_blocks(path, manifest)),
         )
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from diskreplay.block import Block, End, Info
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.sidecar import Recorder
+from diskreplay.formats.writers.ahead import read_ahead
 from diskreplay.formats.writers.columns import PREFIX, Column, Part, Role, dangling
 from diskreplay.progress import Progress
 from diskreplay.store.view import View
@@ -21,6 +22,7 @@ from diskreplay.tree import Key, name_of
 
 REWARD: Key = ("reward",)
 BLOCK_BYTES = 8 << 20
+_LONG_EPISODE = 50
 
 
 @dataclass(eq=False)
@@ -160,9 +162,13 @@ class Job:
 
     def parts(self) -> Iterator[Part]:
         """Yield all the data, recording in the sidecar whatever the columns leave out."""
-        self.sidecar.start(self.format, self.fields, self.columns, self.attrs)
-        done = 0
-        for part in self._parts(self._data):
+        # Where episodes are long, a copy of their final observations is small, and spares an import half the file.
+        spared = self.format != "parquet" and self.steps >= _LONG_EPISODE * self.num_episodes
+        columns = [column for column in self.columns if not (spared and column.role == Role.NEXT)]
+        self.sidecar.start(self.format, self.fields, columns, self.attrs)
+        writer, done = self.view._handle.writer, 0
+        in_transaction = writer is not None and writer.in_transaction  # then no other thread may read
+        for part in self._parts(self._data if in_transaction else read_ahead(self._data)):
             self.sidecar.add(part)
             yield part
             done += len(part.block)

@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from math import prod
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import xxhash
 
+from diskreplay.formats.readers.arrays import Array, Lazy, chunks_of
+from diskreplay.formats.readers.npy import open_npz
+from diskreplay.formats.readers.table import Job
 from diskreplay.formats.writers.columns import PREFIX, raw
 from diskreplay.optional import require
 
@@ -19,7 +22,8 @@ Reader = Callable[[int], np.ndarray]
 """Returns a column's next rows: as many as asked for, or fewer at its end."""
 
 SIDECAR_FILE = f"{PREFIX}.bin"
-_CHUNK_BYTES = 1 << 22
+_DIGEST_BYTES = 1 << 18
+"""Small enough to stay in the processor's cache between the read and the digest."""
 
 
 class Export(ExitStack):
@@ -33,13 +37,13 @@ class Export(ExitStack):
         self.path = path
 
     def reader(self, name: str) -> Reader:
-        return _regroup(self.sidecar() if name == PREFIX else self.chunks(name))
+        return _in_order(self.sidecar() if name == PREFIX else self.arrays(name))
 
-    def sidecar(self) -> Iterator[np.ndarray]:
-        return _file_chunks(self.path / SIDECAR_FILE)
+    def sidecar(self) -> Iterator[Array]:
+        return _file_bytes(self.path / SIDECAR_FILE)
 
-    def chunks(self, name: str) -> Iterator[np.ndarray]:
-        """Yield all rows of a column, a few megabytes at a time."""
+    def arrays(self, name: str) -> Iterator[Array]:
+        """Yield the arrays that hold a column's rows, in order. Each is valid until the next is asked for."""
         raise NotImplementedError
 
     def fingerprint(self) -> str:
@@ -48,11 +52,11 @@ class Export(ExitStack):
 
 
 class Npz(Export):
-    def sidecar(self) -> Iterator[np.ndarray]:
-        return self.chunks(PREFIX)
+    def sidecar(self) -> Iterator[Array]:
+        return self.arrays(PREFIX)
 
-    def chunks(self, name: str) -> Iterator[np.ndarray]:
-        return _member_chunks(self.path, name)
+    def arrays(self, name: str) -> Iterator[Array]:
+        return _member(self.path, name)
 
     def fingerprint(self) -> str:
         with zipfile.ZipFile(self.path) as archive:
@@ -65,9 +69,9 @@ class NpzEpisodes(Export):
     def _files(self) -> list[Path]:
         return sorted(self.path.glob("[!.]*.npz"))
 
-    def chunks(self, name: str) -> Iterator[np.ndarray]:
+    def arrays(self, name: str) -> Iterator[Array]:
         for file in self._files():
-            yield from _member_chunks(file, name)
+            yield from _member(file, name)
 
     def fingerprint(self) -> str:
         return _files_fingerprint(self.path, self._files())
@@ -82,14 +86,14 @@ class Hdf5(Export):
         super().__init__(path)
         self.file = self.enter_context(h5py.File(path, "r"))
 
-    def sidecar(self) -> Iterator[np.ndarray]:
+    def sidecar(self) -> Iterator[Array]:
         for number in range(sum(name.startswith(PREFIX) for name in self.file.attrs)):
             yield self.file.attrs[f"{PREFIX}_{number}"]
 
-    def chunks(self, name: str) -> Iterator[np.ndarray]:
+    def arrays(self, name: str) -> Iterator[Array]:
         if "data/demo_0" not in self.file or "terminals" in self.file:
-            return _array_chunks(self.file[name])
-        return _episode_chunks(self.file["data"], "demo_", name)
+            return iter([self.file[name]])
+        return _episode_arrays(self.file["data"], "demo_", name)
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128()
@@ -99,9 +103,11 @@ class Hdf5(Export):
             digest.update(json.dumps([name, attrs], sort_keys=True, default=str).encode())
             if hasattr(node, "dtype"):
                 digest.update(f"{node.dtype.str} {node.shape}".encode())
-                if node.shape and node.size and node.dtype.kind in "biufc":
-                    for chunk in _array_chunks(node):
-                        digest.update(raw(chunk))
+                if (offset := node.id.get_offset()) is not None:
+                    _digest_bytes(digest, self.path, offset, node.nbytes)
+                elif node.shape and node.size and not node.dtype.hasobject:  # compressed since, as by h5repack
+                    for rows in chunks_of(node):
+                        digest.update(raw(rows))
 
         add("", self.file)
         self.file.visititems(add)
@@ -113,11 +119,11 @@ class Minari(Export):
 
     ENTRIES = ("data",)
 
-    def chunks(self, name: str) -> Iterator[np.ndarray]:
+    def arrays(self, name: str) -> Iterator[Array]:
         import h5py
 
         with h5py.File(self.path / "main_data.hdf5", "r") as file:
-            yield from _episode_chunks(file, "episode_", name)
+            yield from _episode_arrays(file, "episode_", name)
 
     def fingerprint(self) -> str:
         return _files_fingerprint(self.path, [self.path / "main_data.hdf5"])
@@ -128,16 +134,15 @@ class DiffusionPolicy(Export):
 
     ENTRIES = (PREFIX, "data", "meta")
 
-    def sidecar(self) -> Iterator[np.ndarray]:
-        return _file_chunks(self.path / PREFIX / "0")
+    def sidecar(self) -> Iterator[Array]:
+        return _file_bytes(self.path / PREFIX / "0")
 
-    def chunks(self, name: str) -> Iterator[np.ndarray]:
+    def arrays(self, name: str) -> Iterator[Array]:
         array = json.loads((self.path / name / ".zarray").read_text())  # raw chunks, or the fingerprint had differed
         (size, *shape), rows = array["shape"], array["chunks"][0]
         for number, start in enumerate(range(0, size, rows)):
-            count, file = min(rows, size - start), self.path / name / f"{number}{'.0' * len(shape)}"
-            values = np.fromfile(file, array["dtype"], count * prod(shape)) if prod(shape) else np.empty(0)
-            yield values.reshape(count, *shape)
+            file = self.path / name / f"{number}{'.0' * len(shape)}"
+            yield _file_array(file, np.dtype(array["dtype"]), (min(rows, size - start), *shape))
 
     def fingerprint(self) -> str:
         files = [file for group in ("data", "meta") for file in (self.path / group).rglob("*") if file.is_file()]
@@ -154,10 +159,10 @@ class Parquet(Export):
         self.types = require("pyarrow.types", "parquet")
         self.metadata = self.file.metadata.metadata or {}
 
-    def sidecar(self) -> Iterator[np.ndarray]:
+    def sidecar(self) -> Iterator[Array]:
         yield np.frombuffer(base64.b64decode(self.metadata[PREFIX.encode()]), np.uint8)
 
-    def chunks(self, name: str) -> Iterator[np.ndarray]:
+    def arrays(self, name: str) -> Iterator[Array]:
         position = self.file.schema_arrow.names.index(name)  # by position: pyarrow takes a dot in a name for nesting
         for group in range(self.file.num_row_groups):
             values = self.file.reader.read_row_group(group, [position]).column(0).combine_chunks().drop_null()
@@ -213,64 +218,67 @@ def members_fingerprint(members: Iterable[zipfile.ZipInfo]) -> str:
 def table_fingerprint(path: Path, size: int, names: list[str]) -> str:
     """Digest a Parquet file's column names and its first `size` bytes, which are those before the footer."""
     digest = xxhash.xxh3_128(json.dumps(names).encode())
-    for start, chunk in zip(range(0, size, _CHUNK_BYTES), _file_chunks(path), strict=False):
-        digest.update(chunk[: size - start].data)
+    _digest_bytes(digest, path, 0, size)
     return digest.hexdigest()
 
 
 def _files_fingerprint(folder: Path, files: list[Path]) -> str:
     digest = xxhash.xxh3_128()
     for file in files:
-        digest.update(json.dumps([file.relative_to(folder).as_posix(), file.stat().st_size]).encode())
-        for chunk in _file_chunks(file):
-            digest.update(chunk.data)
+        size = file.stat().st_size
+        digest.update(json.dumps([file.relative_to(folder).as_posix(), size]).encode())
+        _digest_bytes(digest, file, 0, size)
     return digest.hexdigest()
 
 
-def _file_chunks(path: Path) -> Iterator[np.ndarray]:
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            yield np.frombuffer(chunk, np.uint8)
+def _digest_bytes(digest: xxhash.xxh3_128, path: Path, start: int, size: int) -> None:
+    buffer = memoryview(bytearray(min(size, _DIGEST_BYTES)))
+    with path.open("rb", buffering=0) as file:
+        file.seek(start)
+        while size and (count := file.readinto(buffer[:size])):
+            digest.update(buffer[:count])
+            size -= count
 
 
-def _row_slices(shape: tuple[int, ...], dtype: np.dtype) -> Iterator[slice]:
-    step = max(1, _CHUNK_BYTES // max(1, dtype.itemsize * prod(shape[1:])))
-    return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+def _file_array(path: Path, dtype: np.dtype, shape: tuple[int, ...]) -> Array:
+    """A file that starts with raw rows."""
+
+    def read(start: int, stop: int) -> np.ndarray:
+        width = prod(shape[1:])
+        values = np.fromfile(path, dtype, (stop - start) * width, offset=start * width * dtype.itemsize)
+        return values.reshape(stop - start, *shape[1:])
+
+    return Lazy(shape, dtype, read) if prod(shape) else np.empty(shape, dtype)
 
 
-def _array_chunks(array: Any) -> Iterator[np.ndarray]:
-    return (array[rows] for rows in _row_slices(array.shape, array.dtype))
+def _file_bytes(path: Path) -> Iterator[Array]:
+    yield _file_array(path, np.dtype(np.uint8), (path.stat().st_size,))
 
 
-def _episode_chunks(group: Any, prefix: str, name: str) -> Iterator[np.ndarray]:
-    for number in range(len(group)):
-        yield from _array_chunks(group[f"{prefix}{number}/{name}"])
+def _episode_arrays(group: Any, prefix: str, name: str) -> Iterator[Array]:
+    return (group[f"{prefix}{number}/{name}"] for number in range(len(group)))
 
 
-def _member_chunks(path: Path, name: str) -> Iterator[np.ndarray]:
-    member: IO[bytes]
-    try:
-        with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as member:
-            np.lib.format.read_magic(member)
-            shape, _, dtype = np.lib.format.read_array_header_1_0(member)
-            for rows in _row_slices(shape, dtype):
-                count = rows.stop - rows.start
-                content = member.read(count * dtype.itemsize * prod(shape[1:]))
-                yield np.frombuffer(content, dtype).reshape(count, *shape[1:])
-    except zipfile.BadZipFile as error:
-        raise ValueError(str(error)) from error
+def _member(path: Path, name: str) -> Iterator[Array]:
+    with open_npz(path, Job()) as arrays:
+        yield arrays[name]
 
 
-def _regroup(chunks: Iterator[np.ndarray]) -> Reader:
-    rest = np.empty(0, np.uint8)
+def _in_order(arrays: Iterator[Array]) -> Reader:
+    array: Array = np.empty(0, np.uint8)
+    used = 0
 
     def read(count: int) -> np.ndarray:
-        nonlocal rest
+        nonlocal array, used
         parts = []
-        while count > len(rest) and (chunk := next(chunks, None)) is not None:
-            parts += [rest] if len(rest) else []
-            count, rest = count - len(rest), chunk
-        last, rest = rest[:count], rest[count:]
-        return np.concatenate([*parts, last]) if parts else last
+        while count:
+            if used == array.shape[0]:
+                if (following := next(arrays, None)) is None:
+                    break
+                array, used = following, 0
+            if taken := min(count, array.shape[0] - used):
+                parts.append(array[used : used + taken])
+                used, count = used + taken, count - taken
+        return parts[0] if len(parts) == 1 else np.concatenate(parts or [np.empty(0, np.uint8)])
 
     return read
