@@ -1,12 +1,14 @@
 import errno
 import json
 import os
+import re
 import shutil
 import signal
 import struct
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,6 +30,10 @@ def frames(first, stop, shape=SHAPE):
         row[:4] = np.array([number], "<u4").view(np.uint8)
         row[4 : 4 + number % 50] = np.random.default_rng(number).integers(256, size=number % 50)
     return out.reshape(-1, *shape)
+
+
+def numbers_of(images):
+    return np.reshape(images, (-1, SHAPE[0] * SHAPE[1])).view("<u4")[:, 0].tolist()
 
 
 def add(store, first, stop, shape=SHAPE, **extras):
@@ -70,15 +76,17 @@ def small_shards(monkeypatch):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """The number of bytes that each call asks the decoder for."""
-    sizes, decode = [], zstd.decode
+    """The number of each image that reaches the decoder."""
+    numbers, decode = [], zstd.decode
 
-    def counting(pieces, out):
-        sizes.append(sum(piece.stop - piece.start for piece in pieces))
-        decode(pieces, out)
+    def noting(pieces, size):
+        for _, content, _ in pieces:
+            images = zstandard.ZstdDecompressor().stream_reader(content, read_across_frames=True).read()
+            numbers.extend(numbers_of(np.frombuffer(images, np.uint8)))
+        decode(pieces, size)
 
-    monkeypatch.setattr(zstd, "decode", counting)
-    return sizes
+    monkeypatch.setattr(zstd, "decode", noting)
+    return numbers
 
 
 @pytest.mark.parametrize(
@@ -149,6 +157,46 @@ def test_a_reader_follows_a_shard_that_grows(path, small_shards):
             store.flush()
             reader.refresh()
             np.testing.assert_array_equal(observations(reader), frames(0, count + 5))
+
+
+def test_a_batch_decodes_each_of_its_images_once(path, small_shards, decoded):
+    with dr.open(path, "a", compress=True) as store:
+        add(store, 0, 100)
+    batch = dr.Sampler(dr.open(path), batch_size=16, seed=0, shape=dr.Transitions(frame_stack=4)).sample()
+    for name, shift in ("observation", 0), ("next_observation", 1):
+        wanted = np.maximum(batch["action"][:, None] + np.arange(-3, 1) + shift, 0)
+        np.testing.assert_array_equal(batch[name], frames(0, 100)[wanted])
+    assert sorted(decoded) == sorted({*numbers_of(batch["observation"]), *numbers_of(batch["next_observation"])})
+
+
+def test_a_window_of_actions_decodes_only_the_images_asked_for(path, decoded):
+    with dr.open(path, "a", compress=True) as store:
+        add(store, 0, 100)
+    dr.Sampler(dr.open(path), batch_size=4, shape=dr.Windows(16), fields=["action"]).sample()
+    assert not decoded
+    batch = dr.Sampler(dr.open(path), batch_size=1, shape=dr.Windows(16, lengths={"observation": 1})).sample()
+    assert decoded == numbers_of(batch["observation"]) == [batch["action"][0, 0]]
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="the system takes no advice on files")
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_cold_batch_announces_every_byte_of_its_images_before_copying_any(path, monkeypatch, compress):
+    with dr.open(path, "a", compress=compress) as store:
+        add(store, 0, 300, (64, 64))
+    sampler = dr.Sampler(dr.open(path), batch_size=8, seed=0, shape=dr.Transitions(frame_stack=4))
+    inode, announced, reads = shards(path)[0].stat().st_ino, set(), []
+    pread, preadv = os.pread, os.preadv
+
+    def note(file, offset, size):
+        if os.fstat(file).st_ino == inode:
+            reads.append((announced.issuperset(range(offset, offset + size)), offset, len(announced)))
+
+    monkeypatch.setattr(os, "posix_fadvise", lambda file, at, size, advice: announced.update(range(at, at + size)))
+    monkeypatch.setattr(os, "pread", lambda file, size, at: note(file, at, size) or pread(file, size, at))
+    monkeypatch.setattr(os, "preadv", lambda file, to, at: note(file, at, len(to[0])) or preadv(file, to, at))
+    sampler.sample()
+    assert all(known for known, _, _ in reads)
+    assert {so_far for _, offset, so_far in reads if offset >= 2048 * 16} == {len(announced)}
 
 
 def test_a_small_store_is_small(path):
@@ -251,11 +299,10 @@ def test_no_changed_byte_of_a_shard_gives_a_wrong_image(path, small_shards):
 def test_big_reads_are_shared_between_threads_and_still_name_the_damaged_shard(path, monkeypatch):
     with dr.open(path, "a", compress=True) as store:
         add(store, 0, 2200, (84, 84))
-    threads, decodes = set(), zstd._decodes
+    meeting, work_off = threading.Barrier(3, timeout=60), zstd._work_off
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2}, raising=False)
-    monkeypatch.setattr(zstd, "_decodes", lambda *args: threads.add(threading.current_thread()) or decodes(*args))
+    monkeypatch.setattr(zstd, "_work_off", lambda queue: (meeting.wait(), work_off(queue)))
     np.testing.assert_array_equal(dr.open(path).episode(0)["observation"], frames(0, 2200, (84, 84)))
-    assert len(threads) == 3
     last = shards(path)[-1]
     last.write_bytes(last.read_bytes()[:-100] + bytes(100))
     with pytest.raises(dr.CorruptStore, match=f"{last.name} has an image that does not decode"):
@@ -344,3 +391,30 @@ def test_a_killed_writer_loses_nothing_it_flushed(path):
         stop = int(numbers[-1, 0]) + 1
         assert stop >= flushed
         assert (numbers == np.arange(stop - len(numbers), stop)[:, None]).all()
+
+
+def recipe(page, name):
+    text = (Path(__file__).parents[1] / "docs" / page).read_text()
+    exec(next(code for code in re.findall(r"```python\n(.*?)```", text, re.S) if f"def {name}" in code), names := {})
+    return names[name]
+
+
+def test_the_documented_recipes_read_every_image(path, small_shards):
+    with dr.open(path, "a", compress=True) as store:
+        add(store, 0, 300, expert=True)
+        add(store, 300, 320)
+        add(store, 320, 330)
+    np.testing.assert_array_equal(list(recipe("compression.md", "read_images")(path)), frames(0, 330))
+    episodes = recipe("format.md", "read_episodes")(path)
+    assert [len(episode["action"]) for episode in episodes] == [299, 19, 9]
+    np.testing.assert_array_equal(np.concatenate([episode["observation"] for episode in episodes]), frames(0, 330))
+
+
+def test_the_documented_recipe_passes_over_what_a_ring_deleted(path, small_shards):
+    with dr.open(path, "a", compress=True, capacity=40) as store:
+        for first in range(0, 220, 11):
+            add(store, first, first + 11)
+            store.flush()
+    images = list(recipe("compression.md", "read_images")(path))
+    assert 44 <= len(images) < 220
+    np.testing.assert_array_equal(images, frames(220 - len(images), 220))

@@ -123,7 +123,7 @@ class Hdf5File(Backend):
 
     def write(self, part: Part, name: str, first: int, rows: np.ndarray) -> None:
         descriptor, array, claim = self._owner.descriptor(), part.arrays[name], self._claims[part.number]
-        content, width, last = memoryview(rows.reshape(-1).view(np.uint8)), array.row.nbytes, first + len(rows)
+        content, width, last = rows.reshape(-1).view(np.uint8).data, array.row.nbytes, first + len(rows)
         if not (extents := claim.table.get(name, [])) or extents[-1][1] < last:
             claim.end, claim.table[name] = self._grow(descriptor, array, extents, last)
         for base, limit, offset in claim.table[name]:
