@@ -1,6 +1,8 @@
 """Import an optional library, or say how to install it."""
 
 import importlib
+import shlex
+import sys
 from types import ModuleType
 
 from diskreplay.errors import MissingDependency
@@ -11,6 +13,15 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        command = shlex.join([sys.executable, "-m", "pip", "install", *(_requirements(extra) or [f".[{extra}]"])])
         raise MissingDependency(
-            f"this needs {module}, which did not import ({error}). Install it with: pip install 'diskreplay[{extra}]'"
+            f"this needs {module}, which did not import ({error}). Install the extra [{extra}] with: {command}"
         ) from error
+
+
+def _requirements(extra: str) -> list[str]:
+    """The extra's own packages. Unlike "diskreplay[extra]", they install wherever diskreplay itself came from."""
+    from importlib.metadata import distributions
+
+    lines = next((found.requires or [] for found in distributions(name="diskreplay")), [])
+    return [line.partition(";")[0].strip() for line in lines if line.endswith(f'extra == "{extra}"')]
