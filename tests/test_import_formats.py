@@ -47,7 +47,15 @@ class TestHdf5:
         assert outline(found) == [([0, 1], "truncated"), ([10, 11], "terminated"), ([20], "cut")]
         assert found[1]["infos"] == {"qpos": [2, 3]}
         assert "metadata" not in found[1]
-        assert "metadata/w" in notes(report)
+        assert "metadata/w: bookkeeping" in notes(report)
+        assert "time limits" not in notes(report)
+
+    def test_terminals_without_timeouts_may_be_time_limits(self, file):
+        hdf5(file, {"observations": [0, 1, 10], "actions": [0] * 3, "rewards": [1.0] * 3, "terminals": [0, 1, 1]})
+        found, report = imported(file)
+        assert outline(found) == [([0, 1], "terminated"), ([10], "terminated")]
+        assert "pass --done truncated" in notes(report)
+        assert outline(imported(file, done="truncated")[0]) == [([0, 1], "truncated"), ([10], "truncated")]
 
     def test_antmaze_terminals_do_not_end_episodes(self, file):
         goal = [0, 1, 1, 1, 0, 0]

@@ -196,6 +196,7 @@ def test_forgetting_the_store_harms_no_file(demos, tmp_path):
     other = hdf5(tmp_path / "other.hdf5", transitions())
     content = other.read_bytes()
     assert "The store comes last" in run(demos, other).stderr
+    assert f"diskreplay import {other} STORE" in run(other).stderr
     assert other.read_bytes() == content
     assert "does not exist" in run(tmp_path / "typo.npz", tmp_path / "a.zarr").stderr
 

@@ -27,8 +27,7 @@ def read_dtypes(ctx: click.Context, param: click.Parameter, texts: Sequence[str]
 
 
 @click.command()
-@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
-@click.argument("store")
+@click.argument("paths", nargs=-1, required=True, metavar="SOURCE... STORE")
 @click.option("--expert", is_flag=True, help="Add the episodes as demonstrations, which are never evicted.")
 @click.option(
     "--map",
@@ -56,8 +55,8 @@ def read_dtypes(ctx: click.Context, param: click.Parameter, texts: Sequence[str]
 @click.option("--again", is_flag=True, help="Add content even if this store has imported it before.")
 @click.option("--dry-run", is_flag=True, help="Read and check everything, and write nothing.")
 @compress_option
-def command(sources: tuple[str, ...], store: str, **options: Any) -> None:
-    """Append dataset files or folders to STORE, which is made if need be.
+def command(paths: tuple[str, ...], **options: Any) -> None:
+    """Append dataset files or folders to a new or existing STORE.
 
     Reads .npz, HDF5 (D4RL, robomimic, ManiSkill, ALOHA, d3rlpy), Minari, LeRobot, diffusion_policy's Zarr, CSV,
     Parquet and other stores. Everything is imported or nothing is, and content that STORE has imported before is
@@ -73,6 +72,10 @@ def command(sources: tuple[str, ...], store: str, **options: Any) -> None:
       diskreplay import hopper-medium.hdf5 hopper.zarr --dry-run
       diskreplay import log.csv maze.zarr --map observation=x,y --map done=over
     """
+    *sources, store = paths
+    if not sources:
+        raise click.UsageError(f"Name the store as well: diskreplay import {printable(store)} STORE")
+
     from diskreplay.formats.importing import import_data
 
     with progress_bar("Importing") as progress:

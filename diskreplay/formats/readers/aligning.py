@@ -264,6 +264,11 @@ def _check_ends(steps: Steps, named: Named, job: Job) -> None:
     if "done" in steps.flags and not {"terminated", "truncated"} & set(steps.flags) and not job.done:
         other = "truncated" if steps.done == "terminated" else "terminated"
         job.assume(f"an episode flagged as done is {steps.done} (otherwise pass --done {other})")
+    if set(steps.flags) == {"terminated"} and not job.done and named.table.episode is None and not steps.inner:
+        job.assume(
+            f"no key marks time limits, so every end in {named.names['terminated',]} is a termination "
+            "(if they are time limits, pass --done truncated)"
+        )
     if {"terminated", "truncated"} <= set(steps.flags) and not steps.inner and _marks_goal(steps):
         steps.inner = True
         job.assume(

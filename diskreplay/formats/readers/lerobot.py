@@ -14,7 +14,7 @@ from diskreplay.formats.readers.arrays import Array, window
 from diskreplay.formats.readers.table import Job, Table
 from diskreplay.optional import require
 
-_ROLES = dict.fromkeys(("index", "frame_index", "episode_index", "task_index"), "skip")
+_ROLES = dict.fromkeys(("index", "frame_index", "task_index"), "skip")
 Episode = dict[str, Any]
 
 
@@ -36,7 +36,7 @@ def read(path: Path, job: Job) -> Iterator[Table]:
     for episode in episodes:
         if (file := _file(path, about, episode)) != opened:
             opened, columns = file, parquet.arrays_in(file, job)
-            numbers = columns["episode_index"][:].reshape(-1)
+            numbers = columns.pop("episode_index")[:].reshape(-1)
         rows = np.flatnonzero(numbers == episode["episode_index"])
         if len(rows) != episode["length"] or (len(rows) and rows[-1] - rows[0] >= len(rows)):
             raise ValueError(

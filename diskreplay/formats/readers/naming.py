@@ -94,6 +94,7 @@ def assign(table: Table, job: Job) -> Named:
     """Give every array its field. Raise, with the `--map` to try, where that would be a guess."""
     arrays = _join_columns({name: array for name, array in table.arrays.items() if not name.startswith(PREFIX)}, job)
     chosen = _from_mapping(arrays, job)
+    unwanted = {name for field, name in chosen if field == SKIP}
     for guess in (_from_format, _from_spelling, _from_prefix, _from_rest):
         taken, settled = {name for _, name in chosen}, {field.split("/")[0] for field, _ in chosen} - {SKIP}
         free = {name: array for name, array in arrays.items() if name not in taken}
@@ -105,7 +106,7 @@ def assign(table: Table, job: Job) -> Named:
     for field, name in chosen:
         sources.setdefault(field, []).append(name)
     for name in sources.pop(SKIP, []):
-        job.skip(f"{name}: not wanted")
+        job.skip(f"{name}: {'not wanted' if name in unwanted else 'bookkeeping of the format'}")
     named = Named(table, {}, {})
     for field, names in sources.items():
         parts = {field: (arrays[names[0]], names[0])}
