@@ -68,13 +68,16 @@ def first_copy(descriptor: int) -> bytes:
     return os.pread(descriptor, _LENGTH, FIRST)
 
 
-def read_state(descriptor: int, path: Path) -> tuple[Head, Any, bytes]:
-    """Return the latest head, its state, and `first_copy` as it was. A writer may be at work meanwhile."""
+def read_state(descriptor: int, path: Path, *, whole: bool = True) -> tuple[Head, Any, bytes]:
+    """Return the latest head, its state, and `first_copy` as it was. A writer may be at work meanwhile.
+
+    Unless `whole`, the file may have lost its end.
+    """
     seen = None
     while (start := os.pread(descriptor, SECOND + _LENGTH, 0)) != seen:
         seen, copies = start, [start[place : place + _LENGTH] for place in (FIRST, SECOND)]
         head = next((_decode(copy) for copy in copies if copy == _sealed(copy[:-8])), None)
-        if head and (size := os.fstat(descriptor).st_size) < head.end:
+        if whole and head and (size := os.fstat(descriptor).st_size) < head.end:
             raise _truncated(path, f"{size:,} bytes of {head.end:,}")
         if head and (state := head.state.read(descriptor)):
             return head, json.loads(state), copies[0]
