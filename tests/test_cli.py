@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -39,6 +40,13 @@ def modules_loaded_by(*arguments):
 def test_every_command_is_listed_and_has_examples(command):
     assert f"\n  {command} " in run("--help")
     assert f"diskreplay {command} " in run(command, "--help").partition("Examples:")[2]
+
+
+def test_a_name_that_the_terminal_cannot_show_is_spelled_out(tmp_path):
+    with dr.open(tmp_path / "a.zarr", "a") as store:
+        store.add_episode(observation=[0, 1], action=[0], höhe=[2])
+    command = [sys.executable, "-m", "diskreplay_cli.main", "info", store.path]
+    assert rb"h\xf6he" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
 
 
 def test_help_loads_no_heavy_library():

@@ -69,6 +69,7 @@ def unwind(number: int, frame: FrameType | None) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, unwind)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     cli()
 
 
