@@ -153,7 +153,9 @@ def windows(episode, frames, first, last, shape):
     for start in range(first - shape.pad_before, last + 1 - shape.length + shape.pad_after + 1):
         wanted = range(start, start + shape.length)
         rows = [min(max(n, first), last) for n in wanted]
-        item = {name: [episode.steps[n][name] for n in rows] for name in ("action", "reward", "terminated", "truncated")}
+        item = {
+            name: [episode.steps[n][name] for n in rows] for name in ("action", "reward", "terminated", "truncated")
+        }
         item |= {
             "observation": observe([frames[n] for n in rows]),
             "next_observation": observe([frames[n + 1] for n in rows]),

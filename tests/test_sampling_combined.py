@@ -41,7 +41,9 @@ def sources_of(model, other):
 def test_every_option_works_with_every_other(make_store, capacity, lost, shape, fields):
     model, other = Model(make_store(capacity=capacity)).fill(lost), Model(make_store("other"), seed=1).fill(lost)
     wants_next = "next_observation" in fields if fields else isinstance(shape, dr.Transitions)
-    sources = [(source, [items_of(own, shape, wants_next) for own in members]) for source, members in sources_of(model, other)]
+    sources = [
+        (source, [items_of(own, shape, wants_next) for own in members]) for source, members in sources_of(model, other)
+    ]
     for (source, offered), select, ratio in itertools.product(sources, SELECTORS, [None, 0.25]):
         items, mixed = list(itertools.chain(*offered)), len(offered) > 1
         offered = [set(map(name, own)) for own in offered]

@@ -235,7 +235,9 @@ def test_a_new_process_resumes_an_epoch_exactly_with_prefetch_on(store, rank):
     batches = (batch["action"].tolist() for _ in range(4) for batch in sampler)
     assert len(list(itertools.islice(batches, 4))) == 4
     command = [sys.executable, "-c", RESUME, str(store.path), str(rank)]
-    resumed = subprocess.run(command, input=json.dumps(sampler.state_dict()), capture_output=True, text=True, check=True)
+    resumed = subprocess.run(
+        command, input=json.dumps(sampler.state_dict()), capture_output=True, text=True, check=True
+    )
     assert json.loads(resumed.stdout) == list(itertools.islice(batches, 6))
 
 

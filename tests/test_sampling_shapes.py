@@ -1,5 +1,7 @@
 """What rows hold, in the small cases where replay buffers are known to go wrong."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -14,7 +16,7 @@ def everything(source, **options):
 
 
 def record(store, observations, rewards=None, **end):
-    for step, (now, then) in enumerate(zip(observations, observations[1:], strict=False)):
+    for step, (now, then) in enumerate(itertools.pairwise(observations)):
         flags = end if step == len(observations) - 2 else {}
         store.add(observation=now, action=step, reward=rewards[step] if rewards else 0, next_observation=then, **flags)
 
@@ -114,7 +116,9 @@ def test_a_mix_widens_dtypes_and_fills_what_a_store_lacks(make_store):
     plain.add_episode(observation=np.ones((2, 3), np.float32), action=[1])
     rich.add_episode(observation=np.ones((2, 3)), action=[1], reward=[2], cost=[3], info={"task": "lift"})
     other.add_episode(observation=np.ones((2, 4)), action=[1])
-    batch = dr.Sampler(dr.Mix([(plain, 1), (rich, 1)]), 2, fields=["observation", "reward", "cost", "task", "id"]).sample()
+    batch = dr.Sampler(
+        dr.Mix([(plain, 1), (rich, 1)]), 2, fields=["observation", "reward", "cost", "task", "id"]
+    ).sample()
     assert batch["observation"].dtype == np.float64
     assert [batch[name].tolist() for name in ("reward", "cost", "task")] == [[0, 2], [0, 3], ["", "lift"]]
     assert batch["id"][0] != batch["id"][1]
