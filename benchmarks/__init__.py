@@ -1,0 +1,1 @@
+"""Speed and memory beside real peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,47 @@
+import importlib
+import json
+import shutil
+from pathlib import Path
+
+import click
+import humanize
+
+from benchmarks.measuring import Result
+
+SUITES = ("cached", "uncached", "beyond", "growth", "files", "kinds")
+ROOT = Path(__file__).parents[1]
+SAVED = ROOT / "benchmarks" / "results.json"
+
+
+@click.command()
+@click.argument("suites", nargs=-1, type=click.Choice(SUITES))
+@click.option("--folder", type=click.Path(exists=True, path_type=Path), default=".", help="Where the big files go.")
+def main(suites: tuple[str, ...], folder: Path) -> None:
+    """Run these suites, or all, and print a table for each. Needs Linux, fio, and free disk of 1.5 times the RAM.
+
+    Once every suite has a result, the latest of each are drawn to docs/speed.svg.
+    """
+    if "uncached" in (suites or SUITES) and not shutil.which("fio"):
+        raise click.ClickException("fio is not installed. Install it with: apt-get install fio")
+    saved = json.loads(SAVED.read_text()) if SAVED.exists() else {}
+    for suite in suites or SUITES:
+        click.echo(f"\n## {suite}\n\n| Work | diskreplay | Against | Its figure | Ratio |\n|---|---|---|---|---|")
+        saved[suite] = []
+        for result in importlib.import_module(f"benchmarks.{suite}").run(folder):
+            ratio = f"{result.theirs / result.ours:.2f}" if result.theirs else ""
+            ours, theirs = (_spell(value, result.unit) for value in (result.ours, result.theirs))
+            click.echo(f"| {result.work} | {ours} | {result.peer} | {theirs} | {ratio} |")
+            saved[suite].append(result)
+        SAVED.write_text(json.dumps(saved))
+    if saved.keys() >= set(SUITES):
+        from benchmarks import chart
+
+        chart.draw([Result(*result) for suite in SUITES for result in saved[suite]], ROOT / "docs" / "speed.svg")
+
+
+def _spell(value: float | None, unit: str) -> str:
+    return "" if value is None else humanize.metric(value, unit)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""Atari frames that come to one and a half times the machine's RAM. Only one contender is on the disk at a time."""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import data
+from benchmarks.measuring import Job, Result, race, ram, run_apart, timed, workspace
+
+WORK = "a store 1.5 times RAM"
+
+
+def run(parent: Path) -> Iterator[Result]:
+    frames, episodes = data.atari_frames(), int(1.5 * ram() / data.FRAME / data.LENGTH)
+    size = episodes * data.LENGTH * data.FRAME
+    with workspace(parent, size) as folder:
+        plain = timed(lambda: _write_plainly(folder / "plain", frames, episodes))
+    with workspace(parent, size) as folder:
+        writing, heap = run_apart(_write, folder / "store.zarr", frames, episodes)
+        yield Result(f"bulk append of images, {size / 1e9:.0f} GB", "s", writing, "synced sequential write", plain)
+        yield Result("heap while writing that store", "B", heap)
+        raw, heap = run_apart(_sample, folder / "store.zarr", frames)
+        yield Result("heap while sampling it", "B", heap)
+    with workspace(parent, size) as folder:
+        yield Result(WORK, "s", raw, "TorchRL", run_apart(_sample_torchrl, folder, frames, episodes)[0])
+    with workspace(parent, size / 4) as folder:
+        path = data.write_images(folder / "store.zarr", frames, episodes, compress=True)
+        yield Result(f"{WORK}, compressed", "s", run_apart(_sample, path, frames)[0], "raw store", raw)
+
+
+def _write_plainly(path: Path, frames: np.ndarray, episodes: int) -> None:
+    with path.open("wb", buffering=0) as file:
+        for episode in range(episodes):
+            file.write(frames[episode % len(frames)])
+        os.fsync(file.fileno())
+
+
+def _write(path: Path, frames: np.ndarray, episodes: int) -> float:
+    return timed(lambda: data.write_images(path, frames, episodes))
+
+
+def _sample(path: Path, frames: np.ndarray) -> float:
+    return _steady(data.stack_sampler(path).sample, frames)
+
+
+def _sample_torchrl(folder: Path, frames: np.ndarray, episodes: int) -> float:
+    from benchmarks import peers
+
+    sample = peers.torchrl_stacks(folder / "torchrl", frames, episodes)
+    os.sync()
+    return _steady(sample, frames)
+
+
+def _steady(sample: Job, frames: np.ndarray) -> float:
+    """Writing has filled the page cache. Sample and check for a while, then time."""
+    stop = time.monotonic() + 20
+    while time.monotonic() < stop:
+        data.check_stacks(sample(), frames)
+    return race({"sample": sample}, 20)["sample"]

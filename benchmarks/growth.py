@@ -1,0 +1,64 @@
+"""The same calls on stores of more and more steps and episodes, each against the smallest."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import diskreplay as dr
+from benchmarks import data
+from benchmarks.measuring import COMMAND, Job, Result, race, run_apart, run_command, timed, workspace
+
+SIZES = {
+    "1M steps in 100 episodes": (10**6, 10_000),
+    "10M steps": (10**7, 1000),
+    "100M steps": (10**8, 1000),
+    "1M episodes of 10 steps": (10**7, 10),
+}
+
+
+def run(parent: Path) -> Iterator[Result]:
+    yield Result("diskreplay --help", "s", min(run_command(COMMAND, "--help")[0] for _ in range(5)))
+    with workspace(parent, 14e9) as folder, ExitStack() as stack:
+        paths = {name: data.write_vectors(folder / f"{n}.zarr", *SIZES[name]) for n, name in enumerate(SIZES)}
+        yield from _rows("open", race({name: partial(dr.open, path) for name, path in paths.items()}, 3, 5))
+        firsts = {name: run_apart(_first_window, path) for name, path in paths.items()}
+        yield from _rows("open and first window", {name: seconds for name, (seconds, _) in firsts.items()})
+        yield Result("heap for that, at most", "B", max(heap for _, heap in firsts.values()))
+
+        works: dict[str, dict[str, Job]] = {}
+        for name, path in paths.items():
+            for work, job in _jobs(stack.enter_context(dr.open(path, "a")), SIZES[name][1]).items():
+                works.setdefault(work, {})[name] = job
+        for work, jobs in works.items():
+            yield from _rows(work, race(jobs, 1000, 7))
+
+
+def _first_window(path: Path) -> float:
+    """This builds the table of episodes, which plain transitions do without."""
+    return timed(lambda: dr.Sampler(dr.open(path), 64, shape=dr.Windows(8)).sample())
+
+
+def _jobs(store: dr.Store, length: int) -> dict[str, Job]:
+    uniform, windows = dr.Sampler(store, 256), dr.Sampler(store, 64, shape=dr.Windows(8))
+    for _ in range(20):  # the first touch of a page costs a fault, even when it is cached
+        data.check(uniform.sample(len(store) // 1000), length)
+        uniform.sample(len(store) // 200)
+    data.check(windows.sample(), length)
+    rows = data.transitions(np.arange(length), length)
+    steps = itertools.cycle([{name: row[n] for name, row in rows.items()} for n in range(length)])
+    return {
+        "uniform": uniform.sample,
+        "windows 64 x 8": windows.sample,
+        "add": lambda: store.add(**next(steps)),
+        "add, then uniform": lambda: (store.add(**next(steps)), uniform.sample()),
+        "add, then windows": lambda: (store.add(**next(steps)), windows.sample()),
+    }
+
+
+def _rows(work: str, seconds: dict[str, float]) -> Iterator[Result]:
+    smallest, *others = SIZES
+    return (Result(f"{work}, {name}", "s", seconds[name], smallest, seconds[smallest]) for name in others)

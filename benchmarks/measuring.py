@@ -1,0 +1,114 @@
+"""Timing contenders side by side, emptying the page cache, and watching a process's heap."""
+
+import ctypes
+import mmap
+import multiprocessing
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+import psutil
+
+Job = Callable[[], Any]
+COMMAND = Path(sys.executable).with_name("diskreplay")
+
+
+class Result(NamedTuple):
+    """Less is better, in every unit."""
+
+    work: str
+    unit: str
+    ours: float
+    peer: str = ""
+    theirs: float | None = None
+
+
+def race(jobs: dict[str, Job], calls: int, rounds: int = 15, before: Job = lambda: None) -> dict[str, float]:
+    """Take turns, so that drift hits all alike. Return each job's median over the rounds of its mean seconds a call."""
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(rounds + 1):
+        for name, job in jobs.items():
+            before()
+            start = time.perf_counter()
+            for _ in range(calls):
+                job()
+            times[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(own[1:]) for name, own in times.items()}
+
+
+def timed(job: Job) -> float:
+    start = time.perf_counter()
+    job()
+    return time.perf_counter() - start
+
+
+def against(work: str, seconds: dict[str, float]) -> Iterator[Result]:
+    """Compare "diskreplay" with each of the others."""
+    return (Result(work, "s", seconds["diskreplay"], peer, seconds[peer]) for peer in seconds if peer != "diskreplay")
+
+
+@contextmanager
+def workspace(parent: Path, size: float) -> Iterator[Path]:
+    """A folder with room for `size` bytes, which is deleted afterwards."""
+    if (free := shutil.disk_usage(parent).free) < size + 2e9:
+        raise click.ClickException(f"{parent} has {free / 1e9:.0f} GB free, and this needs {size / 1e9 + 2:.0f} GB.")
+    with tempfile.TemporaryDirectory(dir=parent, prefix="diskreplay-benchmark-") as folder:
+        yield Path(folder).resolve()
+    os.sync()
+
+
+def files_in(path: Path) -> list[Path]:
+    return [file for file in (path, *path.rglob("*")) if file.is_file()]
+
+
+def evict(path: Path) -> None:
+    """Take the files under `path` out of the page cache. Mapped pages stay there unless they are unmapped first."""
+    libc = ctypes.CDLL(None)
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if str(path) in line:
+            start, stop = (int(address, 16) for address in line.split()[0].split("-"))
+            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+    for file in files_in(path):
+        with file.open() as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def run_command(*arguments: Any) -> tuple[float, int]:
+    """Run a program. Return its seconds and its peak heap."""
+    start = time.perf_counter()
+    with subprocess.Popen(list(map(str, arguments)), stdout=subprocess.DEVNULL) as process:
+        peak = _watch(process.pid, lambda: process.poll() is None)
+    assert process.returncode == 0, arguments
+    return time.perf_counter() - start, peak
+
+
+def run_apart(job: Callable[..., Any], *arguments: Any) -> tuple[Any, int]:
+    """Call `job` in a fresh process. Return its result and that process's peak heap."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pid, result = pool.apply(os.getpid), pool.apply_async(job, arguments)
+        peak = _watch(pid, lambda: not result.ready())
+        return result.get(), peak
+
+
+def ram() -> int:
+    return psutil.virtual_memory().total
+
+
+def _watch(pid: int, running: Callable[[], bool]) -> int:
+    """The heap is the resident memory that no file backs."""
+    peak = 0
+    while running():
+        if found := re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
+            peak = max(peak, 1024 * int(found[1]))
+        time.sleep(0.005)
+    return peak
