@@ -39,6 +39,7 @@ def keys_named(fields: Collection[Key], name: Key | str) -> list[Key]:
 
 
 def leaves_of(observation: Any, action: Any, reward: Any, extras: Mapping[str, Any]) -> dict[Key, Any]:
+    leaves: dict[Key, Any]
     leaves = {OBSERVATION: observation} if type(observation) is np.ndarray else flatten(observation, OBSERVATION)
     if type(action) is np.ndarray or type(action) is int:
         leaves[ACTION] = action

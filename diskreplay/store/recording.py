@@ -24,9 +24,10 @@ def add_step(
     if type(terminated) is not bool or type(truncated) is not bool:
         terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
     end = 1 if terminated else 2 if truncated else 0
+    nexts: Leaves
     nexts = {OBSERVATION: next_observation} if type(next_observation) is np.ndarray else _flatten(next_observation)
     buffer = writer.active.get(expert)
-    plan = buffer and buffer.arena.plans.get((*leaves, *nexts))
+    plan = buffer.arena.plans.get((*leaves, *nexts)) if buffer else None
     if plan is None or info is not None:
         leaves, nexts, infos = _admit(writer, leaves, nexts, [info], batched=False)
         buffer, info = writer.buffer(expert, leaves), infos[0]

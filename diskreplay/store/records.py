@@ -38,16 +38,22 @@ INDEX: dict[str, tuple[str, Field]] = {
 RUN_BITS = 40
 """In memory a run goes by one number: its part's, shifted by this many bits, plus its own."""
 RUN_MASK = (1 << RUN_BITS) - 1
+_FACTOR = 0x9E3779B97F4A7C15
 
 
 def record_sums(records: np.ndarray) -> np.ndarray:
     """Checksum all columns but the last. The factors are odd, so any change to one column changes the sum."""
-    factors = (2 * np.arange(records.shape[1] - 1, dtype=np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
+    factors = (2 * np.arange(records.shape[1] - 1, dtype=np.uint64) + 1) * np.uint64(_FACTOR)
     return ((records[:, :-1].view(np.uint64) + np.uint64(1)) @ factors).view(np.int64)
+
+
+def as_written(value: int, column: int, excess: int) -> int:
+    """What `value` was, if it alone changed and made `record_sums` grow by `excess`. Otherwise a random number."""
+    return (value - excess * pow((2 * column + 1) * _FACTOR, -1, 1 << 64)) % (1 << 64)
 
 
 def row_sums(rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The XXH3 of each stretch of contiguous `rows`. A run's checksum adds one for each array to its record's."""
-    content, width, digest = memoryview(rows.reshape(-1).view(np.uint8)), rows[:1].nbytes, xxhash.xxh3_64_intdigest
+    content, width, digest = rows.reshape(-1).view(np.uint8).data, rows[:1].nbytes, xxhash.xxh3_64_intdigest
     bounds = zip((starts * width).tolist(), ((starts + lengths) * width).tolist(), strict=True)
     return np.array([digest(content[low:high]) for low, high in bounds], np.uint64).view(np.int64)

@@ -40,7 +40,8 @@ class Arena:
         The plan has the observations' types; the other given fields' types, each with a Python type that needs no
         cast and the largest magnitude that fits; and zeros for the rest.
         """
-        observed, given, absent = [], [], {}
+        given: list[Any] = []
+        observed, absent = [], {}
         for key, (dtype, shape) in self.fields.items():
             if key[0] == "observation":
                 observed.append((key, dtype, shape))
@@ -77,8 +78,8 @@ class Buffer:
         """The run of the last single step, and `observations_top` after it. The run goes on if that has not moved."""
         self.lanes: np.ndarray | None = None
         """For each env: its run or -1, its next free step row and observation row, and where its rows end."""
-        self._words, self._order, self._place = (memoryview(self.data[name]) for name in (WORDS, ORDER, PLACE))
-        self._cells = memoryview(self.records)
+        self._words, self._order, self._place = (self.data[name].data for name in (WORDS, ORDER, PLACE))
+        self._cells = self.records.data
 
     @classmethod
     def first(cls, arena: Arena, part: Part) -> "Buffer":

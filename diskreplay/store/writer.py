@@ -27,6 +27,14 @@ class Writer:
     State changes that belong together are single assignments, which Ctrl-C cannot come between.
     """
 
+    draft: Draft
+    job: Commit | None
+    """The commit in flight, or one that failed and will be tried again."""
+    active: dict[bool, Buffer]
+    next_episode: int
+    _episodes_stop: int
+    _episodes_lease: int
+
     def __init__(self, rows: Rows, lock: threading.RLock):
         self.rows, self.backend, self.lock = rows, rows.backend, lock
         self.closed = threading.Event()
@@ -68,9 +76,8 @@ class Writer:
             return
         self.settle()
         old = self.draft
-        self.draft = replace(
-            old, fields=old.fields | change.fields, info_keys=old.info_keys | change.info_keys, attrs=old.attrs | attrs
-        )
+        fields, info_keys = old.fields | change.fields, old.info_keys | change.info_keys
+        self.draft = replace(old, fields=fields, info_keys=info_keys, attrs=old.attrs | change.attrs)
         self.rows.load()
 
     def rotate(self) -> None:
@@ -158,8 +165,8 @@ class Writer:
 
     def _forget(self) -> None:
         self.draft = Draft()
-        self.job: Commit | None = None
-        self.active: dict[bool, Buffer] = {}
+        self.job = None
+        self.active = {}
         self.rows.buffers = ()
         self.streams = {False: Streams(), True: Streams()}
         self.next_episode = self._episodes_stop = -1
