@@ -44,6 +44,8 @@ _HOMES = {
     "convert": "editing.merging",
     "describe": "editing.describing",
     "report": "editing.reporting",
+    "verify": "editing.verifying",
+    "repair": "editing.repairing",
 }
 
 __all__ = [

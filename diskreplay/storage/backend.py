@@ -18,6 +18,7 @@ ALIGNMENT = 16 << 10
 """Chunks of narrow rows are a multiple of this, the larger of the common page sizes, so that they map side by side."""
 WIDE = 4096
 """Rows of at least this many bytes are read with `preadv`: as fast as a map, and it grows no page tables."""
+_REMEDY = " Restore it from a copy, or keep the intact episodes with: diskreplay verify STORE --repair"
 
 
 class Extent(NamedTuple):
@@ -139,6 +140,9 @@ def foreign(path: Path) -> InvalidInput:
 
 
 def damaged(file: Path | str, cause: str) -> CorruptStore:
-    return CorruptStore(
-        f"{file} {cause}. Restore it from a copy, or keep the intact episodes with: diskreplay verify STORE --repair"
-    )
+    return CorruptStore(f"{file} {cause}.{_REMEDY}")
+
+
+def without_remedy(error: CorruptStore) -> str:
+    """Just what `damaged` found."""
+    return str(error).removesuffix(_REMEDY)

@@ -138,7 +138,7 @@ class Manifest:
             if content["format_version"] > FORMAT_VERSION:
                 raise NewerFormat(
                     f"{path} has format version {content['format_version']}, newer than the {FORMAT_VERSION} that "
-                    "this diskreplay reads. Upgrade it: pip install --upgrade diskreplay"
+                    "this diskreplay reads. Open it with a later release of diskreplay."
                 )
             if content.pop("checksum") != _checksum(content):
                 raise damaged_manifest(path, "its checksum does not match")

@@ -46,6 +46,8 @@ class ZarrFolder(Backend):
         try:
             file = Descriptor(self._manifest)
         except (FileNotFoundError, NotADirectoryError):
+            if (self.path / "copy.json").exists():
+                raise NotFound(f"{self.path} is an unfinished copy. Run the same diskreplay copy again.") from None
             if self.path.is_file() or (self.path.is_dir() and set(os.listdir(self.path)) - {METADATA + ".tmp"}):
                 raise self._foreign() from None
             raise NotFound(f'{self.path}: no store is there. Check the path, or make one with mode "a".') from None
@@ -68,13 +70,13 @@ class ZarrFolder(Backend):
 
     def extents(self, part: Part, name: str, rows: range) -> list[Extent]:
         array, folder = part.arrays[name], str(self._folder(part.number) / name)
-        return [_extent(f"{folder}/{_chunk_name(array, n)}", array, n, rows.stop) for n in _chunks(array, rows)]
+        return [_extent(f"{folder}/{chunk_name(array, n)}", array, n, rows.stop) for n in chunks(array, rows)]
 
     def lock(self) -> Lock:
         return Lock(self.path)
 
     def publish(self, manifest: Manifest) -> None:
-        disk.put(Path(self._manifest), _encode({**GROUP, "attributes": {"diskreplay": manifest.to_json()}}))
+        disk.put(Path(self._manifest), encode({**GROUP, "attributes": {"diskreplay": manifest.to_json()}}))
         disk.sync_path(self.path)
         file = Descriptor(self._manifest)
         manifest.stamp = os.fstat(file.number).st_ino, file
@@ -108,10 +110,10 @@ class ZarrFolder(Backend):
         array, folder = part.arrays[name], self._folder(part.number) / name
         self._make_folder(folder)
         content, width = rows.reshape(-1).view(np.uint8).data, array.row.nbytes
-        for chunk in _chunks(array, range(first, first + len(rows))):
+        for chunk in chunks(array, range(first, first + len(rows))):
             base = chunk * array.chunk
             start, stop = max(first, base), min(first + len(rows), base + array.chunk)
-            path = self._own(folder / _chunk_name(array, chunk))
+            path = self._own(folder / chunk_name(array, chunk))
             with disk.opened(path, os.O_CREAT) as file:
                 if array.codec == shard.CODEC:
                     shard.append(file, str(path), array, start, rows[start - first : stop - first])
@@ -129,17 +131,17 @@ class ZarrFolder(Backend):
     def evict(self, before: Part, after: Part) -> None:
         for name, array in after.arrays.items():
             for chunk in range(before.start[array.space] // array.chunk, after.start[array.space] // array.chunk):
-                disk.remove(self._folder(after.number) / name / _chunk_name(array, chunk))
+                disk.remove(self._folder(after.number) / name / chunk_name(array, chunk))
 
     def tidy(self, part: Part) -> None:
         self._keep_only(self._folder(part.number), set(part.arrays))
         for name, array in part.arrays.items():
             folder, rows = self._folder(part.number) / name, part.rows(array)
             kept = range(rows.start // array.chunk, -(-rows.stop // array.chunk))
-            self._keep_only(folder, {_chunk_name(array, chunk) for chunk in kept})
-            if kept and (last := folder / _chunk_name(array, kept[-1])).exists():
+            self._keep_only(folder, {chunk_name(array, chunk) for chunk in kept})
+            if kept and (last := folder / chunk_name(array, kept[-1])).exists():
                 self._cut_back(last, array, kept[-1], rows.stop)
-            self._describe(folder, _array_metadata(array, rows.stop))
+            self._describe(folder, array_metadata(array, rows.stop))
         self.sync()
 
     def sweep(self, manifest: Manifest) -> None:
@@ -161,13 +163,26 @@ class ZarrFolder(Backend):
             folder, rows = self._folder(number) / name, part.rows(array)
             self._make_folder(folder)
             self._unsynced.add(folder)
-            for chunk, extent in zip(_chunks(array, rows), source.extents(part, name, rows), strict=True):
-                origin, target = Path(extent.path), folder / _chunk_name(array, chunk)
+            for chunk, extent in zip(chunks(array, rows), source.extents(part, name, rows), strict=True):
+                origin, target = Path(extent.path), folder / chunk_name(array, chunk)
                 if extent.stop <= rows.stop:
                     with suppress(OSError):  # another file system, or one without links
                         disk.link(origin, target)
                         continue
                 disk.copy(origin, target, *_measure(origin, array, chunk, rows.stop))
+
+    def chunk_files(self, part: Part, name: str, rows: range) -> Iterator[tuple[Path, int, range]]:
+        """For each chunk that should hold some of `rows`: its file, its first row, and those rows."""
+        array = part.arrays[name]
+        for chunk in chunks(array, rows):
+            base, path = chunk * array.chunk, self._folder(part.number) / name / chunk_name(array, chunk)
+            yield path, base, range(max(rows.start, base), min(rows.stop, base + array.chunk))
+
+    def metadata(self, part: Part) -> dict[Path, dict[str, Any]]:
+        """The documents by which Zarr reads a part that has no writer."""
+        folder = self._folder(part.number)
+        arrays = {folder / name: array_metadata(array, part.stop[array.space]) for name, array in part.arrays.items()}
+        return {path / METADATA: own for path, own in {folder.parent: GROUP, folder: GROUP, **arrays}.items()}
 
     def _folder(self, number: int) -> Path:
         return self.path / "parts" / str(number)
@@ -200,7 +215,7 @@ class ZarrFolder(Backend):
             disk.resize(file, size)
 
     def _describe(self, folder: Path, metadata: dict[str, Any]) -> None:
-        path, content = folder / METADATA, _encode(metadata)
+        path, content = folder / METADATA, encode(metadata)
         if not path.exists() or path.read_bytes() != content:
             self._unsynced.add(folder)
             disk.put(path, content)
@@ -216,15 +231,15 @@ class ZarrFolder(Backend):
         return foreign(self.path)
 
 
-def _chunks(array: Array, rows: range) -> Iterator[int]:
+def chunks(array: Array, rows: range) -> Iterator[int]:
     return iter(range(rows.start // array.chunk, (rows.stop - 1) // array.chunk + 1) if rows else ())
 
 
-def _chunk_name(array: Array, chunk: int) -> str:
+def chunk_name(array: Array, chunk: int) -> str:
     return f"c.{chunk}" + ".0" * len(array.row.shape)
 
 
-def _chunk_size(array: Array, chunk: int, stop: int) -> int:
+def chunk_size(array: Array, chunk: int, stop: int) -> int:
     """Zarr wants every chunk full size. While there is only one, it is declared as long as the array instead."""
     return (array.chunk if chunk else min(array.chunk, stop)) * array.row.nbytes
 
@@ -240,7 +255,7 @@ def _extent(path: str, array: Array, chunk: int, stop: int) -> Extent:
             return Extent(path, status.st_ino, (first - base) * shard.ENTRY.size, first, end, end, array.codec)
     except FileNotFoundError:
         raise damaged(path, "is missing") from None
-    if status.st_size < (size := _chunk_size(array, chunk, stop)):
+    if status.st_size < (size := chunk_size(array, chunk, stop)):
         raise damaged(path, f"is short: {status.st_size:,} bytes of {size:,}")
     return Extent(path, status.st_ino, 0, base, end, min(end, base + status.st_size // array.row.nbytes))
 
@@ -249,13 +264,13 @@ def _measure(path: Path | str, array: Array, chunk: int, stop: int) -> tuple[int
     """For a chunk of an array of `stop` rows: how many of its bytes are in use, and how long it is when tidy."""
     end = min(stop, (chunk + 1) * array.chunk)
     if array.codec == "raw":
-        return (end - chunk * array.chunk) * array.row.nbytes, _chunk_size(array, chunk, stop)
+        return (end - chunk * array.chunk) * array.row.nbytes, chunk_size(array, chunk, stop)
     with disk.opened(path) as file:
         size = shard.size(file, str(path), array, end)
     return size, size
 
 
-def _array_metadata(array: Array, stop: int) -> dict[str, Any]:
+def array_metadata(array: Array, stop: int) -> dict[str, Any]:
     dtype, shape = array.row
     rows, codecs = min(array.chunk, stop), [{"name": "bytes", "configuration": {"endian": "little"}}]
     if array.codec == shard.CODEC:
@@ -272,5 +287,5 @@ def _array_metadata(array: Array, stop: int) -> dict[str, Any]:
     }
 
 
-def _encode(metadata: dict[str, Any]) -> bytes:
+def encode(metadata: dict[str, Any]) -> bytes:
     return json.dumps(metadata).encode()

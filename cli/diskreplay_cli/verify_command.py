@@ -1,0 +1,51 @@
+"""diskreplay verify."""
+
+import shlex
+
+import click
+
+from diskreplay_cli.common import printable, progress_bar
+
+SHOWN = 20
+
+
+@click.command("verify")
+@click.argument("store")
+@click.option("--repair", is_flag=True, help="Keep the intact episodes, and set the damaged store aside.")
+def command(store: str, repair: bool) -> None:
+    """Check a store against its checksums, and name the damaged episodes.
+
+    It reads every step, and also warns of NaN and infinite values. The exit status is 1 if damage remains. A crash
+    needs no repair: this is for failing disks and incomplete copies.
+
+    --repair deletes nothing. It writes the intact episodes anew, which takes room for a second copy, and leaves the
+    store as it was beside it, with ".damaged" in its name.
+
+    \b
+    Examples:
+      diskreplay verify walker.zarr
+      diskreplay verify walker.zarr --repair
+    """
+    import diskreplay as dr
+    from diskreplay.editing.verifying import listed
+
+    with progress_bar("Repairing" if repair else "Verifying") as progress:
+        verdict = (dr.repair if repair else dr.verify)(store, progress=progress)
+    for warning in verdict.warnings:
+        click.echo(f"Warning: {printable(warning)}")
+    for problem in verdict.problems[:SHOWN]:
+        click.echo(f"Problem: {printable(problem)}")
+    if len(verdict.problems) > SHOWN:
+        click.echo(f"There are {len(verdict.problems) - SHOWN:,} more problems.")
+    if verdict.damaged_episodes:
+        click.echo(f"Damaged: {listed(verdict.damaged_episodes, 100)}.")
+    share = f"{verdict.intact_steps:,} of its {verdict.steps:,} steps"
+    if not verdict.problems:
+        click.echo(f"{store} is OK: {verdict.steps:,} steps match their checksums.")
+    elif repair:
+        click.echo(f"Repaired {store}: it keeps {share}. The store as it was is now {verdict.set_aside}.")
+    else:
+        raise click.ClickException(
+            f"{store} is damaged. Restore it from a copy, or keep {share} with: "
+            f"diskreplay verify {shlex.quote(store)} --repair"
+        )
