@@ -73,6 +73,12 @@ def test_columns_that_show_where_episodes_end(write, column):
     ]
 
 
+def test_interleaved_episodes_are_not_joined_and_the_user_is_told(write):
+    found, report = imported(write("episode,obs,act\n0,0,0\n1,10,0\n0,1,0\n1,11,0\n"))
+    assert [each["observation"] for each in found] == [[0], [10], [1], [11]]
+    assert "sort the rows first" in notes(report)
+
+
 def test_a_float_far_down_makes_the_whole_column_float(write):
     (found,), _ = imported(write("obs,act,task\n" + "1,2,é\n" * 100_000 + "1.5,2,é\n"))
     assert (found["observation"][-2:], len(found["action"]), found["info"]) == ([1, 1.5], 100_001, {"task": "é"})

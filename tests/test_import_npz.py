@@ -222,6 +222,13 @@ class TestMapping:
         assert len(imported(file, mapping={"done": "over"})[0]) == 2
         assert imported(file, mapping={"over": "over"})[0][0]["over"] == [0, 1, 0, 1]
 
+    @pytest.mark.parametrize(("role", "flags"), [("done", [0, 0, 0, 1]), ("not_done", [1, 1, 1, 0])])
+    def test_nor_are_terminations_where_jumps_show_the_ends(self, file, role, flags):
+        found, report = imported(npz(file, **transitions(done=None, over=flags)))
+        assert [each["end"] for each in found] == ["cut", "cut"]
+        assert f"--map {role}=over" in notes(report)
+        assert outline(imported(file, mapping={role: "over"})[0]) == TRANSITIONS
+
 
 class TestLayouts:
     GRID = np.array([[0, 1, 2, 3], [10, 11, 12, 13]])
@@ -238,6 +245,37 @@ class TestLayouts:
         found, report = imported(npz(file, obs=self.GRID, act=self.GRID, rew=self.GRID, **more))
         assert [each["observation"] for each in found] == [[0, 1], [10, 11, 12, 13]]
         assert "padding" in notes(report)
+
+    @pytest.mark.parametrize("more", [{"ep_rets": [3.0, 4]}, {"lengths": [4, 4]}])
+    def test_discrete_actions_by_episodes_need_a_sign(self, file, more):
+        arrays = {"obs": self.GRID[..., None], "acs": self.GRID}
+        assert "the first axis counts steps" in notes(imported(npz(file, **arrays))[1])
+        assert [each["action"] for each in imported(npz(file, **arrays, **more))[0]] == self.GRID.tolist()
+
+    @pytest.mark.parametrize(
+        ("name", "values"), [("traj_lengths", [3, 2]), ("episode_ends", [3, 5]), ("episode_starts", [0, 3])]
+    )
+    @pytest.mark.parametrize("episodes", [([0, 1, 2], [10, 11]), ([0, 1, 2, 3], [10, 11, 12])])
+    def test_flat_arrays_with_a_list_of_episodes(self, file, name, values, episodes):
+        arrays = {"obs": np.concatenate(episodes), "actions": range(5), "success": [True, False]}
+        found, _ = imported(npz(file, **arrays, **{name: values}))
+        assert outline(found) == [(each, "truncated") for each in episodes]
+        assert (found[1]["action"], found[1]["info"]) == ([3, 4], {"success": False})
+        refused(npz(file, **arrays, **{name: [2, 4]}), f"--map skip={name}")
+
+    @pytest.mark.parametrize(
+        "flags",
+        [
+            {"dones_float": [0, 1, 0, 1], "masks": [1, 1, 1, 0]},
+            {"not_done": [1, 1, 1, 0], "done": [0, 1, 0, 1]},
+            {"done": [0, 1, 0, 1], "dw": [0, 0, 0, 1]},
+            {"done": [0, 1, 0, 1], "TimeLimit.truncated": [0, 1, 0, 0]},
+            {"term": [0, 0, 0, 1], "trunc": [0, 1, 0, 0]},
+        ],
+    )
+    def test_two_flags_tell_time_limits_from_terminations(self, file, flags):
+        found, _ = imported(npz(file, **transitions(done=None), **flags))
+        assert outline(found) == [([0, 1, 2], "truncated"), ([10, 11, 12], "terminated")]
 
     def test_steps_by_environments(self, file):
         steps = self.GRID.T
@@ -355,7 +393,7 @@ class TestPickles:
     def test_ragged_episodes(self, file):
         episodes = [{"obs": np.arange(3), "acts": [1, 2]}, {"obs": np.arange(2), "acts": [3]}]
         by_key = {name: objects(*(each[name] for each in episodes)) for name in ("obs", "acts")}
-        for arrays in (by_key, {"paths": objects(*episodes)}):
+        for arrays in (by_key, by_key | {"ep_rets": [2.0, 1]}, {"paths": objects(*episodes)}):
             found, _ = imported(npz(file, **arrays), allow_pickle=True)
             assert outline(found) == [([0, 1, 2], "truncated"), ([0, 1], "truncated")]
 

@@ -1,5 +1,6 @@
 """Check a table's row counts, and sort its arrays by how their rows line up with the steps."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from diskreplay.block import Info
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.readers.arrays import MAX_STEP_BYTES, Array, Lazy, chunks_of, mapped, reshaped, row_bytes
+from diskreplay.formats.readers.arrays import MAX_STEP_BYTES, Array, Lazy, Shape, chunks_of, mapped, reshaped, row_bytes
 from diskreplay.formats.readers.naming import FLAGS, NESTED, PICKLE_ADVICE, ROLES, Named, listing, map_option, plain
 from diskreplay.formats.readers.table import Job
 from diskreplay.store.fields import RESERVED
@@ -154,7 +155,10 @@ def _add_flag(steps: Steps, named: Named, key: Key) -> None:
         column = Column(Lazy((steps.count,), np.dtype(bool), lambda a, b: np.isin(np.arange(a, b), flagged)))
     else:
         raise _mismatch(steps, named, key)
-    steps.flags.setdefault("done" if role == "not_done" else role, column)
+    if role == "not_done":  # beside a flag for every end, it is the mask that a learner bootstraps by
+        steps.flags.setdefault("terminated" if named.under("done") else "done", column)
+    else:
+        steps.flags[role] = column
 
 
 def _add_field(steps: Steps, named: Named, key: Key, job: Job) -> bool:
@@ -274,24 +278,40 @@ def _check_ends(steps: Steps, named: Named, job: Job) -> None:
         job.assume(
             "terminals mark steps at the goal, as in D4RL's antmaze: they are kept, and only timeouts end episodes"
         )
-    if steps.flags or steps.following or steps.labels or steps.counters or steps.lengths is not None:
+    for rows in (labels[:1000] for labels in steps.labels):
+        if (changes := np.count_nonzero(rows[1:] != rows[:-1])) >= max(len(np.unique(rows)), len(rows) / 2):
+            job.assume(
+                f"rows are not regrouped, though the episode or environment changes {changes:,} times in the first "
+                f"{len(rows):,} (to keep episodes whole, sort the rows first)"
+            )
+    if steps.flags or steps.lengths is not None:
         return
+    has_ends = bool(steps.following or steps.labels or steps.counters)
+    for role, name, shape in _possible_ends(steps, named, job):
+        if not has_ends:
+            raise InvalidInput(
+                f"no known key says where episodes end, but {name} {shape} might. If so, pass "
+                f"{map_option(role, name)}; if it is an extra field, {map_option(name, name)}."
+            )
+        if role != "next_observation":
+            job.assume(f"{name} is an extra field (if it flags terminations, pass {map_option(role, name)})")
+    if not has_ends:
+        steps.lengths = np.array([steps.count])
+        job.assume("nothing says where episodes end, so each file is one episode")
+
+
+def _possible_ends(steps: Steps, named: Named, job: Job) -> Iterator[tuple[str, str, Shape]]:
+    """Yield the role, name and shape of each extra that looks like an end flag or a next observation."""
     shape = next(column.array.shape for key, column in steps.fields.items() if key[0] == "observation")
     mentioned = {side for pair in job.mapping for side in pair}
     for key, column in steps.fields.items():
         name, array = named.names[key], column.array
-        if key[0] in ROLES or name in mentioned or "success" in name:
+        if key[0] in ROLES or name in mentioned or "success" in name or plain(name) in (*_ENVIRONMENTS, *_COUNTERS):
             continue
-        role = "next_observation" if array.shape == shape and len(shape) > 1 else None
-        if prod(array.shape[1:]) == 1 and np.unique(array[: 1 << 20]).tolist() == [0, 1]:
-            role = "done"
-        if role:
-            raise InvalidInput(
-                f"no known key says where episodes end, but {name} {array.shape} might. If so, pass "
-                f"{map_option(role, name)}; if it is an extra field, {map_option(name, name)}."
-            )
-    steps.lengths = np.array([steps.count])
-    job.assume("nothing says where episodes end, so each file is one episode")
+        if prod(array.shape[1:]) == 1 and np.unique(head := array[: 1 << 20]).tolist() == [0, 1]:
+            yield "not_done" if head.mean() > 0.5 else "done", name, array.shape
+        elif array.shape == shape and len(shape) > 1:
+            yield "next_observation", name, array.shape
 
 
 def _find_hints(steps: Steps, named: Named, job: Job) -> None:

@@ -66,6 +66,8 @@ def _layout(arrays: dict[str, Array], job: Job) -> Table:
         return Table("DrQ / ExORL .npz", arrays, {"discount == 0": "terminated"}, lengths=lengths, late=late)
     if _OGBENCH <= keys <= _OGBENCH | {"qpos", "qvel", "button_states"} and (table := _ogbench(arrays, job)):
         return table
+    if {"masks", "dones_float"} <= keys:
+        return Table("jaxrl .npz", arrays, {"masks": "not_done", "dones_float": "done"})
     arrays = _filled_part(arrays, job)
     job.attrs.setdefault("npz_columns", _columns(arrays))
     return Table(".npz", arrays)

@@ -26,7 +26,8 @@ def unpack(table: Table, job: Job) -> Iterator[Table]:
     count = ragged[0].shape[0]
     for episode in range(count):
         parts = {
-            name: np.asarray(array)[episode] if array.shape[:1] == (count,) else array for name, array in arrays.items()
+            name: array[episode : episode + 1][0] if array.shape[:1] == (count,) else array
+            for name, array in arrays.items()
         }
         yield replace(table, arrays=_numeric_all(parts, 0), episode=f"episode {episode}")
 

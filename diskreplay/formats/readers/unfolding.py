@@ -10,12 +10,14 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.readers.arrays import MAX_CHUNK_BYTES, Array, Lazy, reshaped, row_bytes, spooled, window
-from diskreplay.formats.readers.naming import Named, is_wanted, plain
+from diskreplay.formats.readers.naming import Named, is_wanted, map_option, plain
 from diskreplay.formats.readers.table import Job, Table
 from diskreplay.tree import Key
 
 _ENDS = ("terminated", "truncated", "done")
-_LENGTHS = ("length", "lengths", "lens", "episodelengths", "eplengths", "eplens", "trajlens", "trajlengths")
+_LENGTHS = re.compile(r"(episodes?|eps?|traj|trajectory|paths?)?(len|length)s?")
+_TOTALS = ("lengths", "episodelengths", "eplengths", "eplens", "trajlens", "trajlengths", "eprets", "episodereturns")
+_STOPS = re.compile(r"(episodes?|eps?|traj|trajectory|paths?)ends")
 
 
 def by_name(table: Table, job: Job) -> Iterator[Table]:
@@ -46,9 +48,9 @@ def by_name(table: Table, job: Job) -> Iterator[Table]:
 
 def by_axis(named: Named, job: Job) -> Iterator[Named]:
     """Split arrays shaped (episodes, steps, ...) or (steps, environments, ...). Pass any other table through."""
-    lead = _leading_axes(named)
+    lead = _leading_axes(named, job)
     if lead is None:
-        yield named
+        yield _with_listed_episodes(named, job)
         return
     first, second = lead
     grids = {
@@ -69,7 +71,36 @@ def by_axis(named: Named, job: Job) -> Iterator[Named]:
         yield from _episodes(named, grids, lead, job)
 
 
-def _leading_axes(named: Named) -> tuple[int, int] | None:
+def _with_listed_episodes(named: Named, job: Job) -> Named:
+    """A table with a row a step may list its episodes' lengths, or the rows at which they stop or start."""
+    rows = next(iter(named.under("action").values())).shape[:1]
+    if named.table.episode is not None or named.table.lengths is not None or not rows:
+        return named
+    for key, array in named.arrays.items():
+        name = named.names[key]
+        if len(array.shape) != 1 or not 0 < array.shape[0] < rows[0] or array.dtype.kind not in "iuf":
+            continue
+        lengths: np.ndarray
+        if _LENGTHS.fullmatch(plain(name)):
+            meaning, lengths = "length", array[:].astype(np.int64)
+        elif _STOPS.fullmatch(plain(name)):
+            meaning, lengths = "last row plus one", np.diff(array[:].astype(np.int64), prepend=0)
+        elif key == ("episode_start",):
+            meaning, lengths = "first row", np.diff(array[:].astype(np.int64), append=rows[0])
+        else:
+            continue
+        if lengths.min() < (key == ("episode_start",)) or lengths.sum() != rows[0]:
+            raise InvalidInput(
+                f"{name} {array.shape} should give each episode's {meaning}, but the lengths do not match the "
+                f"{rows[0]:,} steps. Correct it, or leave it out: {map_option('skip', name)}."
+            )
+        job.assume(f"{name} gives each episode's {meaning}")
+        rest = {other: each for other, each in named.arrays.items() if other != key}
+        return Named(replace(named.table, lengths=lengths), rest, named.names)
+    return named
+
+
+def _leading_axes(named: Named, job: Job) -> tuple[int, int] | None:
     """Rewards and flags are one number a step, so their shape tells how many axes count steps."""
     if named.table.episode is not None or named.table.lengths is not None:
         return None
@@ -86,9 +117,19 @@ def _leading_axes(named: Named) -> tuple[int, int] | None:
         return None
     if lead[1] == 1 or not singles:  # these may as well be columns and vectors
         deep = len(actions[0]) > 2 or (lead[1] == 1 and len(observations[0]) == 3 and not _is_own_layout(named))
-        if not (deep and all(len(shape) > 2 for shape in observations)):
+        if not (deep and all(len(shape) > 2 for shape in observations)) and not _has_episode_totals(named, lead):
+            if lead[1] > 1 and len(observations[0]) > 2:
+                job.assume(
+                    f"the first axis counts steps, so an action is {lead[1]:,} numbers "
+                    "(if it counts episodes, save their lengths in an array named lengths)"
+                )
             return None
     return lead[0], lead[1]
+
+
+def _has_episode_totals(named: Named, lead: tuple[int, ...]) -> bool:
+    names = (plain(named.names[key]) for key, array in named.arrays.items() if array.shape == lead[:1])
+    return lead[1] > 1 and any(name in _TOTALS for name in names)
 
 
 def _is_own_layout(named: Named) -> bool:
@@ -121,7 +162,7 @@ def _episodes(named: Named, grids: dict[Key, Array], lead: tuple[int, int], job:
     each = {
         key: array[:] for key, array in named.arrays.items() if array.shape == (count,) and array.dtype.kind in "biufSU"
     }
-    listed = [key for key in each if plain(named.names[key]) in _LENGTHS and each[key].dtype.kind in "iuf"]
+    listed = [key for key in each if _LENGTHS.fullmatch(plain(named.names[key])) and each[key].dtype.kind in "iuf"]
     lengths = each.pop(listed[0]) if listed else None
     if lengths is not None and not np.all((lengths >= 0) & (lengths <= width)):
         raise InvalidInput(f"{named.names[listed[0]]} has values outside 0 to {width}. Correct or skip it with --map.")
