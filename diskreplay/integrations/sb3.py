@@ -1,6 +1,8 @@
 """Stable-Baselines3: a replay buffer for SAC, TD3 and DQN that lives in a store."""
 
 import os
+import weakref
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +26,9 @@ else:
     buffers, torch = require("stable_baselines3.common.buffers", "sb3"), require("torch", "sb3")
 
 __all__ = ["DiskReplayBuffer"]
+
+_hdf5_writers: "weakref.WeakValueDictionary[Path, DiskReplayBuffer]" = weakref.WeakValueDictionary()
+"""An HDF5 store has one writer, and the buffer that a load replaces lives on until the garbage collector runs."""
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
@@ -145,6 +150,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def _open(self) -> Store:
         if self._was_opened and not self._path.exists():
             raise NotFound(f"{self._path} is gone, and a saved buffer only points to its store. Put the store back.")
+        if is_hdf5(self._path):
+            _hdf5_writers.pop(self._path, self).close()
+            _hdf5_writers[self._path] = self
         store = open(self._path, "a")
         try:
             self._layouts_for(store)  # before any setting changes, since this may be another task's store
