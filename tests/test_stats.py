@@ -138,3 +138,31 @@ def test_stats_of_a_ring_that_another_process_turns(tmp_path):
             check_while_it_turns(store)
         finally:
             writer.kill()
+
+
+def add_frames(store, value, count):
+    store.add_episode(np.full((count, 100, 100), value, np.uint8), np.zeros(count))
+    store.flush()
+
+
+@pytest.mark.parametrize("evicted", [1, 1950])
+def test_steps_evicted_during_the_pass_are_left_out(make_store, monkeypatch, evicted):
+    store, add, pending = make_store(capacity=2000), stats.Moments.add, [evicted]
+    for _ in range(20):
+        add_frames(store, 1, 100)
+
+    def evict_and_add(moments, rows):
+        while pending:
+            add_frames(store, 9, pending.pop())
+        add(moments, rows)
+
+    monkeypatch.setattr(stats.Moments, "add", evict_and_add)
+    assert (store.stats("observation")["mean"] == 1).all()
+
+
+def test_a_reader_that_the_ring_has_lapped_still_gets_stats(make_store):
+    add_frames(store := make_store(capacity=200), 1, 200)
+    with dr.open(store.path) as reader:
+        for _ in range(40):
+            add_frames(store, 9, 200)
+        assert np.unique(reader.stats("observation")["mean"]).tolist() in ([1], [9])

@@ -125,7 +125,7 @@ class Normalize(Transform):
             raise UnknownKey(absent(self, " or ".join(self._numbers), batch))
         return replaced(batch, arrays)
 
-    def start(self, sources: list[View], shape: Shape, fields: Collection[str] | None) -> "Normalize":
+    def start(self, sources: list[View], shape: Shape, fields: Collection[str] | None = None) -> "Normalize":
         started = copy.copy(self)
         started._stack_axis = shape.stack_axis if isinstance(shape, Transitions) and shape.frame_stack > 1 else 1
         return started

@@ -55,7 +55,7 @@ class Hindsight(Transform):
             raise InvalidInput(f"achieved is {achieved!r}. Name a part of the observation, other than desired.")
         self._shape: Shape = Transitions()
 
-    def start(self, sources: list[View], shape: Shape, fields: Collection[str] | None) -> "Hindsight":
+    def start(self, sources: list[View], shape: Shape, fields: Collection[str] | None = None) -> "Hindsight":
         for source in sources:
             if known := source.fields:
                 self._achieved_key(known)

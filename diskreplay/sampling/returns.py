@@ -41,7 +41,7 @@ class Returns(Transform):
     def __post_init__(self) -> None:
         checks.real("gamma", self.gamma, 0, 1)
 
-    def start(self, sources: list[View], shape: Shape, fields: Collection[str] | None) -> Transform:
+    def start(self, sources: list[View], shape: Shape, fields: Collection[str] | None = None) -> Transform:
         return _Summing(float(self.gamma), sources, (shape.lengths or {}).get("return"))
 
     def rehearse(self, blank: Batch) -> Batch:

@@ -26,7 +26,7 @@ class Transform(ABC):
     restores = False
     """Whether it puts stored values into the batch, which would undo an earlier change for some rows only."""
 
-    def start(self, sources: list[View], shape: Shape, fields: Collection[str] | None) -> "Transform":
+    def start(self, sources: list[View], shape: Shape, fields: Collection[str] | None = None) -> "Transform":
         """Refuse settings that do not fit the sampler, and return the transform that it is to use."""
         return self
 
