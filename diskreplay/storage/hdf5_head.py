@@ -68,6 +68,12 @@ def first_copy(descriptor: int) -> bytes:
     return os.pread(descriptor, _LENGTH, FIRST)
 
 
+def latest_head(start: bytes) -> Head | None:
+    """Return the first intact copy of the head in a file's first `SIZE` bytes."""
+    copies = (start[place : place + _LENGTH] for place in (FIRST, SECOND))
+    return next((_decode(copy) for copy in copies if copy == _sealed(copy[:-8])), None)
+
+
 def read_state(descriptor: int, path: Path, *, whole: bool = True) -> tuple[Head, Any, bytes]:
     """Return the latest head, its state, and `first_copy` as it was. A writer may be at work meanwhile.
 
@@ -75,12 +81,11 @@ def read_state(descriptor: int, path: Path, *, whole: bool = True) -> tuple[Head
     """
     seen = None
     while (start := os.pread(descriptor, SECOND + _LENGTH, 0)) != seen:
-        seen, copies = start, [start[place : place + _LENGTH] for place in (FIRST, SECOND)]
-        head = next((_decode(copy) for copy in copies if copy == _sealed(copy[:-8])), None)
+        seen, head = start, latest_head(start)
         if whole and head and (size := os.fstat(descriptor).st_size) < head.end:
             raise _truncated(path, f"{size:,} bytes of {head.end:,}")
         if head and (state := head.state.read(descriptor)):
-            return head, json.loads(state), copies[0]
+            return head, json.loads(state), start[FIRST : FIRST + _LENGTH]
     if not any(start.startswith(SIGNATURE, place) for place in (CURRENT - len(SIGNATURE), FIRST, SECOND)):
         raise foreign(path)
     if len(start) < SECOND + _LENGTH:
