@@ -247,6 +247,23 @@ class TestParquet:
         assert (found[1]["action"], found[1]["info"]) == ([[0.5, 2], [0.5, 3]], {"task": "down"})
         assert "tags" in notes(report)
 
+    def test_encoded_images(self, tmp_path):
+        pixels = np.arange(24, dtype=np.uint8).reshape(2, 2, 2, 3)
+        files = [encoded(image, "PNG") for image in pixels]
+        columns = {"obs": [{"bytes": file, "path": ""} for file in files], "act": [0, 1], "blob": files}
+        (found,), report = imported(parquet(tmp_path / "a.parquet", columns))
+        assert found["observation"] == pixels.tolist()
+        assert "blob: not numbers" in notes(report)
+        refused(parquet(tmp_path / "a.parquet", columns | {"obs": files}), "obs holds bytes")
+
+    def test_an_export_that_was_saved_again_keeps_its_images(self, tmp_path):
+        library, pixels = pytest.importorskip("pyarrow.parquet"), np.arange(36, dtype=np.uint8).reshape(3, 2, 2, 3)
+        with dr.open(tmp_path / "a.zarr", "a") as store:
+            store.add_episode(pixels, [0, 1], terminated=True)
+            path = dr.export(store, tmp_path / "a.parquet").path
+        library.write_table(library.read_table(path).slice(1), path)
+        assert outline(imported(path)[0]) == [(pixels[1:].tolist(), "terminated")]
+
     @pytest.mark.parametrize(
         ("changes", "cause"),
         [({"reward": [1.0, 2, 3, None]}, "missing values"), ({"action": [[1], [2], [3], [4, 5]]}, "differ in length")],

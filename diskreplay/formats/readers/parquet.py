@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
+from diskreplay.formats.readers import images
 from diskreplay.formats.readers.arrays import Array, streamed
 from diskreplay.formats.readers.naming import is_wanted, map_option
 from diskreplay.formats.readers.table import Job, Table
@@ -22,7 +23,16 @@ def recognises(path: Path, head: bytes) -> bool:
 
 
 def read(path: Path, job: Job) -> Iterator[Table]:
-    yield Table("Parquet", arrays_in(path, job), {"__index_level_0__": "skip"})
+    arrays = arrays_in(path, job)
+    for name in [name for name, array in arrays.items() if array.dtype.kind == "O"]:
+        array, group = arrays.pop(name), name.removesuffix("/bytes")
+        if name != group and arrays.pop(f"{group}/path", None) is not None:  # an image, as Hugging Face saves it
+            arrays[group] = images.decoded(array)
+        elif is_wanted(name, job):
+            raise InvalidInput(f"{name} holds bytes or objects. Save it as numbers, or choose another with --map.")
+        else:
+            job.skip(f"{name}: not numbers or text")
+    yield Table("Parquet", arrays, {"__index_level_0__": "skip"})
 
 
 def arrays_in(path: Path, job: Job) -> dict[str, Array]:
@@ -41,7 +51,7 @@ def arrays_in(path: Path, job: Job) -> dict[str, Array]:
 
 
 def convert(schema: Any, rows: int, column: Callable[[str], Iterable[Any]], job: Job) -> dict[str, Array]:
-    """Make an array of each column, and of each field of a struct. Binary values come as objects."""
+    """Make an array of each column, and of each field of a struct. Binary values of any size come as objects."""
     types = require("pyarrow", "parquet").types
     arrays: dict[str, Array] = {}
     pending: list[tuple[str, Any, Chunks]] = [(field.name, field, partial(column, field.name)) for field in schema]
@@ -63,7 +73,7 @@ def convert(schema: Any, rows: int, column: Callable[[str], Iterable[Any]], job:
             job.skip(f"{name}: its rows have gaps or differ in length")
             continue
         shape = sample.shape[1:]
-        if listed := (field.metadata or {}).get(b"shape"):  # Minari flattens its infos
+        if listed := (field.metadata or {}).get(b"shape"):  # Minari's infos and our own images are flattened
             shape = tuple(map(int, listed.split(b",")))
         arrays[name] = streamed((rows, *shape), sample.dtype, partial(_all_values, name, chunks, sample, shape, job))
     return arrays
@@ -104,4 +114,6 @@ def _values(name: str, values: Any, job: Job) -> np.ndarray:
         return values.fill_null("").to_numpy(zero_copy_only=False).astype(np.dtypes.StringDType()).reshape(shape)
     if values.null_count and (is_wanted(name, job) or not arrow.types.is_floating(values.type)):
         raise _uneven(name, "have missing values")
+    if arrow.types.is_fixed_size_binary(values.type):
+        return np.frombuffer(b"".join(values.to_pylist()), np.uint8).reshape(*shape, values.type.byte_width)
     return values.to_numpy(zero_copy_only=False).reshape([shape[0], *tensor] if tensor else shape)

@@ -73,8 +73,8 @@ def _space(job: Job, field: str) -> str:
     keys = job.keys(field)
     if recorded := job.described(f"{field}_space"):
         try:
-            layout = _layout(recorded, (field,))
-        except (LookupError, TypeError, AttributeError):  # not a space as Minari spells it
+            layout, recorded = _layout(recorded, (field,)), _with_whole_bounds(recorded)
+        except (LookupError, TypeError, ValueError, AttributeError):  # not a space as Minari spells it
             layout = {}
         if set(layout) == set(keys) and all(
             shape == job.fields[key].shape and (dtype is None or dtype == job.fields[key].dtype)
@@ -97,6 +97,17 @@ def _layout(space: Space, key: Key) -> Layout:
     if space["type"] == "MultiBinary":
         return {key: (tuple(np.atleast_1d(space["n"]).tolist()), None)}
     return {key: (np.shape(space.get("nvec", 0)), None)}
+
+
+def _with_whole_bounds(space: Space) -> Space:
+    """A store may keep one number for a bound that is the same everywhere. Minari wants a number for each element."""
+    if space["type"] == "Box":
+        return space | {name: np.broadcast_to(space[name], space["shape"]).tolist() for name in ("low", "high")}
+    if space["type"] == "Dict":
+        return space | {"subspaces": {name: _with_whole_bounds(child) for name, child in space["subspaces"].items()}}
+    if space["type"] == "Tuple":
+        return space | {"subspaces": list(map(_with_whole_bounds, space["subspaces"]))}
+    return space
 
 
 def _infer(job: Job, key: Key) -> Space:

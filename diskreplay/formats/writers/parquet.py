@@ -39,6 +39,7 @@ def write(job: Job, path: Path) -> None:
         job.notes.append(f"next_observation is null where it is unknown: on {count(job.dangling, 'step')}.")
     job.note_hidden()
     names = [*index, *(column.name for column in job.columns), *(job.claim(_valid(key)) for key in job.info_types)]
+    shapes = {column.name: {"shape": ",".join(map(str, column.shape))} for column in filter(_is_image, job.columns)}
 
     with pa.OSFile(str(path), "wb") as file:
         writer, episode, step = None, 0, 0
@@ -52,6 +53,7 @@ def write(job: Job, path: Path) -> None:
                 arrays += [_array(column, part, nullable=bool(job.dangling)) for column in job.columns]
                 arrays += [_info(part, key, kind).take(pieces) for key, kind in job.info_types.items()]
                 table = pa.table(arrays, names=names)
+                table = table.cast(pa.schema(field.with_metadata(shapes.get(field.name, {})) for field in table.schema))
                 writer = writer or pq.ParquetWriter(
                     file, table.schema, compression="zstd", use_dictionary=False, write_statistics=index
                 )
