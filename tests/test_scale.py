@@ -5,10 +5,12 @@ import resource
 import tracemalloc
 
 import numpy as np
+import psutil
 import pytest
 
 import diskreplay as dr
 from diskreplay.block import Block, End
+from diskreplay.storage import backend, memory
 from diskreplay.storage.column import Column
 
 
@@ -70,3 +72,14 @@ def test_an_add_and_a_batch_handle_as_many_bytes_with_100_000_episodes_as_with_1
             return np.median(peaks)
 
     assert peak(100_000) < 2 * peak(1000)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_MAPS", 40), ("MAX_BYTES", 1 << 20)])
+def test_a_store_too_big_to_map_is_read_all_the_same(tmp_path, monkeypatch, limit, value):
+    monkeypatch.setattr(backend, "CHUNK_BYTES", 1 << 14)
+    path = fill(dr.open(tmp_path / "store", "a"), 100, 100, 256)
+    monkeypatch.setattr(memory, limit, value)
+    sampler = dr.Sampler(dr.open(path), 256)
+    batch = sampler.sample()
+    assert (batch["action"] == 100 * batch["episode"] + batch["step"]).all() and batch["observation"].all()
+    assert sum(str(path) in entry.path for entry in psutil.Process().memory_maps(grouped=False)) <= 40

@@ -6,6 +6,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,9 +19,9 @@ from diskreplay.sampling.packing import pack, unpack
 from diskreplay.sampling.pool import Items
 from diskreplay.sampling.prioritized import PriorityChooser
 from diskreplay.sampling.selector import Draw, Selector, Setting
-from diskreplay.sampling.shapes import Shape, Transitions
+from diskreplay.sampling.shapes import Shape, Transitions, Windows
 from diskreplay.sampling.sources import Found, Sources
-from diskreplay.sampling.transform import Batch, Transform
+from diskreplay.sampling.transform import Batch, Transform, check_all
 from diskreplay.sampling.uniform import Uniform
 from diskreplay.store.view import View
 from diskreplay.tree import Key
@@ -214,7 +215,10 @@ class Sampler:
         later = {name for step in self._built_in for name in step.adds}
         fields = self.fields and [name for name in self.fields if name not in later]
         added = ("source",) * mixed + ("weight", "id") * self.select.weighs
-        self._sources = Sources(views, self.shape, fields, added, split=self.expert_ratio is not None)
+        shape = self.shape
+        if isinstance(shape, Windows) and shape.lengths:
+            shape = replace(shape, lengths={name: rows for name, rows in shape.lengths.items() if name not in later})
+        self._sources = Sources(views, shape, fields, added, split=self.expert_ratio is not None)
         rank, world = self.shard or (0, 1)
         rng, self._transform_rng = np.random.default_rng([entropy, rank]).spawn(2)
         shared = entropy if seeded or world == 1 else 0  # ranks must agree on each epoch's order
@@ -224,8 +228,8 @@ class Sampler:
         self._fetcher: ThreadPoolExecutor | None = None
         self._pid, self._unpickled_in, self._resumed = os.getpid(), -1, False
         self._turn: int | None = None
-        if any(view.fields for view in views):
-            self._sources.hold(self._sources.contents, sync=False)
+        known = any(view.fields for view in views)
+        check_all(self._steps, self._sources.hold(self._sources.contents, sync=False) if known else None)
 
     def _next(self, size: int) -> Batch | None:
         if self._pid != os.getpid():

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.storage import shard, zstd
+from diskreplay.storage import memory, shard, zstd
 from diskreplay.storage.backend import WIDE, Backend, Extent, damaged
 from diskreplay.storage.locks import Descriptor
 from diskreplay.storage.manifest import Field, Part
 from diskreplay.storage.memory import PAGE, Reservation
 
-MAX_MAPS = 8192
-"""A column with more chunks than this is read with `preadv`, as Linux allows a process only 65,530 maps."""
 _END = 1 << 63
 
 Stretch = tuple[Extent | None, int, int, int]
@@ -78,7 +76,10 @@ class Files:
 
 
 class Column:
-    """Addresses that no extent covers read as zeros. So do negative ones, which callers use for staged rows."""
+    """Addresses that no extent covers read as zeros. So do negative ones, which callers use for staged rows.
+
+    Narrow rows are mapped. Wide or compressed ones, and those that the process has no room to map, are read.
+    """
 
     def __init__(self, name: str, row: Field, layout: Layout, files: Files):
         self.name, self.row, self.layout, self._files = name, row, layout, files
@@ -89,7 +90,7 @@ class Column:
         self._piece = max(1, zstd.PIECE_BYTES // self._width)
         self._memory: Reservation | None = None
         self._mapped: np.ndarray | None = None
-        if self._width < WIDE:
+        if self._width < WIDE and layout.size * self._width <= memory.MAX_BYTES:
             self._memory = Reservation(layout.size * self._width)
             self._mapped = self._memory.bytes.view(row.dtype).reshape(-1, *row.shape)
 
@@ -162,11 +163,10 @@ class Column:
         first, stop = max(extent.first, region.start), min(extent.present, region.stop)
         start, offset = (first + region.offset) * width, extent.offset + (first - extent.first) * width
         unaligned = start % PAGE or offset % PAGE or extent.stop * width % PAGE
-        if unaligned or extent.codec != "raw" or sum(map(len, self._parts.values())) >= MAX_MAPS:
+        file, size = self._files.get(extent), (stop - first) * width
+        if unaligned or extent.codec != "raw" or not self._memory.place(start, size, file.number, offset):
             self._memory = self._mapped = None
-        else:
-            self._memory.place(start, (stop - first) * width, self._files.get(extent).number, offset)
-            self._files.forget(extent)
+        self._files.forget(extent)
 
     def _read(self, addresses: np.ndarray) -> np.ndarray:
         """Read each stretch of neighbours with one call, straight into the result."""

@@ -5,15 +5,21 @@ import mmap
 import os
 import resource
 import sys
+import weakref
 from contextlib import suppress
 
 import numpy as np
 
 PAGE = mmap.PAGESIZE
+MAX_MAPS = 32_768
+"""Of the 65,530 that Linux allows a process."""
+MAX_BYTES = 8 * PAGE * os.sysconf("SC_PHYS_PAGES")
+"""A larger range would seldom be cached, and its page tables, a 512th of its size, would crowd out the cache."""
 _MAP_FIXED = 0x10
 _PROCESS_MADVISE = 440
 _MAX_VECTORS = 1024
 
+_placed: set[int] = set()
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
@@ -26,14 +32,23 @@ class Reservation:
     def __init__(self, size: int):
         self.bytes = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)
         self._address = self.bytes.ctypes.data
+        self._own: set[int] = set()
+        weakref.finalize(self, _placed.difference_update, self._own)
 
-    def place(self, start: int, size: int, descriptor: int, offset: int) -> None:
-        """Map a file at byte `start`. The descriptor can be closed afterwards."""
+    def place(self, start: int, size: int, descriptor: int, offset: int) -> bool:
+        """Map a file at byte `start`, unless the process has too many maps. The descriptor can be closed afterwards."""
+        if len(_placed) >= MAX_MAPS:
+            return False
         self._map(start, size, mmap.MAP_SHARED, descriptor, offset)
         _libc.madvise(self._address + start, size, mmap.MADV_RANDOM)  # else a fault reads hundreds of KiB around it
+        for addresses in self._own, _placed:
+            addresses.add(self._address + start)
+        return True
 
     def clear(self, start: int, size: int) -> None:
         self._map(start, size, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0)
+        for addresses in self._own, _placed:
+            addresses.discard(self._address + start)
 
     def announce(self, starts: np.ndarray, sizes: np.ndarray) -> None:
         """Start reading these byte ranges from disk, all at once, without waiting for them."""
