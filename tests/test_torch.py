@@ -5,9 +5,12 @@ import pickle
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
+from conftest import KINDS
+from pages import run_page
 
 import diskreplay as dr
 
@@ -69,11 +72,14 @@ def test_batches_reach_a_cuda_device(store):
     batch = next(iter(dataset))
     assert batch["observation"].is_cuda and torch.equal(batch["observation"].long(), batch["action"])
     dataset.update_priorities(batch["id"], batch["observation"])
+    batch = next(iter(loader_of(SamplerDataset(dr.Sampler(store, 8)), 1, "spawn", pin_memory=True)))
+    assert batch["observation"].is_pinned()
+    assert torch.equal(to_tensors(batch, device="cuda")["observation"].cpu(), batch["observation"])
 
 
 def test_bad_settings_are_refused(store):
     sampler = dr.Sampler(fill(store, 4), 2)
-    with pytest.raises(dr.InvalidType, match="dr.Sampler"):
+    with pytest.raises(dr.InvalidType, match=r"dr\.Sampler"):
         SamplerDataset(store)
     with pytest.raises(dr.InvalidType, match="applies to floats"):
         SamplerDataset(sampler, dtype=torch.int32)
@@ -120,6 +126,38 @@ def test_workers_split_the_very_epochs_of_the_sampler(store, start, persistent):
     batch = next(iter(loader))
     assert batch["observation"].dtype == torch.float16 and batch["task"].tolist() == ["reach"] * 4
     assert batch["observation"].tolist() == batch["action"].tolist()
+
+
+@pytest.mark.parametrize("select", [dr.Uniform(), dr.Epochs(), dr.Prioritized()], ids=lambda s: type(s).__name__)
+def test_a_new_dataset_over_the_same_sampler_does_not_repeat_its_batches(store, select):
+    sampler = dr.Sampler(fill(store, 1000), 32, seed=0, select=select)
+    assert len({batch for _ in range(3) for batch in rows(loader_of(SamplerDataset(sampler)), 4)}) == 12
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn", "forkserver"])
+def test_workers_read_every_kind_of_store_that_their_parent_has_read_and_is_writing(tmp_path, start):
+    def frames(values):
+        return np.broadcast_to(np.asarray(values, np.uint8)[:, None, None], (len(values), 64, 64))
+
+    with ExitStack() as stack:
+        stores = [stack.enter_context(dr.open(tmp_path / (k.name + k.suffix), "a", **k.options)) for k in KINDS]
+        for first, store in zip((0, 50, 100), stores, strict=True):
+            store.add_episode(frames(range(first, first + 41)), np.arange(first, first + 40))
+        sampler = dr.Sampler(dr.Mix([(store, 1) for store in stores]), 30, seed=0)
+        sampler.sample()
+        batches = list(itertools.islice(loader_of(SamplerDataset(sampler), 2, start), 8))
+        assert len(pickle.dumps(sampler)) < 4096
+    assert len(set(rows(batches))) == 8
+    for batch in batches:
+        assert batch["source"].bincount().tolist() == [10] * 3 and torch.equal(batch["action"] // 50, batch["source"])
+        assert np.array_equal(batch["observation"], frames(batch["action"].tolist()))
+        assert np.array_equal(batch["next_observation"], batch["observation"] + 1)
+
+
+def test_the_loader_hands_on_the_samplers_own_memory(store):
+    drawn = []
+    sampler = dr.Sampler(fill(store, 9), 4, transforms=[lambda batch: drawn.append(batch["observation"]) or batch])
+    assert next(iter(loader_of(SamplerDataset(sampler), 0)))["observation"].data_ptr() == drawn[0].ctypes.data
 
 
 def test_loaders_of_different_sizes_and_unread_passes_keep_epochs_whole(store):
@@ -237,7 +275,7 @@ def test_a_pickled_dataset_is_small_and_independent(store):
 
 
 RANK = """
-import json, sys
+import itertools, json, sys
 import torch, torch.distributed as dist
 import diskreplay as dr
 from diskreplay.integrations.torch import SamplerDataset
@@ -245,34 +283,65 @@ from diskreplay.integrations.torch import SamplerDataset
 dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
 torch.manual_seed(rank)
-sampler = dr.Sampler(dr.open(sys.argv[1]), 4, select=dr.Epochs(), shard=(rank, world))
-loader = torch.utils.data.DataLoader(SamplerDataset(sampler), None, num_workers=2, multiprocessing_context="fork")
-epochs = []
-for _ in range(2):
-    epochs.append([])
-    for batch in loader:
-        both = [None] * world
-        dist.all_gather_object(both, batch["action"].tolist())  # hangs if the ranks' batch counts differ
-        epochs[-1] += both[0] + both[1]
+path, folder, phase = sys.argv[1:]
+
+
+def loader_of(select):
+    dataset = SamplerDataset(dr.Sampler(dr.open(path), 2, select=select, shard=(rank, world), prefetch=2))
+    return torch.utils.data.DataLoader(dataset, None, num_workers=2, multiprocessing_context="fork")
+
+
+def gathered(batch):
+    both = [None] * world
+    dist.all_gather_object(both, batch["action"].tolist())  # hangs if the ranks' batch counts differ
+    return both
+
+
+loader, seen = loader_of(dr.Epochs()), {"epochs": []}
+if phase == "resumed":
+    loader.dataset.load_state_dict(torch.load(f"{folder}/{rank}.pt"))
+for epoch in range(phase == "resumed", 4):
+    seen["epochs"].append([])
+    for taken, batch in enumerate(loader, 1):
+        seen["epochs"][-1].append(gathered(batch))
+        if (phase, epoch, taken) == ("whole", 1, 1):
+            torch.save(loader.dataset.state_dict(taken), f"{folder}/{rank}.pt")
+for select in (dr.Uniform(), dr.Prioritized()) if phase == "whole" else ():
+    seen[type(select).__name__] = [gathered(batch) for batch in itertools.islice(loader_of(select), 60)]
 if rank == 0:
-    with open(sys.argv[2], "w") as file:
-        json.dump(epochs, file)
+    with open(f"{folder}/seen.json", "w") as file:
+        json.dump(seen, file)
 dist.destroy_process_group()
 """
 
 
-def test_torchrun_ranks_get_disjoint_shares_and_equal_batch_counts(store, tmp_path):
-    fill(store, 41)
-    (tmp_path / "rank.py").write_text(RANK)
+def torchrun(folder, store, phase):
+    (folder / "rank.py").write_text(RANK)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     subprocess.run(
-        [*torchrun, f"--master-port={port}", tmp_path / "rank.py", store.path, tmp_path / "seen.json"],
+        [*launcher, f"--master-port={port}", folder / "rank.py", store.path, folder, phase],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
         check=True,
         timeout=300,
     )
-    first, second = json.loads((tmp_path / "seen.json").read_text())
-    assert sorted(first) == sorted(second) == list(range(41)) and first != second
+    return json.loads((folder / "seen.json").read_text())
+
+
+def test_torchrun_ranks_get_disjoint_shares_and_resume_in_new_processes(store, tmp_path):
+    seen = torchrun(tmp_path, fill(store, 11), "whole")
+    epochs = seen["epochs"]
+    for epoch in epochs:
+        assert len(epoch) == 3 and sorted(row for both in epoch for batch in both for row in batch) == list(range(11))
+    assert len(set(map(str, epochs))) == 4
+    for name in ("Uniform", "Prioritized"):
+        first, second = ({row for both in seen[name] for row in both[rank]} for rank in range(2))
+        assert not first & second and first | second == set(range(11))
+    assert torchrun(tmp_path, store, "resumed")["epochs"] == [epochs[1][1:], *epochs[2:]]
+
+
+def test_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert [len(batch["id"]) for batch in run_page("docs/pytorch.md")["rest"]] == [64] * 5 + [40]

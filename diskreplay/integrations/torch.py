@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -17,6 +18,9 @@ else:
     torch = require("torch", "torch")
 
 __all__ = ["SamplerDataset", "to_tensors"]
+
+_PASSES: WeakKeyDictionary[Sampler, Passes] = WeakKeyDictionary()
+"""Counted for each sampler, not each dataset: workers never move the original on, so a new dataset would repeat."""
 
 
 def to_tensors(batch: Any, dtype: torch.dtype | None = None, device: torch.device | str | None = None) -> Any:
@@ -57,7 +61,8 @@ class SamplerDataset(torch.utils.data.IterableDataset):
     def __init__(self, sampler: Sampler, dtype: torch.dtype | None = None, device: torch.device | str | None = None):
         self.sampler = checks.instance("sampler", sampler, Sampler, "dr.Sampler(store, batch_size=256)")
         self.dtype, self.device = _checked(dtype, device)
-        self._passes = Passes()
+        if sampler not in _PASSES:
+            _PASSES[sampler] = Passes()
         if sampler.select.weighs and not self._relay:
             Relay(sampler)
 
@@ -71,7 +76,7 @@ class SamplerDataset(torch.utils.data.IterableDataset):
                 )
             if self._relay:
                 self._relay.follow()
-            self._passes.join(self.sampler, worker.id, worker.num_workers, worker.seed - worker.id)
+            _PASSES[self.sampler].join(self.sampler, worker.id, worker.num_workers, worker.seed - worker.id)
         return (to_tensors(batch, self.dtype, self.device) for batch in self.sampler)
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
@@ -86,20 +91,21 @@ class SamplerDataset(torch.utils.data.IterableDataset):
         Workers read ahead, so say how many batches the loop has `taken` in this pass to resume inside an epoch of
         `Epochs`. Otherwise the state resumes with a fresh pass.
         """
-        return self._passes.state(self.sampler, None if taken is None else checks.whole("taken", taken, 0))
+        return _PASSES[self.sampler].state(self.sampler, None if taken is None else checks.whole("taken", taken, 0))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from this dataset's state or a sampler's, with any number of workers. Call it before they start."""
         self.sampler.load_state_dict(state)
-        self._passes = Passes()
+        _PASSES[self.sampler] = Passes()
 
     def __getstate__(self) -> dict[str, Any]:
         relay = self._relay and (self._relay.board, self._relay.seen)
-        return {"attributes": vars(self), "resumed": self.sampler._resumed, "relay": relay}
+        passes = _PASSES[self.sampler]
+        return {"attributes": vars(self), "passes": passes, "resumed": self.sampler._resumed, "relay": relay}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         vars(self).update(pickled["attributes"])
-        self.sampler._resumed = pickled["resumed"]
+        _PASSES[self.sampler], self.sampler._resumed = pickled["passes"], pickled["resumed"]
         if pickled["relay"] and not self._relay:
             Relay(self.sampler, *pickled["relay"])
 
