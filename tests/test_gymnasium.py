@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from pages import run_page
 
 import diskreplay as dr
 from diskreplay.tree import flatten
@@ -425,3 +426,10 @@ def test_bad_input_is_refused_before_the_env_moves(store):
             env.step(action)
     env.step(1)
     assert stories(store) == [([0, 1, 2], "terminated")]
+
+
+def test_the_manual(tmp_path, monkeypatch):
+    pytest.importorskip("minari")
+    monkeypatch.chdir(tmp_path)
+    page = run_page("docs/gymnasium.md")
+    assert page["batch"]["expert"].sum() == 64 and page["recovered"].spec.id == "CartPole-v1"

@@ -47,7 +47,7 @@ class Record(gym.Wrapper):
         self._info: Info | None = None
 
     @property
-    def spec(self) -> Any:
+    def spec(self) -> Any:  # type: ignore[override]
         """The env's own spec: one that listed this wrapper could not be made again."""
         return self.env.spec
 
