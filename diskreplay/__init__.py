@@ -44,6 +44,7 @@ _HOMES = {
     "convert": "editing.merging",
     "describe": "editing.describing",
     "report": "editing.reporting",
+    "copy": "integrations.remote",
     "verify": "editing.verifying",
     "repair": "editing.repairing",
 }
