@@ -28,6 +28,7 @@ class Lock(Descriptor):
 
     def __init__(self, path: Path, flags: int = os.O_RDONLY):
         super().__init__(path, flags)
+        self.path = path
         self.waiter: int | None = None
         _locks.add(self)
 
@@ -62,6 +63,16 @@ class Lock(Descriptor):
 def thread_is_locking() -> bool:
     """Whether this thread is inside a `with Lock(...)`, where taking another could wait for ever."""
     return any(lock.number >= 0 and lock.waiter == threading.get_ident() for lock in list(_locks))
+
+
+def release_entered(path: Path) -> None:
+    """Release this thread's `with Lock(path)`, which Ctrl-C can leave held by striking as it is entered or left.
+
+    The traceback keeps such a lock alive, and a notebook keeps the traceback, so every writer would wait for ever.
+    """
+    for lock in list(_locks):
+        if (lock.path, lock.waiter) == (path, threading.get_ident()):
+            lock.release()
 
 
 def _forget_in_child() -> None:

@@ -33,7 +33,8 @@ class ZarrFolder(Backend):
         if self.path.is_file():
             raise self._foreign()
         missing = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        self.path.mkdir(parents=True, exist_ok=True)
+        for folder in reversed(missing):
+            disk.make_folder(folder)
         with self.lock():
             if not os.path.exists(self._manifest):
                 if set(os.listdir(self.path)) - {METADATA + ".tmp", "lost+found"}:

@@ -2,8 +2,8 @@
 
 import json
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from diskreplay.block import ranges
 from diskreplay.storage import disk
 from diskreplay.storage.backend import Backend
+from diskreplay.storage.locks import release_entered
 from diskreplay.storage.manifest import SPACES, Field, Manifest, Part, array_name
 from diskreplay.store import records as r
 from diskreplay.store.eviction import evict
@@ -22,25 +23,33 @@ from diskreplay.tree import Key
 THREAD_NAME = "diskreplay writer"
 
 
-@contextmanager
-def editing(backend: Backend) -> Iterator[Manifest]:
-    """Give the latest manifest to change. Publish it, within its capacity, and only then free what it hides."""
-    with disk.blaming(backend.path), backend.lock():
-        before, manifest = backend.read(), backend.read()
-        yield manifest
-        evict(backend, manifest)
-        for part in list(manifest.parts.values()):
-            if not part.visible and not part.writing:
-                del manifest.parts[part.number]
-                if part.spans and part.lease == manifest.next_id:
-                    manifest.next_id = part.spans[-1].id + part.stop["steps"] - part.spans[-1].step
-        if manifest != before:
-            backend.publish(manifest)
-        for number, part in manifest.parts.items():
-            if number in before.parts and part.start != before.parts[number].start:
-                backend.evict(before.parts[number], part)
-        if before.parts.keys() - manifest.parts.keys():
-            backend.sweep(manifest)
+def edit(backend: Backend, change: Callable[[Manifest], object]) -> Manifest:
+    """Let `change` alter the latest manifest. Publish it, within its capacity, and only then free what it hides."""
+    try:
+        with disk.blaming(backend.path), backend.lock():
+            before, manifest = backend.read(), backend.read()
+            change(manifest)
+            _publish(backend, before, manifest)
+            return manifest
+    except BaseException:
+        release_entered(backend.path)
+        raise
+
+
+def _publish(backend: Backend, before: Manifest, manifest: Manifest) -> None:
+    evict(backend, manifest)
+    for part in list(manifest.parts.values()):
+        if not part.visible and not part.writing:
+            del manifest.parts[part.number]
+            if part.spans and part.lease == manifest.next_id:
+                manifest.next_id = part.spans[-1].id + part.stop["steps"] - part.spans[-1].step
+    if manifest != before:
+        backend.publish(manifest)
+    for number, part in manifest.parts.items():
+        if number in before.parts and part.start != before.parts[number].start:
+            backend.evict(before.parts[number], part)
+    if before.parts.keys() - manifest.parts.keys():
+        backend.sweep(manifest)
 
 
 @dataclass
@@ -118,9 +127,11 @@ class Commit:
     def _finish(self, draft: Draft) -> Manifest:
         if not self._publish:
             return draft.apply(self._backend.read())
-        with editing(self._backend) as manifest:
+
+        def change(manifest: Manifest) -> None:
             draft.apply(manifest).ticket += 1
-        return manifest
+
+        return edit(self._backend, change)
 
     def _append(self, part: Part, buffer: Buffer, manifest: Manifest) -> Part:
         """Write the buffer's runs densely after the part's rows, and return the part that includes them."""

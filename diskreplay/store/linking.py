@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from diskreplay.errors import InvalidInput
 from diskreplay.storage import disk
-from diskreplay.storage.manifest import Manifest, Span
+from diskreplay.storage.manifest import Manifest, Part, Span
 from diskreplay.storage.zarr_folder import ZarrFolder
 from diskreplay.store import parts
 from diskreplay.store.fields import check_fields
@@ -49,11 +49,8 @@ def link(writer: Writer, source: Selection, expert: bool) -> None:
         for part in theirs.parts.values():
             if part.expert not in source.segments or not part.visible:
                 continue
-            with writer.editing() as manifest:
-                empty = parts.create(backend, manifest, part.expert or expert)
-                writer.draft = replace(writer.draft, parts={**writer.draft.parts, empty.number: empty})
-                first_id = parts.reserve_ids(manifest, part.stop["steps"] - part.start["steps"])
-                first_ticket = max(manifest.ticket, writer.draft.ticket) if first_ticket is None else first_ticket
+            empty, first_id, ticket = _make_room(writer, part, part.expert or expert)
+            first_ticket = ticket if first_ticket is None else first_ticket
             if first_episode is None:
                 writer.reserve_episodes(theirs.episodes)
                 first_episode, writer.next_episode = writer.next_episode, writer.next_episode + theirs.episodes
@@ -77,3 +74,16 @@ def link(writer: Writer, source: Selection, expert: bool) -> None:
                 ticket=first_ticket + theirs.ticket,
             )
         writer.rows.load()
+
+
+def _make_room(writer: Writer, part: Part, expert: bool) -> tuple[Part, int, int]:
+    """Return a new part, the first of enough ids for the steps of `part`, and the first free ticket."""
+    count = part.stop["steps"] - part.start["steps"]
+
+    def change(manifest: Manifest) -> None:
+        empty = parts.create(writer.backend, manifest, expert)
+        writer.draft = replace(writer.draft, parts={**writer.draft.parts, empty.number: empty})
+        parts.reserve_ids(manifest, count)
+
+    manifest = writer.edit(change)
+    return manifest.parts[manifest.next_part - 1], manifest.next_id - count, max(manifest.ticket, writer.draft.ticket)

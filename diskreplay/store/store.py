@@ -13,9 +13,10 @@ from diskreplay.errors import InvalidInput, InvalidType, ReadOnly
 from diskreplay.storage import disk
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.kinds import backend_for
+from diskreplay.storage.locks import release_entered
 from diskreplay.storage.manifest import Manifest
 from diskreplay.store import linking, parts, recording
-from diskreplay.store.commit import editing
+from diskreplay.store.commit import edit
 from diskreplay.store.fields import as_dtypes, check_dtypes, leaves_of
 from diskreplay.store.handle import Handle
 from diskreplay.store.selection import Selection
@@ -56,6 +57,7 @@ def open(
             _settle_in(backend, capacity, compress, as_dtypes({} if dtypes is None else dtypes))
         return Store(Selection(Handle(backend, writes=mode == "a"), frozenset({False, True})))
     except BaseException:
+        release_entered(backend.path)
         backend.close()
         raise
 
@@ -214,7 +216,8 @@ def _settle_in(backend: Backend, capacity: int | None, compress: bool | None, dt
     """Make the store if need be, store the settings, and clean up after writers that are gone."""
     with disk.blaming(backend.path, "Check the path, its permissions and the free space."):
         backend.prepare(Manifest())
-    with editing(backend) as manifest:
+
+    def change(manifest: Manifest) -> None:
         manifest.dtypes.update(dtypes)
         check_dtypes(manifest)
         manifest.capacity = int(capacity) if capacity else manifest.capacity
@@ -224,6 +227,8 @@ def _settle_in(backend: Backend, capacity: int | None, compress: bool | None, dt
                 backend.extents(part, name, part.rows(array))  # change nothing in a damaged store
         parts.recover(backend, manifest)
         backend.sweep(manifest)
+
+    edit(backend, change)
 
 
 def _require_eviction(backend: Backend, feature: str) -> None:

@@ -2,15 +2,16 @@
 
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from diskreplay.errors import DiskReplayError, InvalidInput, StorageError
 from diskreplay.storage.manifest import Field, Manifest
 from diskreplay.store import parts
-from diskreplay.store.commit import THREAD_NAME, Commit, Draft, editing
+from diskreplay.store.commit import THREAD_NAME, Commit, Draft, edit
 from diskreplay.store.eviction import emptied
 from diskreplay.store.rows import Rows
 from diskreplay.store.stage import Arena, Buffer
@@ -61,18 +62,21 @@ class Writer:
     def reserve_episodes(self, count: int) -> None:
         """See to it that `next_episode` can go up by `count`."""
         if self.next_episode + count > self._episodes_stop:
-            with self.editing() as manifest:
-                first = self.next_episode if manifest.next_episode == self._episodes_stop else manifest.next_episode
-                manifest.next_episode += max(count, self._episodes_lease)
+            size = max(count, self._episodes_lease)
+
+            def lease(manifest: Manifest) -> None:
+                manifest.next_episode += size
+
+            stop = self.edit(lease).next_episode
+            first = self.next_episode if stop - size == self._episodes_stop else stop - size
             self._episodes_lease = min(2 * self._episodes_lease, 1 << 20)
-            self.next_episode, self._episodes_stop = first, manifest.next_episode
+            self.next_episode, self._episodes_stop = first, stop
 
     def declare(self, fields: Mapping[Key, Field], info_keys: Mapping[str, str], attrs: Mapping[str, Any]) -> None:
         """Publish these at once, so that a clash with another writer is the error of the call that causes it."""
         change = Draft(fields=dict(fields), info_keys=dict(info_keys), attrs=dict(attrs))
         if not self.in_transaction:
-            with self.editing() as manifest:
-                change.apply(manifest)
+            self.edit(change.apply)
             return
         self.settle()
         old = self.draft
@@ -98,13 +102,12 @@ class Writer:
                 self.rows.adopt(manifest)
             self.job = None
 
-    @contextmanager
-    def editing(self) -> Iterator[Manifest]:
+    def edit(self, change: Callable[[Manifest], object]) -> Manifest:
         """Change the manifest at once, even inside a transaction."""
         self.settle()
-        with editing(self.backend) as manifest:
-            yield manifest
+        manifest = edit(self.backend, change)
         self.rows.load()
+        return manifest
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -192,21 +195,24 @@ class Writer:
         self.flush()
         own, envs = dict(self.draft.parts), max([envs, *(buffer.arena.envs for buffer in self.active.values())])
         numbers = {segment: buffer.part for segment, buffer in self.active.items()}
+
+        def change(manifest: Manifest) -> None:
+            parts.recover(self.backend, manifest)
+            for number in numbers.values():
+                published = manifest.parts[number]
+                own[number] = parts.lease_ids(manifest, own[number])
+                manifest.parts[number] = published  # the new ids are used up, but the rows may not be committed
+            if expert not in numbers:
+                part = parts.take(self.backend, manifest, expert)
+                numbers[expert], own[part.number] = part.number, part
+
         try:
-            with self.editing() as manifest:
-                parts.recover(self.backend, manifest)
-                for number in numbers.values():
-                    published = manifest.parts[number]
-                    own[number] = parts.lease_ids(manifest, own[number])
-                    manifest.parts[number] = published  # the new ids are used up, but the rows may not be committed
-                if expert not in numbers:
-                    part = parts.take(self.backend, manifest, expert)
-                    numbers[expert], own[part.number] = part.number, part
+            self.edit(change)
         except BaseException:
             for number in own.keys() - self.draft.parts.keys():
                 self.backend.release(number)
             raise
-        arena = Arena(self.rows.manifest.fields, manifest.capacity, envs)
+        arena = Arena(self.rows.manifest.fields, self.rows.manifest.capacity, envs)
         active = {segment: Buffer.first(arena, own[number]) for segment, number in numbers.items()}
         for segment, buffer in self.active.items():
             active[segment].previous = buffer.previous
@@ -224,14 +230,17 @@ class Writer:
         draft = Draft({number: part for number, part in self.draft.parts.items() if number not in numbers})
         self.draft, self.active, self.rows.buffers = draft, active, tuple(active.values())
         self.next_episode = self._episodes_stop = -1
+
+        def change(manifest: Manifest) -> None:
+            for number in numbers:
+                parts.give_back(self.backend, manifest, number, keep_ids=True)
+            parts.recover(self.backend, manifest)
+            for number, part in manifest.parts.items():
+                if clear and not part.expert:
+                    manifest.parts[number] = emptied(part)
+
         try:
-            with self.editing() as manifest:
-                for number in numbers:
-                    parts.give_back(self.backend, manifest, number, keep_ids=True)
-                parts.recover(self.backend, manifest)
-                for number, part in manifest.parts.items():
-                    if clear and not part.expert:
-                        manifest.parts[number] = emptied(part)
+            self.edit(change)
         finally:
             for number in numbers:
                 self.backend.release(number)
@@ -245,8 +254,8 @@ class Writer:
         self.rows.reset()
         for number in numbers:
             self.backend.release(number)
-        with suppress(DiskReplayError), self.editing() as manifest:  # else the next writer tidies up
-            parts.recover(self.backend, manifest)
+        with suppress(DiskReplayError):  # else the next writer tidies up
+            self.edit(partial(parts.recover, self.backend))
 
     def _tick(self) -> None:
         while not self.closed.wait(COMMIT_SECONDS / 8):
