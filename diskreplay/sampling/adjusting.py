@@ -1,7 +1,7 @@
 """Transforms that need only the batch, and so can also be called on one. They leave the given batch as it is."""
 
 import copy
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,7 +125,7 @@ class Normalize(Transform):
             raise UnknownKey(absent(self, " or ".join(self._numbers), batch))
         return replaced(batch, arrays)
 
-    def start(self, sources: list[View], shape: Shape, fields: Collection[str] | None = None) -> "Normalize":
+    def start(self, sources: list[View], shape: Shape) -> "Normalize":
         started = copy.copy(self)
         started._stack_axis = shape.stack_axis if isinstance(shape, Transitions) and shape.frame_stack > 1 else 1
         return started

@@ -1,7 +1,7 @@
 """Hindsight experience replay: pretend that the goal was one which the episode went on to achieve."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,7 @@ class Hindsight(Transform):
             raise InvalidInput(f"achieved is {achieved!r}. Name a part of the observation, other than desired.")
         self._shape: Shape = Transitions()
 
-    def start(self, sources: list[View], shape: Shape, fields: Collection[str] | None = None) -> "Hindsight":
+    def start(self, sources: list[View], shape: Shape) -> "Hindsight":
         for source in sources:
             if known := source.fields:
                 self._achieved_key(known)

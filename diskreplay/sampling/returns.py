@@ -1,6 +1,5 @@
 """Discounted returns, worked out on reading so that they stay right while episodes grow."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +40,7 @@ class Returns(Transform):
     def __post_init__(self) -> None:
         checks.real("gamma", self.gamma, 0, 1)
 
-    def start(self, sources: list[View], shape: Shape, fields: Collection[str] | None = None) -> Transform:
+    def start(self, sources: list[View], shape: Shape) -> Transform:
         return _Summing(float(self.gamma), sources, (shape.lengths or {}).get("return"))
 
     def rehearse(self, blank: Batch) -> Batch:

@@ -1,7 +1,7 @@
 """What a built-in transform is. A user's is any callable from batch to batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ class Transform(ABC):
     restores = False
     """Whether it puts stored values into the batch, which would undo an earlier change for some rows only."""
 
-    def start(self, sources: list[View], shape: Shape, fields: Collection[str] | None = None) -> "Transform":
+    def start(self, sources: list[View], shape: Shape) -> "Transform":
         """Refuse settings that do not fit the sampler, and return the transform that it is to use."""
         return self
 
