@@ -1,8 +1,12 @@
 import pickle
+import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
+from pages import ROOT, run_page
 
 import diskreplay as dr
 
@@ -328,3 +332,20 @@ def test_sampling_says_what_is_missing(path):
         model.replay_buffer.sample(4)
     with pytest.raises(dr.NotEnoughData, match="no expert steps"):
         model.learn(5).replay_buffer.sample(4)
+
+
+def test_the_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store = run_page("docs/stable-baselines3.md")["model"].replay_buffer.store
+    assert store.episodes["length"].tolist() == [110, 10]
+    assert store.capacity == 50_000_000
+
+
+def test_the_example_is_killed_and_resumes_with_its_steps():
+    command = [sys.executable, ROOT / "examples" / "sac_pendulum.py", "--steps", "600", "--compare"]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert int(re.search(r"demonstrations: 2000 steps, return (-\d+)", output)[1]) > -300
+    for name in ("disk", "ram"):
+        assert f"{name}: killed by signal 9 after step 400" in output
+        assert int(re.search(rf"{name}: resumed at step 400 with (\d+) steps", output)[1]) >= 2400
+        assert re.search(rf"{name}: return -\d+, [\d.]+ steps a second", output)

@@ -1,0 +1,146 @@
+"""Train SAC on Pendulum with a quarter of each batch from demonstrations, kill it half-way, and resume.
+
+    pip install ".[sb3]"
+    python examples/sac_pendulum.py
+    python examples/sac_pendulum.py --compare    # then the same run on Stable-Baselines3's RAM buffer
+
+Steps a second count the time inside `learn`, and leave out start-up, checkpoints and evaluation.
+"""
+
+import argparse
+import multiprocessing
+import tempfile
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3 import SAC
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.logger import Logger
+
+import diskreplay as dr
+from diskreplay.integrations.gymnasium import Record
+from diskreplay.integrations.sb3 import DiskReplayBuffer
+
+EPISODE = 200
+
+
+def swing_up(observation):
+    """The demonstrator: pump energy until the pole can reach the top, then balance it."""
+    cos, sin, speed = observation
+    if cos > 0.85:
+        torque = -10 * np.arctan2(sin, cos) - 2 * speed
+    else:
+        torque = (15 * (1 - cos) - speed**2 / 2) * np.copysign(1, speed)
+    return np.float32([np.clip(torque, -2, 2)])
+
+
+def mean_return(env, policy, seeds):
+    total = 0.0
+    for seed in seeds:
+        observation, _ = env.reset(seed=seed)
+        for _ in range(EPISODE):
+            observation, reward, *_ = env.step(policy(observation))
+            total += reward
+    return total / len(seeds)
+
+
+class RamBuffer(ReplayBuffer):
+    """The stock buffer with the demonstrations in its first rows. The run is too short to overwrite them."""
+
+    def __init__(self, *arguments, path, expert_ratio, **settings):
+        super().__init__(*arguments, **settings)
+        demonstrations = dr.open(path).expert
+        for episode in map(demonstrations.episode, range(demonstrations.num_episodes)):
+            seen, rewards = episode["observation"], episode["reward"]
+            for step, action in enumerate(episode["action"] / self.action_space.high):
+                self.add(seen[step], seen[step + 1], action, rewards[step], False, [{}])
+        self.shown, self.expert_ratio = self.pos, expert_ratio
+
+    def sample(self, batch_size, env=None):
+        share = int(batch_size * self.expert_ratio)
+        rows = np.random.randint(0, self.shown, share), np.random.randint(self.shown, self.pos, batch_size - share)
+        return self._get_samples(np.concatenate(rows), env)
+
+
+def train(name, folder, steps, seed, parent):
+    """Go on from the last checkpoint if there is one. Send the step count after each episode, then the results."""
+    torch.set_num_threads(1)
+    env, checkpoint, saved_buffer = gym.make("Pendulum-v1"), folder / f"{name}.zip", folder / "buffer.pkl"
+    if checkpoint.exists():
+        model = SAC.load(checkpoint, env, device="cpu")  # a disk buffer needs nothing more
+        if name == "ram":
+            model.load_replay_buffer(saved_buffer)
+        held = model.replay_buffer.size()
+        print(f"{name}: resumed at step {model.num_timesteps} with {held} steps in the buffer", flush=True)
+    else:
+        model = SAC(
+            "MlpPolicy",
+            env,
+            replay_buffer_class=DiskReplayBuffer if name == "disk" else RamBuffer,
+            replay_buffer_kwargs={"path": folder / "pendulum.zarr", "expert_ratio": 0.25},
+            learning_rate=1e-3,
+            seed=seed,
+            device="cpu",
+        )
+        model.seconds = 0.0
+    model.set_logger(Logger(None, []))
+
+    while model.num_timesteps < steps:
+        began = time.perf_counter()
+        model.learn(EPISODE, reset_num_timesteps=False)
+        model.seconds += time.perf_counter() - began
+        if model.num_timesteps // EPISODE % max(1, steps // (8 * EPISODE)) == 0:
+            model.save_replay_buffer(saved_buffer)  # for a disk buffer, just a flush
+            model.save(folder / "new.zip")
+            (folder / "new.zip").replace(checkpoint)
+        parent.send(model.num_timesteps)
+
+    score = mean_return(env, lambda seen: model.predict(seen, deterministic=True)[0], range(1000, 1020))
+    parent.send((score, model.num_timesteps / model.seconds))
+
+
+def run(name, folder, steps, seed, kill_after=None):
+    """Train in a process of its own. Return its results, unless it is killed with SIGKILL first."""
+    context = multiprocessing.get_context("spawn")
+    news, end = context.Pipe(duplex=False)
+    process = context.Process(target=train, args=(name, folder, steps, seed, end))
+    process.start()
+    end.close()
+    while isinstance(message := news.recv(), int):
+        if kill_after is not None and message > kill_after:
+            process.kill()
+            process.join()
+            print(f"{name}: killed by signal {-process.exitcode} after step {message}", flush=True)
+            return None
+    process.join()
+    return message
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--steps", type=int, default=8000, help="environment steps, from 600 to 900000 (default 8000)")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--compare", action="store_true", help="also run on the RAM buffer")
+    arguments = parser.parse_args()
+    if not 3 * EPISODE <= arguments.steps <= 900_000:
+        parser.error("--steps is from 600 to 900000")
+
+    speeds = {}
+    with tempfile.TemporaryDirectory(prefix="sac_pendulum") as temporary:
+        folder = Path(temporary)
+        with dr.open(folder / "pendulum.zarr", "a") as store:
+            score = mean_return(Record(gym.make("Pendulum-v1"), store, expert=True), swing_up, range(10))
+            print(f"demonstrations: {len(store)} steps, return {score:.0f}", flush=True)
+        for name in ["disk", "ram"] if arguments.compare else ["disk"]:
+            run(name, folder, arguments.steps, arguments.seed, kill_after=arguments.steps // 2)
+            score, speeds[name] = run(name, folder, arguments.steps, arguments.seed)
+            print(f"{name}: return {score:.0f}, {speeds[name]:.1f} steps a second", flush=True)
+    if arguments.compare:
+        print(f"disk runs at {speeds['disk'] / speeds['ram']:.1%} of the speed of ram")
+
+
+if __name__ == "__main__":
+    main()
