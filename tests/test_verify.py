@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from diskreplay_cli.main import cli
-from list_model import OPEN, TERMINATED, TRUNCATED, Recorder, check, observe, shrink
+from faulty_disk import RecordingDisk
+from list_model import OPEN, TERMINATED, TRUNCATED, Recorder, check, crash, observe, shrink
 
 import diskreplay as dr
 from diskreplay.editing import auditing
+from diskreplay.storage import hdf5_head
 from diskreplay.storage.kinds import backend_for
 from diskreplay.store import records as r
 
@@ -204,12 +206,7 @@ def test_random_flips_are_found_or_harmless(model):
         files = {file: np.flatnonzero(np.frombuffer(content, np.uint8)) for file, content in contents(path).items()}
         file = chance.choice(sorted(file for file in files if len(files[file])))
         flip(path / file, chance.choice(files[file]), chance.randrange(1, 256))
-        try:
-            problems = dr.verify(path).problems
-        except dr.CorruptStore as error:
-            assert "manifest" in str(error)
-            continue
-        if problems:
+        if dr.verify(path).problems:
             found += 1
             assert len(check_repair(model, path)) <= 1
         else:
@@ -225,6 +222,53 @@ def test_metadata_for_other_readers(model):
     else:
         flip(path, path.read_bytes().rindex(b"TREE"))
     assert not check_repair(model, path)
+
+
+def lose_manifest(path, harm="flipped"):
+    file = path / "zarr.json" if path.is_dir() else path
+    if path.is_dir() and harm == "gone":
+        file.unlink()
+    elif path.is_dir():
+        flip(file, file.read_bytes().index(b"ticket"))
+    else:
+        flip(file, hdf5_head.latest_head(file.read_bytes()).state.offset + 30)
+
+
+@pytest.mark.parametrize("harm", ["flipped", "gone"])
+def test_a_damaged_manifest_has_a_spare(model, harm):
+    lose_manifest(path := copy_of(model), harm)
+    for mode in "ra":
+        with pytest.raises(dr.CorruptStore, match=r"damaged manifest.*diskreplay verify"):
+            dr.open(path, mode)
+    assert not check_repair(model, path)
+
+
+def test_a_spare_that_lacks_later_commits_is_not_kept(tmp_path):
+    model = Recorder(tmp_path / "store.zarr")
+    for end in model.close, model.flush:
+        model.open()
+        model.add_episode(3)
+        end()
+    crash(model.store)
+    lose_manifest(model.path)
+    before = contents(model.path)
+    with pytest.raises(dr.CorruptStore, match="no spare"):
+        dr.repair(model.path)
+    assert contents(model.path) == before
+
+
+def test_power_loss_inside_repair(model, tmp_path, monkeypatch):
+    flip(*locate(path := copy_of(model), "action", -1))
+    before, chance, outcomes = contents(path), random.Random(0), set()
+    with monkeypatch.context() as patch:
+        recording = RecordingDisk(patch, path.parent)
+        aside = dr.repair(path).set_aside
+    for time in [*range(0, recording.time, 25), *range(recording.time - 45, recording.time + 1)]:
+        recording.rebuild(image := tmp_path / "image", time, lambda: chance.choice(["applied", "dropped", "torn"]))
+        outcomes.add(repaired := not dr.verify(image / path.name).problems)
+        assert before.items() <= contents(image / (aside if repaired else path).name).items()
+        shutil.rmtree(image)
+    assert outcomes == {False, True} and repaired
 
 
 def test_nan_and_infinity_are_warnings(make_store):

@@ -44,7 +44,7 @@ class Verdict:
 def verify(path: str | os.PathLike[str], *, progress: Progress = silent) -> Verdict:
     """Read a whole store and compare it with its checksums. It changes nothing, and writers may go on meanwhile.
 
-    Damage is returned, not raised. Only a store whose manifest is lost raises `CorruptStore`.
+    Damage is returned, not raised. Only a store that has lost its manifest and the spare raises `CorruptStore`.
     """
     with disk.blaming(Path(path), "Check the path and its permissions."):
         return examine(salvage(path), progress)[0]
@@ -52,7 +52,8 @@ def verify(path: str | os.PathLike[str], *, progress: Progress = silent) -> Verd
 
 def examine(files: Salvage, progress: Progress) -> tuple[Verdict, np.ndarray]:
     """Return the verdict and, if there are problems, the table of the runs to keep, in their episodes' order."""
-    manifest, problems, odd = files.manifest, files.check_files(), _NonFinite(files.manifest)
+    files.check_files()
+    manifest, problems, odd = files.manifest, files.problems, _NonFinite(files.manifest)
     parts = manifest.parts.values()
     meter = Meter(progress, sum(part.stop["steps"] - part.start["steps"] for part in parts))
     table, done = scratch((8, sum(part.stop["runs"] - part.start["runs"] for part in parts))), 0

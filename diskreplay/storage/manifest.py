@@ -151,7 +151,10 @@ class Manifest:
 
 
 def damaged_manifest(path: Path, cause: str) -> CorruptStore:
-    return CorruptStore(f"{path} has a damaged manifest: {cause}. Restore the store from a copy.")
+    return CorruptStore(
+        f"{path} has a damaged manifest: {cause}. Restore the store from a copy, or see whether a spare manifest is "
+        "left with: diskreplay verify STORE"
+    )
 
 
 def array_name(key: Key) -> str:

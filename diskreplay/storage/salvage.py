@@ -18,7 +18,7 @@ from diskreplay.storage.hdf5_owner import Owner
 from diskreplay.storage.kinds import backend_for, is_hdf5
 from diskreplay.storage.locks import Descriptor
 from diskreplay.storage.manifest import Manifest, Part
-from diskreplay.storage.zarr_folder import ZarrFolder
+from diskreplay.storage.zarr_folder import SPARE, ZarrFolder
 
 Place = tuple[Path, int, range]
 """A file, where in it row 0 would start (in a compressed shard: its index entry), and the rows that it should hold."""
@@ -37,7 +37,7 @@ class Finding(NamedTuple):
 
 
 class Salvage(ABC):
-    """One commit of a store. Making it raises `CorruptStore` only if the manifest itself is lost."""
+    """One commit of a store. Making it raises `CorruptStore` only if the manifest and its spare are lost."""
 
     manifest: Manifest
 
@@ -45,11 +45,13 @@ class Salvage(ABC):
         self.path = path
         self.findings: dict[object, Finding] = {}
         """One for each file or array that is at fault."""
+        self.problems: list[str] = []
+        """Those that concern no rows."""
         self.warnings: list[str] = []
 
     @abstractmethod
-    def check_files(self) -> list[str]:
-        """Look at sizes and metadata. Add to `findings`, and return the problems that concern no rows."""
+    def check_files(self) -> None:
+        """Look at sizes and metadata."""
 
     @abstractmethod
     def exclusive(self) -> AbstractContextManager[None]:
@@ -87,9 +89,16 @@ class _Folder(Salvage):
     def __init__(self, path: Path):
         super().__init__(path)
         self._backend = ZarrFolder(path)
-        self.manifest = self._backend.read()
+        try:
+            self.manifest = self._backend.read()
+        except CorruptStore:
+            try:
+                self.manifest = Manifest.from_json(json.loads((path / SPARE).read_bytes())["attributes"]["spare"], path)
+            except (OSError, ValueError, LookupError, TypeError):
+                raise _no_spare(path) from None
+            self.problems.append(f"{path} has a damaged manifest. Its spare, from when it was last closed, is used.")
 
-    def check_files(self) -> list[str]:
+    def check_files(self) -> None:
         problems = {}
         for number, part in self.manifest.parts.items():
             for name, array in part.arrays.items():
@@ -101,23 +110,25 @@ class _Folder(Salvage):
                         self.findings[path] = Finding(without_remedy(error), number, array.space, rows.stop)
             documents = {} if part.writing else self._backend.metadata(part)
             wrong = [path for path, content in documents.items() if _document(path) != content]
-            if wrong and self._backend.read().parts.get(number) == part:  # else a writer has taken it meanwhile
+            if wrong and _Folder(self.path).manifest.parts.get(number) == part:  # else a writer has taken it meanwhile
                 problems.update({path: f"{path} is missing or damaged, so Zarr cannot read it." for path in wrong})
-        return list(problems.values())
+        self.problems += problems.values()
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         with self._backend.lock():
-            if any(map(self._backend.is_claimed, self._backend.read().parts)):
+            if any(map(self._backend.is_claimed, _Folder(self.path).manifest.parts)):
                 raise StorageError(f"{self.path} has a writer at work. Close it, then try again.")
             yield
 
     def replace_with(self, draft: Path) -> None:
         manifest = ZarrFolder(draft).read()
         self._backend.sweep(self.manifest)
-        if manifest.parts:
-            mirror(draft / "parts", self.path / "parts")
-            disk.sync_path(self.path)
+        for number in manifest.parts:
+            disk.make_folder(self.path / "parts")
+            mirror(draft / "parts" / str(number), self.path / "parts" / str(number))
+            disk.sync_path(self.path / "parts")
+        disk.sync_path(self.path)
         self._backend.publish(manifest)
         self._backend.sweep(manifest)
 
@@ -133,23 +144,42 @@ class _File(Salvage):
         with suppress(CorruptStore):
             backend_for(path).read()  # for its errors about a path that is no store
         self._file = Descriptor(path)
-        self._head, state, self._copy = hdf5_head.read_state(self._file.number, path, whole=False)
-        self.manifest, self._extents = Manifest.from_json(state["manifest"], path), state["extents"]
+        try:
+            self._head, state, self._copy = hdf5_head.read_state(self._file.number, path, whole=False)
+            self.manifest, self._extents = Manifest.from_json(state["manifest"], path), state["extents"]
+        except CorruptStore:
+            self._fall_back()
 
-    def check_files(self) -> list[str]:
+    def _fall_back(self) -> None:
+        """The place for the next state still holds the last but one. A close adds no steps, so it may have all."""
+        head = hdf5_head.latest_head(os.pread(self._file.number, hdf5_head.SIZE, 0))
+        if head is None:
+            raise _no_spare(self.path)
+        text = os.pread(self._file.number, head.state.spare_room, head.state.spare_offset).decode(errors="replace")
+        try:
+            state = json.JSONDecoder().raw_decode(text)[0]
+            self.manifest, self._extents = Manifest.from_json(state["manifest"], self.path), state["extents"]
+        except (ValueError, LookupError, TypeError):
+            raise _no_spare(self.path) from None
+        self._head, self._copy = head, hdf5_head.first_copy(self._file.number)
+        self.problems.append(f"{self.path} has a damaged manifest. Its spare, from the commit before, is used.")
+
+    def check_files(self) -> None:
         file, head = self._file.number, self._head
         if (size := os.fstat(file).st_size) < head.end:
-            return [f"{self.path} is truncated: it has only {size:,} bytes of {head.end:,}."]
+            self.problems.append(f"{self.path} is truncated: it has only {size:,} bytes of {head.end:,}.")
+            return
         sound = head.objects.read(file) is not None
         settled = all(os.pread(file, len(content), place) == content for place, content in head.places().items())
         if hdf5_head.first_copy(file) != self._copy:  # a writer has committed meanwhile
-            return []
-        if not settled and not backend_for(self.path).is_claimed(0):
+            return
+        if not sound:
+            self.problems.append(f"{self.path} has HDF5 metadata that is damaged, or that another program changed.")
+        elif not settled and not backend_for(self.path).is_claimed(0):
             self.warnings.append(
                 f"{self.path} has a header that is damaged, or that a crash left half written, so h5py may not read "
                 'it. No step is affected. Opening it with mode "a" mends it.'
             )
-        return [] if sound else [f"{self.path} has HDF5 metadata that is damaged, or that another program changed."]
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -189,6 +219,12 @@ def mirror(source: Path, target: Path) -> None:
         disk.copy(source, target, size := source.stat().st_size, size)
 
 
+def _no_spare(path: Path) -> CorruptStore:
+    return CorruptStore(
+        f"{path} has a damaged manifest and no spare, so it cannot be repaired. Restore it from a copy."
+    )
+
+
 @contextmanager
 def _readable(path: Path) -> Iterator[None]:
     """A bad sector is damage. A missing permission is not, or repair would drop what is intact."""
@@ -203,8 +239,8 @@ def _readable(path: Path) -> Iterator[None]:
 
 
 def _document(path: Path) -> object:
-    with suppress(ValueError), _readable(path):
-        return json.loads(path.read_bytes())
+    with suppress(ValueError, AttributeError), _readable(path):
+        return {name: value for name, value in json.loads(path.read_bytes()).items() if name != "attributes"}
     return None
 
 

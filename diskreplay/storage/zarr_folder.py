@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import InvalidInput, NotFound
+from diskreplay.errors import NotFound
 from diskreplay.storage import disk, shard
 from diskreplay.storage.backend import Backend, Extent, damaged, foreign
 from diskreplay.storage.locks import Descriptor, Lock
@@ -18,6 +18,8 @@ from diskreplay.storage.manifest import Array, Field, Manifest, Part, damaged_ma
 
 METADATA = "zarr.json"
 GROUP = {"zarr_format": 3, "node_type": "group"}
+SPARE = f"parts/{METADATA}"
+"""While the store has no writer, this has a copy of the manifest for repair. The next claim takes it out."""
 
 
 class ZarrFolder(Backend):
@@ -81,6 +83,9 @@ class ZarrFolder(Backend):
         disk.sync_path(self.path)
         file = Descriptor(self._manifest)
         manifest.stamp = os.fstat(file.number).st_ino, file
+        if not any(part.writing for part in manifest.parts.values()):
+            with suppress(OSError):  # the store is whole without it
+                disk.put(self.path / SPARE, encode({**GROUP, "attributes": {"spare": manifest.to_json()}}))
 
     def claim(self, number: int) -> bool:
         for group in (self.path / "parts", self._folder(number)):
@@ -180,10 +185,11 @@ class ZarrFolder(Backend):
             yield path, base, range(max(rows.start, base), min(rows.stop, base + array.chunk))
 
     def metadata(self, part: Part) -> dict[Path, dict[str, Any]]:
-        """The documents by which Zarr reads a part that has no writer."""
+        """The documents by which Zarr reads a part that has no writer, but for their attributes."""
         folder = self._folder(part.number)
         arrays = {folder / name: array_metadata(array, part.stop[array.space]) for name, array in part.arrays.items()}
-        return {path / METADATA: own for path, own in {folder.parent: GROUP, folder: GROUP, **arrays}.items()}
+        groups = dict.fromkeys([self.path, folder.parent, folder], GROUP)
+        return {path / METADATA: content for path, content in (groups | arrays).items()}
 
     def _folder(self, number: int) -> Path:
         return self.path / "parts" / str(number)
@@ -226,9 +232,9 @@ class ZarrFolder(Backend):
             self._unsynced.add(folder)
             disk.remove(folder / name)
 
-    def _foreign(self) -> InvalidInput:
-        if (self.path / "parts" / METADATA).exists():
-            return InvalidInput(f"{self.path} has lost its manifest, {METADATA}. Restore the store from a copy.")
+    def _foreign(self) -> Exception:
+        if (self.path / SPARE).exists():
+            return damaged_manifest(self.path, f"{METADATA} is missing, or has lost it")
         return foreign(self.path)
 
 
