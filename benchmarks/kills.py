@@ -8,7 +8,6 @@ import itertools
 import mmap
 import os
 import random
-import shutil
 import signal
 import tempfile
 import time
@@ -20,6 +19,7 @@ import click
 import numpy as np
 
 import diskreplay as dr
+from benchmarks.measuring import workspace
 from diskreplay.block import End
 from diskreplay.store import writer
 
@@ -28,7 +28,6 @@ PHASES = ("open", "add", "flush", "close")
 PHASE, FLUSHED, BEGUN, LAST_ID = range(4)
 """What a writer keeps in shared memory: its call, the steps it has flushed and begun to add, and its newest id."""
 KILLS_A_STORE, CAPACITY, ENVS = 10, 150, 3
-NEEDED_BYTES = 1 << 30
 WHOLE = 128
 """A step's place is its episode's first serial number times 256, plus this for `add_episode`, plus its step."""
 
@@ -164,14 +163,13 @@ def run(kind, kills, folder, chance):
 @click.command(help=__doc__)
 @click.option("--kills", default=1000, show_default=True, help="For each kind of store.")
 @click.option("--kind", "kinds", type=click.Choice(list(KINDS)), multiple=True, default=list(KINDS))
-@click.option("--folder", type=click.Path(exists=True, file_okay=False), default=tempfile.gettempdir())
+@click.option("--folder", type=click.Path(exists=True, file_okay=False, path_type=Path), default=tempfile.gettempdir())
 @click.option("--seed", default=0)
 def main(kills, kinds, folder, seed):
-    if shutil.disk_usage(folder).free < NEEDED_BYTES:
-        raise click.ClickException(f"{folder} has less than 1 GiB free. Choose another with --folder.")
     dr.open, dr.verify  # noqa: B018  imported once, here, and not in every child
     for kind in kinds:
-        phases, steps = run(kind, kills, folder, random.Random(seed))
+        with workspace(folder, 1e8) as own:
+            phases, steps = run(kind, kills, own, random.Random(seed))
         struck = ", ".join(f"{phases[phase]} in {phase}" for phase in PHASES)
         click.echo(f"{kind}: {phases.total()} kills ({struck}), {steps:,} steps committed, every check passed")
 

@@ -7,7 +7,6 @@ over the three processes, and disk use includes deleted files that are still map
 import itertools
 import multiprocessing
 import os
-import shutil
 import statistics
 import tempfile
 import time
@@ -19,6 +18,7 @@ import numpy as np
 import psutil
 
 import diskreplay as dr
+from benchmarks.measuring import workspace
 
 COLUMNS = ("heap MiB", "descriptors", "maps", "disk MiB", "batch us")
 ENVS, EPISODE, STEP_BYTES = 16, 200, 200
@@ -114,12 +114,10 @@ def soak(path, minutes, intervals, capacity, rate):
 @click.option("--intervals", type=click.IntRange(4), default=20, show_default=True)
 @click.option("--capacity", default=200_000, show_default=True)
 @click.option("--rate", default=20_000, show_default=True, help="The most steps a second that each writer adds.")
-@click.option("--folder", type=click.Path(exists=True, file_okay=False), default=tempfile.gettempdir())
+@click.option("--folder", type=click.Path(exists=True, file_okay=False, path_type=Path), default=tempfile.gettempdir())
 def main(minutes, intervals, capacity, rate, folder):
-    if shutil.disk_usage(folder).free < (needed := (1 << 30) + 2 * capacity * STEP_BYTES):
-        raise click.ClickException(f"{folder} needs {needed / 2**30:.1f} GiB free. Choose another with --folder.")
-    with tempfile.TemporaryDirectory(prefix="soak-", dir=folder) as own:
-        rows = soak(Path(own).resolve() / "ring.zarr", minutes, intervals, capacity, rate)
+    with workspace(folder, 2 * capacity * STEP_BYTES) as own:
+        rows = soak(own / "ring.zarr", minutes, intervals, capacity, rate)
     first, last = np.median(rows[: intervals // 4], 0), np.median(rows[-(intervals // 4) :], 0)
     click.echo("\nMedians:")
     show("first quarter", "", (f"{value:.0f}" for value in first))

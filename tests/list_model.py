@@ -248,7 +248,8 @@ class Recorder:
             self.floor = sum(not step.expert for step in self.steps)
         episodes = sorted({step.episode for step in self.visible()})
         cut = {episode for episode, end in zip(episodes, self.store.episodes["end"], strict=True) if end == "cut"}
-        self.streams = {key: step for key, step in self.streams.items() if step.episode not in cut}
+        going = {expert for expert, own in self.store._handle.writer.streams.items() if own.open_episodes()}
+        self.streams = {key: step for key, step in self.streams.items() if step.episode not in cut and key[0] in going}
         return kept
 
     @contextmanager

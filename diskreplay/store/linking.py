@@ -42,7 +42,8 @@ def link(writer: Writer, source: Selection, expert: bool) -> None:
     backend, origin = writer.backend, source.handle.backend
     assert isinstance(backend, ZarrFolder) and isinstance(origin, ZarrFolder)
     theirs: Manifest = source.handle.rows.manifest
-    with writer.transaction(), disk.blaming(backend.path):
+
+    def graft() -> None:
         writer.declare(theirs.fields, theirs.info_keys, {})
         writer.flush()
         first_episode = first_ticket = None
@@ -74,6 +75,9 @@ def link(writer: Writer, source: Selection, expert: bool) -> None:
                 ticket=first_ticket + theirs.ticket,
             )
         writer.rows.load()
+
+    with disk.blaming(backend.path):
+        writer.atomically(graft)
 
 
 def _make_room(writer: Writer, part: Part, expert: bool) -> tuple[Part, int, int]:

@@ -1,7 +1,6 @@
 """The ways to append. Each checks everything first, then finds the episodes that its steps belong to, then stages."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -104,10 +103,8 @@ def add_batch(
     try:
         streams.episodes[starting] = writer.next_episode + np.arange(len(starting))
         writer.next_episode += len(starting)
-        known = buffer.runs
-        runs = buffer.put_batch(envs, first, nexts, values, streams.episodes[envs], steps, ends)
-        if infos or streams.infos:
-            _carry_infos(buffer, streams.infos, envs, runs, known, starting, infos)
+        changed = _update_infos(streams.infos, envs, starting, infos) if infos or streams.infos else []
+        buffer.put_batch(envs, first, nexts, values, streams.episodes[envs], steps, ends, streams.infos, changed)
         streams.steps[envs] = np.where(ends, 0, steps + 1)
         streams.remember(envs, nexts)
     except BaseException:
@@ -153,7 +150,8 @@ def add_block(writer: Writer, block: Block, continues: bool = True) -> list[rang
     ids, needed = [], len(block) + pieces
     if buffer.slots >= needed > buffer.slots - buffer.observations_top and not writer.in_transaction:
         writer.rotate()
-    with writer.transaction() if needed > buffer.slots or writer.in_transaction else nullcontext():
+
+    def stage() -> None:
         episodes, steps = writer.next_episode - joins + np.arange(pieces), np.zeros(pieces, np.int64)
         writer.next_episode += pieces - joins
         if joins:
@@ -171,6 +169,11 @@ def add_block(writer: Writer, block: Block, continues: bool = True) -> list[rang
         except BaseException:
             _recover(writer, expert)
             raise
+
+    if needed > buffer.slots or writer.in_transaction:
+        writer.atomically(stage)
+    else:
+        stage()
     return ids
 
 
@@ -235,25 +238,14 @@ def _checked(block: Block) -> Block:
     return replace(block, lengths=lengths, ends=ends.astype(np.int64), final=final)
 
 
-def _carry_infos(
-    buffer: Buffer,
-    held: dict[int, Info],
-    envs: np.ndarray,
-    runs: np.ndarray,
-    known: int,
-    starting: np.ndarray,
-    given: list[Info],
-) -> None:
-    """Keep each env's info up to date in `held`, and put it on the runs that are new or whose info is."""
+def _update_infos(held: dict[int, Info], envs: np.ndarray, starting: np.ndarray, given: list[Info]) -> list[int]:
+    """Keep each env's info up to date in `held`, and return the rows that bring some."""
     for env in starting.tolist():
         held.pop(env, None)
-    changed = runs >= known
-    for row, info in enumerate(given):
-        if info:
-            held[int(envs[row])], changed[row] = held.get(int(envs[row]), {}) | info, True
-    for env, run in zip(envs[changed].tolist(), runs[changed].tolist(), strict=True):
-        if env in held:
-            buffer.infos[run] = held[env]
+    changed = [row for row, info in enumerate(given) if info]
+    for row, env in zip(changed, envs[changed].tolist(), strict=True):
+        held[env] = held.get(env, {}) | given[row]
+    return changed
 
 
 def _recover(writer: Writer, expert: bool) -> None:

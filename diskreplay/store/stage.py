@@ -144,8 +144,10 @@ class Buffer:
         episodes: np.ndarray,
         steps: np.ndarray,
         ends: np.ndarray,
-    ) -> np.ndarray:
-        """Add a step for each of `envs`, which have lanes with room. Return their runs."""
+        infos: dict[int, Info],
+        changed: list[int],
+    ) -> None:
+        """Add a step for each of `envs`, which have lanes with room. `infos` is by env, and new for rows `changed`."""
         assert self.lanes is not None
         runs, rows, closing = self.lanes[:3].take(envs, 1)
         if len(new := np.flatnonzero((runs < 0) | (steps == 0))):
@@ -164,8 +166,11 @@ class Buffer:
         self.records[runs, LENGTH] += 1
         self.records[runs, END] = ends
         self.lanes[:3, envs] = runs, rows + 1, closing + 1
+        if infos:
+            noted = [*new.tolist(), *changed]
+            pairs = zip(runs[noted].tolist(), envs[noted].tolist(), strict=True)
+            self.infos |= {run: infos[env] for run, env in pairs if env in infos}
         self.count = added.stop
-        return runs
 
     def put_block(self, block: Block, episodes: np.ndarray, steps: np.ndarray) -> None:
         """Add a block that fits. Its pieces belong to `episodes`, and start at `steps` in them."""

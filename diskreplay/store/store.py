@@ -178,8 +178,8 @@ class Store(View):
 
         Other threads wait for the handle meanwhile. If the writes are undone, the handle's open episodes are cut.
         """
-        with self._handle.lock, self._handle.writing().transaction():
-            yield
+        with self._handle.lock:
+            yield from self._handle.writing().transaction()
 
     def can_link(self, other: View) -> bool:
         """Whether `other` is big, whole segments of a Zarr store that `link` can take as they are."""

@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -105,12 +105,26 @@ class Writer:
     def edit(self, change: Callable[[Manifest], object]) -> Manifest:
         """Change the manifest at once, even inside a transaction."""
         self.settle()
-        manifest = edit(self.backend, change)
-        self.rows.load()
+        try:
+            manifest = edit(self.backend, change)
+            self.rows.load()
+        except BaseException:
+            self.rows.loaded = False  # the change may be published all the same
+            raise
         return manifest
 
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
+    def atomically(self, job: Callable[[], None]) -> None:
+        """Run `job` in a transaction. A with-block would stay open if Ctrl-C struck as it is entered or left."""
+        transaction = self.transaction()
+        try:
+            next(transaction)
+            job()
+            next(transaction, None)
+        finally:
+            transaction.close()
+
+    def transaction(self) -> Generator[None, None, None]:
+        """Yield once. What was written meanwhile is committed on resuming, and undone on closing or an error."""
         if self.in_transaction:
             spoiled, self._spoiled = self._spoiled, True
             yield
