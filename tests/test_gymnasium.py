@@ -313,11 +313,12 @@ def scaled(env):
     return gym.wrappers.ClipReward(env, 0.0, 0.5)
 
 
+# No pole falls within six steps. One that fell on the last would be stored as terminated only.
 RECORDINGS = {
-    "single": lambda store: play(Record(scaled(gym.make("CartPole-v1", max_episode_steps=9)), store), 30, seed=4),
+    "single": lambda store: play(Record(scaled(gym.make("CartPole-v1", max_episode_steps=6)), store), 30, seed=4),
     **{
         how: lambda store, how=how: run(
-            RecordVector(gym.make_vec("CartPole-v1", 2, how, wrappers=[scaled], max_episode_steps=9), store), 30, seed=4
+            RecordVector(gym.make_vec("CartPole-v1", 2, how, wrappers=[scaled], max_episode_steps=6), store), 30, seed=4
         )
         for how in ("sync", "async")
     },
