@@ -29,7 +29,7 @@ def real(name: str, value: Any, least: float = -math.inf, most: float = math.inf
     return float(value)
 
 
-def instance(name: str, value: Any, kind: type[T], example: str) -> T:
+def instance(name: str, value: T, kind: type, example: str) -> T:
     if not isinstance(value, kind):
         raise InvalidType(f"{name} is {value!r}. Give something like {example}.")
     return value

@@ -28,7 +28,7 @@ class Priorities:
         ranges = self.pool.selection.ranges()
         for ids in _ids(_without(self._held, ranges)):
             slots = self.slots(ids)
-            self.count -= np.count_nonzero(self.tree.weights[slots].view(np.int64))
+            self.count -= self._items_among(slots)
             self.tree.assign(slots, 0.0)
 
     def arrivals(self) -> Ranges:
@@ -41,7 +41,7 @@ class Priorities:
         for ids in _ids(arrivals):
             ids = ids if self.pool.plain else self.pool.opened_by(ids)
             slots = self.slots(ids[ids % self._world == self._rank] if self._world > 1 else ids)
-            self.count += len(slots) - np.count_nonzero(self.tree.weights[slots].view(np.int64))
+            self.count += len(slots) - self._items_among(slots)
             self.tree.assign(slots, priority)
         self._held, self.version = ranges, self.pool.version
 
@@ -78,6 +78,9 @@ class Priorities:
             for ids in _ids([(low, low + len(weights))]):
                 ids = ids[weights[ids - low].view(np.int64) != 0]
                 self.update(ids, weights[ids - low])
+
+    def _items_among(self, slots: np.ndarray) -> int:
+        return int(np.count_nonzero(self.tree.weights[slots].view(np.int64)))
 
     def _stretch(self, low: int, high: int) -> np.ndarray:
         """The weights of held ids, which may lie in neighbouring regions."""

@@ -50,6 +50,10 @@ class Sampler:
     It pickles with its state. In a forked or `multiprocessing` child it reseeds, so that no two draw alike.
     """
 
+    _queue: deque[Draw]
+    _fetcher: ThreadPoolExecutor | None
+    _turn: int | None
+
     def __init__(
         self,
         source: View | Mix,
@@ -208,9 +212,7 @@ class Sampler:
             (self.source.sources, self.source.weights) if isinstance(self.source, Mix) else ([self.source], [1.0])
         )
         self._weights = tuple(weights)
-        self._steps = [
-            t.start(views, self.shape, self.fields) if isinstance(t, Transform) else t for t in self.transforms
-        ]
+        self._steps = [t.start(views, self.shape) if isinstance(t, Transform) else t for t in self.transforms]
         self._built_in = [step for step in self._steps if isinstance(step, Transform)]
         later = {name for step in self._built_in for name in step.adds}
         fields = self.fields and [name for name in self.fields if name not in later]
@@ -224,10 +226,10 @@ class Sampler:
         shared = entropy if seeded or world == 1 else 0  # ranks must agree on each epoch's order
         self._setting = Setting(self._sources.pools, rng, shared, rank, world)
         self._chooser = self.select.start(self._setting)
-        self._queue: deque[Draw] = deque()
-        self._fetcher: ThreadPoolExecutor | None = None
+        self._queue = deque()
+        self._fetcher = None
         self._pid, self._unpickled_in, self._resumed = os.getpid(), -1, False
-        self._turn: int | None = None
+        self._turn = None
         known = any(view.fields for view in views)
         check_all(self._steps, self._sources.hold(self._sources.contents, sync=False) if known else None)
 

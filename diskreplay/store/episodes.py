@@ -76,7 +76,8 @@ def info_column(infos: list[Info], name: str, kind: str) -> np.ndarray:
 
 
 def _open_episodes(handle: Handle) -> list[int]:
-    writer, found = handle.writer, []
+    writer = handle.writer
+    found: list[int] = []
     for number, part in handle.rows.manifest.parts.items():
         if writer and number in writer.draft.parts:
             found += writer.streams[part.expert].open_episodes()

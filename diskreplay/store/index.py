@@ -165,7 +165,7 @@ class Index:
         size, places = self._size, self.id.searchsorted(ids)
         self._table = with_room(self._table, size, size + len(ids), expected)
         self._size, start = size + len(ids), int(places[0])
-        values = {_ID: ids, _FIRST: steps, _EXPERT: expert, _BASE: -steps, _HEAD: _NO_RUN}
+        values: dict[int, Any] = {_ID: ids, _FIRST: steps, _EXPERT: expert, _BASE: -steps, _HEAD: _NO_RUN}
         for name, column in enumerate(self._table):
             new = values.get(name, 0)
             column[start : self._size] = np.insert(column[start:size], places - start, new) if start < size else new

@@ -59,7 +59,7 @@ class _Lookup:
     def __init__(self, pieces: list[Piece], key: Callable[[Piece], int]):
         pieces = sorted(pieces, key=key)
         self._keys = np.array([key(piece) for piece in pieces[1:]], np.int64)
-        table = [(*p[-3:], p.to_step + p.seq - p.id, p.part.episode_offset, p.part.expert) for p in pieces]
+        table = [(*p[-3:], p.to_step + p.seq - p.id, p.part.episode_offset, int(p.part.expert)) for p in pieces]
         self._table = np.array(table or [(0,) * 6], np.int64).T.copy()
         self._only = tuple(self._table[:, 0]) if len(pieces) <= 1 else None
 

@@ -17,16 +17,25 @@ _STEP_BYTES = 96
 _EPISODES = 1 << 15
 
 
-def scan(handle: Handle, places: np.ndarray, keys: list[Key], max_bytes: int) -> Iterator[Block]:
-    """Call inside `handle.read`, with the index in sync. The episodes are read later, as long as they are now."""
+def scan(
+    handle: Handle, places: np.ndarray, keys: list[Key], max_bytes: int, skip_evicted: bool = False
+) -> Iterator[Block]:
+    """Call inside `handle.read`, with the index in sync. The episodes are read later, as long as they are now.
+
+    Steps that are evicted meanwhile are an error, unless `skip_evicted`.
+    """
     index, chosen = handle.index, scratch((5, len(places)))
     for row, column in zip(chosen, (index.id, index.first, index.stop, index.end, index.expert), strict=True):
         column.take(places, None, row, "clip")
     fields = handle.rows.manifest.fields
-    return _blocks(handle, chosen, keys, max(2, max_bytes // (_STEP_BYTES + sum(fields[key].nbytes for key in keys))))
+    limit = max(2, max_bytes // (_STEP_BYTES + sum(fields[key].nbytes for key in keys)))
+    read = _read_rest if skip_evicted else _read
+    blocks = (handle.read(partial(read, handle, some, keys, goes_on)) for some, goes_on in _portions(chosen, limit))
+    return (block for block in blocks if block is not None)
 
 
-def _blocks(handle: Handle, chosen: np.ndarray, keys: list[Key], limit: int) -> Iterator[Block]:
+def _portions(chosen: np.ndarray, limit: int) -> Iterator[tuple[np.ndarray, bool]]:
+    """The episodes of each block, and whether the last goes on in the next."""
     done = 0
     while done < chosen.shape[1]:
         some = chosen[:, done : done + min(limit // 2, _EPISODES)]
@@ -34,11 +43,21 @@ def _blocks(handle: Handle, chosen: np.ndarray, keys: list[Key], limit: int) -> 
         fitting = (np.cumsum(stops - firsts + 1) <= limit) & np.logical_and.accumulate(experts == experts[0])
         if count := int(fitting.sum()):
             done += count
-            yield handle.read(partial(_read, handle, some[:, :count], keys, False))
+            yield some[:, :count], False
         else:
             head = some[:, :1].copy()
             firsts[0] = head[2, 0] = firsts[0] + limit - 1
-            yield handle.read(partial(_read, handle, head, keys, True))
+            yield head, True
+
+
+def _read_rest(handle: Handle, chosen: np.ndarray, keys: list[Key], goes_on: bool) -> Block | None:
+    """Read what is still there of these episodes."""
+    handle.index.sync()
+    places, known = handle.index.places_of(chosen[0])
+    chosen = chosen[:, known]
+    chosen[1] = np.maximum(chosen[1], handle.index.first[places[known]])
+    chosen = chosen[:, chosen[1] < chosen[2]]
+    return _read(handle, chosen, keys, goes_on) if chosen.size else None
 
 
 def _read(handle: Handle, chosen: np.ndarray, keys: list[Key], goes_on: bool) -> Block:

@@ -129,16 +129,19 @@ class View:
         """Return the float64 "mean", "std" (of the population), "min" and "max" of a field, element by element.
 
         Each step counts once, so final observations do not. For a nested field each of the four is nested the same
-        way; "observation/pixels" names one array. This reads the field through, in bounded memory.
+        way; "observation/pixels" names one array. This reads the field through, in bounded memory. Like a sampler it
+        picks up other processes' commits, and it leaves out steps that are evicted before it reaches them.
         """
-        if not len(self):
+        if not self._handle.read(self._selection.count_steps, refresh=True):
             raise NotEnoughData(f"{self.path} has no steps here, so it has no statistics. Add some first.")
         if name == "reward" and REWARD not in self.fields:
             return {statistic: np.zeros(()) for statistic in STATISTICS}
         keys = keys_named(self.fields, name)
         if any(self.fields[key].dtype.kind == "c" for key in keys):
             raise InvalidType(f"{name} is complex, so it has no minimum or maximum. Store its parts as floats.")
-        results = statistics(self.blocks(keys, 8 << 20))
+        blocks = self._handle.read(lambda: scan(self._handle, self._selection.places(), keys, 8 << 20, True))
+        if not (results := statistics(blocks)):  # all were evicted at once
+            return self.stats(name)
         depth = next(n for n in range(1, len(keys[0]) + 1) if name_of(keys[0][:n]) == name)
         return {which: nest({key[depth:]: results[key][which] for key in keys}) for which in STATISTICS}
 
