@@ -5,7 +5,7 @@ import resource
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -230,17 +230,17 @@ def write_pieces(path: Path, pieces: Iterable[tuple[int, bytes]], size: int) -> 
 def drafting(target: Path) -> Iterator[Path]:
     """Keep other copies from `target`, and give a hidden path beside it that is the same at each attempt."""
     make_folders(folder := target.with_name(f".{target.name}.partial"))
-    lock = Lock(folder)
-    try:
-        if not lock.claim():
+    draft, marker = folder / target.name, folder / f"{target.name}.lock"  # making an HDF5 store locks the folder
+    os.close(disk.create(marker))
+    with closing(Lock(marker)) as lock:
+        if not lock.claim() or not os.fstat(lock.number).st_nlink:
             raise StorageError(f"another copy is writing {target}. Wait for it, or choose another target.")
         try:
-            yield folder / target.name
+            yield draft
         finally:
+            disk.remove(marker)
             with suppress(OSError):  # it holds a draft to go on from
                 folder.rmdir()
-    finally:
-        lock.release()
 
 
 def in_threads(job: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
