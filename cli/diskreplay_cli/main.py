@@ -1,7 +1,6 @@
 """The command group: finds each command and turns failures into one message."""
 
 import importlib
-import importlib.util
 import signal
 import sys
 from types import FrameType
@@ -16,10 +15,10 @@ class Commands(click.Group):
     """Loads a command's module only when it is asked for."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for name in COMMANDS if importlib.util.find_spec(f"diskreplay_cli.{name}_command")]
+        return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
+        if cmd_name not in COMMANDS:
             return None
         return importlib.import_module(f"diskreplay_cli.{cmd_name}_command").command
 
