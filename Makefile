@@ -30,8 +30,9 @@ bench: $(VENV)/.benchmarks
 clean:
 	rm -rf $(VENV) demo
 
+# An old pip cannot find a botocore that suits both s3fs and moto.
 $(VENV)/.core: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv --upgrade-deps $(VENV)
 	$(INSTALL) -e .
 	touch $@
 
