@@ -125,6 +125,6 @@ def _table(block: Block, episodes: np.ndarray, steps: np.ndarray, pieces: np.nda
     table = data.block.BlockAccessor.batch_to_arrow_block(columns)
     for name, kind in info.items():
         cast = _INFO_TYPES[kind]
-        values = [cast(own[name]) if name in own else None for own in block.infos or []]
-        table = table.append_column(INFO + name, pa.array(values, pa.from_numpy_dtype(cast)).take(pieces))
+        given = [cast(own[name]) if name in own else None for own in block.infos or []]
+        table = table.append_column(INFO + name, pa.array(given, pa.from_numpy_dtype(cast)).take(pieces))
     return table

@@ -47,6 +47,7 @@ def write_dataset(dataset: data.Dataset, store: Store, *, expert: bool = False) 
 def _linked(dataset: data.Dataset) -> Iterator[tuple[Columns, np.ndarray, Columns]]:
     """Yield rows, whether each one's episode goes on in the row after it, and those rows."""
     held: Columns | None = None
+    table: Any
     for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
         if not table.num_rows:
             continue
@@ -65,7 +66,8 @@ def _linked(dataset: data.Dataset) -> Iterator[tuple[Columns, np.ndarray, Column
 
 
 def _columns(table: Any) -> Columns:
-    columns, accessor = {}, data.block.BlockAccessor.for_block(table)
+    columns: Columns = {}
+    accessor: Any = data.block.BlockAccessor.for_block(table)
     for name in table.column_names:
         if name.startswith(INFO):
             values = table[name].to_pylist()
