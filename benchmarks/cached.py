@@ -71,23 +71,19 @@ def _adding(folder: Path, store: dr.Store) -> Iterator[Result]:
     tensors = itertools.cycle(TensorDict(rows, [data.LENGTH]).unbind(0))
     rival, in_ram = peers.sb3(STEPS), peers.cpprb_buffer(STEPS)
 
-    def episodes(add: object) -> None:
-        for _ in range(20_000):
-            add()  # type: ignore[operator]
-
-    jobs = {  # ours ends with a flush, so no commit is left to run in a peer's turn
-        "diskreplay": lambda: (episodes(lambda: store.add(**next(plain))), store.flush()),
-        "Stable-Baselines3": lambda: episodes(lambda: rival.add(*next(for_sb3))),
-        "cpprb": lambda: episodes(lambda: in_ram.add(**next(for_cpprb))),
+    jobs = {
+        "diskreplay": lambda: store.add(**next(plain)),
+        "Stable-Baselines3": lambda: rival.add(*next(for_sb3)),
+        "cpprb": lambda: in_ram.add(**next(for_cpprb)),
     }
-    yield from against("add one step", {name: seconds / 20_000 for name, seconds in race(jobs, 1).items()})
+    yield from against("add one step", race(jobs, 10_000, after=store.flush))
 
     sampler, mapped = dr.Sampler(store, 256), peers.torchrl(folder / "loop", STEPS, room=STEPS)
     jobs = {
         "diskreplay": lambda: (store.add(**next(plain)), sampler.sample()),
         "TorchRL": lambda: (mapped.add(next(tensors)), mapped.sample()),
     }
-    yield from against("add one, then sample", race(jobs, 1000))
+    yield from against("add one, then sample", race(jobs, 1000, after=store.flush))
     data.check(sampler.sample())
 
 

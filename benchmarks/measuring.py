@@ -33,8 +33,13 @@ class Result(NamedTuple):
     theirs: float | None = None
 
 
-def race(jobs: dict[str, Job], calls: int, rounds: int = 15, before: Job = lambda: None) -> dict[str, float]:
-    """Take turns, so that drift hits all alike. Return each job's median over the rounds of its mean seconds a call."""
+def race(
+    jobs: dict[str, Job], calls: int, rounds: int = 15, before: Job = lambda: None, after: Job = lambda: None
+) -> dict[str, float]:
+    """Take turns, so that drift hits all alike. Return each job's median over the rounds of its mean seconds a call.
+
+    `after` is timed with each turn and `before` is not.
+    """
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds + 1):
         for name, job in jobs.items():
@@ -42,6 +47,7 @@ def race(jobs: dict[str, Job], calls: int, rounds: int = 15, before: Job = lambd
             start = time.perf_counter()
             for _ in range(calls):
                 job()
+            after()
             times[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(own[1:]) for name, own in times.items()}
 

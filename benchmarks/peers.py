@@ -1,5 +1,6 @@
 """The other buffers, holding the same steps, each set up the quickest way that its docs offer."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from benchmarks import data
 from benchmarks.measuring import Job
 
 SPACES = Box(-np.inf, np.inf, (17,)), Box(-np.inf, np.inf, (6,))
+logging.getLogger("torchrl").setLevel(logging.WARNING)
 torch.set_num_threads(1)  # more only slow down copies this small
 
 

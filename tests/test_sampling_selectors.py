@@ -277,3 +277,41 @@ def test_children_draw_batches_of_their_own(store, method):
     own = tuple(sampler.sample()["action"])
     assert len(batches | {own}) == 3
     assert tuple(copy.sample()["action"]) == own
+
+
+@pytest.mark.parametrize("shape", [dr.Transitions(n_step=3, frame_stack=2), dr.Windows(4, 1, 2)], ids=str)
+@pytest.mark.parametrize("options", [{}, {"expert_ratio": 0.3, "shard": (1, 2)}], ids=["plain", "split"])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_batches_read_several_at_a_time_are_those_read_one_by_one(store, shape, options, mixed):
+    numbered(store, 30, 41, expert=True)
+    numbered(store, 50, 7, 90, first=100)
+    store.flush()
+    source = dr.Mix([(store, 2), (store.select([0, 3]), 1)]) if mixed else store
+    transforms = [dr.GaussianNoise(0.1, fields=["observation"])]
+    sampler = dr.Sampler(source, 10, seed=1, shape=shape, transforms=transforms, **options)
+    single, stocked, previous = dr.Sampler(source, 10, shape=shape, transforms=transforms, **options), 0, {}
+    for turn in range(150):
+        if turn == 61:
+            numbered(store, 20, first=300)
+        size = 7 if 110 <= turn < 130 else 10
+        single.load_state_dict(sampler.state_dict())  # which leaves it no stock
+        batch = sampler.sample(size)
+        np.testing.assert_equal(batch, single.sample(size))
+        assert not any(np.shares_memory(batch[key], previous[key]) for key in previous)
+        assert all(values.flags.c_contiguous and values.flags.writeable for values in batch.values())
+        stocked, previous = stocked + bool(sampler._stock.batches), batch
+    assert stocked > 50
+
+
+def test_a_deep_tree_draws_in_proportion():
+    weights = np.zeros(SumTree.room_for(3_000_000))
+    rng = np.random.default_rng(0)
+    slots = np.sort(np.append(rng.choice(2_000_000, 30, replace=False), 2_500_000 + np.arange(0, 300, 7)))
+    tree = SumTree(weights)
+    tree.assign(slots, own := rng.uniform(1, 5, len(slots)))
+    drawn = tree.draw(50_000, rng)
+    assert np.isin(drawn, slots).all()
+    assert_frequencies(slots.searchsorted(drawn), own)
+    assert tree.peak() == own.max()
+    tree.assign(slots[own.argmax(None, keepdims=True)], 0.5)
+    assert tree.peak() == np.sort(own)[-2]

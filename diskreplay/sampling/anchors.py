@@ -11,8 +11,8 @@ from diskreplay.store import records as r
 class Anchors:
     """Located steps of one store, one for each row of a batch. Valid while the handle stays locked."""
 
-    def __init__(self, pool: Pool, ids: np.ndarray, beyond: np.ndarray | None = None):
-        self.pool, self.rows, self.beyond = pool, pool.rows, beyond
+    def __init__(self, pool: Pool, ids: np.ndarray, beyond: np.ndarray | None = None, cold: bool = False):
+        self.pool, self.rows, self.beyond, pool.rows.cold = pool, pool.rows, beyond, cold
         self.steps = self.rows.find(ids)
 
     @cached_property
@@ -32,6 +32,12 @@ class Anchors:
         """Their episodes' last steps that the sampler can return."""
         return self.pool.last_steps(self.places)
 
+    def broken(self, starts: np.ndarray, length: int) -> np.ndarray:
+        """Which of the windows from these steps on are not wholly visible, committed, and in their anchor's run."""
+        steps, first = self.steps, self.steps.records[:, r.STEP]
+        stop = np.minimum(first + steps.records[:, r.LENGTH], self.last + 1)
+        return ((starts < np.maximum(first, self.first)) | (starts + length > stop) | (steps.address < 0)).nonzero()[0]
+
     def at(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For (batch, k) visible steps of the anchors' episodes: their addresses, and those of their observations."""
         steps = self.steps
@@ -39,8 +45,7 @@ class Anchors:
         addresses = within + (steps.address - steps.within)[:, None]
         observations = within + (steps.observation - steps.within)[:, None]
         elsewhere = within.view(np.uint64) >= steps.records[:, r.LENGTH, None].view(np.uint64)  # or below zero
-        if elsewhere.any():
-            wanted = targets[elsewhere]
+        if len(wanted := targets[elsewhere]):
             runs = self.pool.index.runs_at(self.places[elsewhere.nonzero()[0]], wanted)
             addresses[elsewhere], observations[elsewhere], _ = self.rows.in_runs(runs, wanted)
         return addresses, observations

@@ -11,6 +11,7 @@ from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.store.fields import as_array
 
 T = TypeVar("T")
+_INT64 = np.dtype(np.int64)
 
 
 def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
@@ -62,6 +63,8 @@ def shard(value: Any) -> tuple[int, int] | None:
 
 
 def integers(name: str, value: Any) -> np.ndarray:
+    if type(value) is np.ndarray and value.ndim == 1 and value.dtype == _INT64:
+        return value
     array = as_array((name,), value)
     if array.size and array.dtype.kind not in "iu":
         raise InvalidType(f"{name} holds {array.dtype}. Give integers.")
@@ -72,4 +75,4 @@ def errors(value: Any, count: int) -> np.ndarray:
     array = as_array(("errors",), value)
     if array.size != count or array.dtype.kind == "c":
         raise InvalidInput(f"errors is {array.dtype} {array.shape}, for {count} ids. Give one real number for each id.")
-    return array.astype(np.float64).reshape(-1)
+    return array.astype(np.float64, copy=False).ravel()

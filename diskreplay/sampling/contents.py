@@ -14,6 +14,14 @@ from diskreplay.tree import Key, name_of
 ABOUT = ("terminated", "truncated", "expert", "episode", "step", "id")
 
 
+class Read(NamedTuple):
+    key: Key
+    """In the batch."""
+    addresses: str
+    """Which of a plan's."""
+    lead: slice | None
+
+
 class Contents(NamedTuple):
     keys: dict[Key, slice | None]
     """Everything in a batch, in order, with the leading rows to keep of a window."""
@@ -21,8 +29,14 @@ class Contents(NamedTuple):
     """The top-level keys."""
     stored: dict[Key, Field]
     """The wanted fields. An observation is here if it or its next one is wanted."""
+    reads: dict[Key, list[Read]]
+    """For each of those, what comes from it."""
+    widened: dict[Key, np.dtype]
+    """The keys that some store of a mix holds in a narrower type."""
+    stacked_last: list[Key]
     info: dict[str, str]
-    flat: bool
+    flat: list[str]
+    """The names of `keys`, if none is nested."""
 
 
 def contents_of(
@@ -46,18 +60,23 @@ def contents_of(
         if name in ("id", *added):
             raise InvalidInput(f"lengths names {name}, which has one value for a whole window. Leave it out.")
         keys.update(dict.fromkeys(keys_named(keys, name), slice(length)))
-    read = {
-        key: row
-        for key, row in stored.items()
-        if key in keys or (("next_observation", *key[1:]) in keys and key in observed)
-    }
+    reads = {}
+    for key in stored:
+        following = ("next_observation", *key[1:])
+        uses = {key: "observations", following: "following"} if key in observed else {key: "rows"}
+        if own := [Read(name, addresses, keys[name]) for name, addresses in uses.items() if name in keys]:
+            reads[key] = own
+    narrower = [key for key in reads if any(own.fields.get(key, stored[key]) != stored[key] for own in manifests)]
     names = frozenset(str(key[0]) for key in keys)
     return Contents(
         keys,
         names,
-        read,
+        {key: stored[key] for key in reads},
+        reads,
+        {read.key: stored[key].dtype for key in narrower for read in reads[key]},
+        [read.key for key in reads if shape.stacks_last and key in observed for read in reads[key]],
         {name: info[name] for name in info if name in names},
-        len(names) == len(keys) and all(len(key) == 1 for key in keys),
+        [str(key[0]) for key in keys] if all(len(key) == 1 for key in keys) else [],
     )
 
 

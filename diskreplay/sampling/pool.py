@@ -52,7 +52,8 @@ class Pool:
         rows = self.rows
         if self.version == rows.version:
             return
-        self.plain = self.selection.ids is None and not self.lag and not (self.needs_next and self._has_lost_steps())
+        loses_steps = self.needs_next and not rows.blind.isdisjoint(self.selection.segments)
+        self.plain = self.selection.ids is None and not self.lag and not loses_steps
         if self.plain:
             self._ranges = self.selection.ranges()
             self.count = sum(high - low for low, high in self._ranges)
@@ -118,12 +119,6 @@ class Pool:
             return Items(self.index.ids_at(places, steps))
         anchors = np.minimum(steps, self.last_steps(places))
         return Items(self.index.ids_at(places, anchors), steps - anchors)
-
-    def _has_lost_steps(self) -> bool:
-        parts, segments = self.rows.manifest.parts, self.selection.segments
-        return any(part.blind for part in parts.values() if part.expert in segments) or any(
-            buffer.blind for buffer in self.rows.staged if parts[buffer.part].expert in segments
-        )
 
     def _counts(self, places: slice) -> np.ndarray:
         index = self.index

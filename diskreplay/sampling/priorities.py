@@ -48,10 +48,10 @@ class Priorities:
     def update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         """Ids of anything but this pool's items are ignored. A priority of zero must be -0.0."""
         inside = self._edges.searchsorted(ids, "right") & 1
-        if not inside.all():
+        if np.count_nonzero(inside) < len(ids):
             ids, priorities = ids[inside == 1], priorities[inside == 1]
         slots = self.slots(ids)
-        if not (items := self.tree.weights.take(slots).view(np.int64)).all():
+        if np.count_nonzero(items := self.tree.weights.take(slots).view(np.int64)) < len(slots):
             slots, priorities = slots[items != 0], priorities[items != 0]
         self.tree.assign(slots, priorities)
 

@@ -64,15 +64,17 @@ class PriorityChooser(Chooser):
             draw[position] = Items(ids, beyond, probability)
         return draw
 
-    def weights(self, probability: np.ndarray) -> np.ndarray:
-        return ((probability.min() / probability) ** self.options.beta).astype(np.float32)
+    def weights(self, draw: Draw) -> np.ndarray:
+        probability: Any = [items.probability for items in draw.values()]
+        probability = probability[0] if len(draw) == 1 else np.concatenate(probability)
+        return ((probability[probability.argmin()] / probability) ** self.options.beta).astype(np.float32)
 
     def priorities(self, errors: np.ndarray) -> np.ndarray:
         sizes = np.abs(errors) + self.options.eps
-        if len(sizes) and not sizes.max() < _LARGEST ** (1 / max(self.options.alpha, 1)):
+        if len(sizes) and not sizes[sizes.argmax()] < _LARGEST ** (1 / max(self.options.alpha, 1)):
             raise InvalidInput(f"the errors include {sizes.max()}, so no priority was changed. Give finite ones.")
         priorities = sizes**self.options.alpha
-        return priorities if priorities.all() else np.where(priorities == 0, -0.0, priorities)
+        return priorities if np.count_nonzero(priorities) == len(sizes) else np.where(priorities == 0, -0.0, priorities)
 
     def update(self, position: int, ids: np.ndarray, priorities: np.ndarray) -> None:
         self._sync()

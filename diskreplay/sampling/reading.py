@@ -3,79 +3,74 @@
 import numpy as np
 
 from diskreplay.sampling.anchors import Anchors
-from diskreplay.sampling.contents import Contents
-from diskreplay.sampling.shapes import Plan, Shape
+from diskreplay.sampling.contents import Contents, Read
+from diskreplay.sampling.shapes import Plan
 from diskreplay.store import records as r
 from diskreplay.store.episodes import info_column
+from diskreplay.store.rows import Rows
 from diskreplay.tree import Key
 
-Reads = dict[Key | str, list[tuple[Key, np.ndarray]]]
-"""For each array to read: the keys of the batch that come from it, with their addresses."""
+_TERMINATED, _TRUNCATED = np.array(1), np.array(2)
 
 
-def reads_of(plan: Plan, contents: Contents) -> Reads:
-    reads: Reads = {}
-    for key in contents.stored:
-        if key[0] == "observation":
-            wanted = (key, plan.observations), (("next_observation", *key[1:]), plan.following)
-            reads[key] = [(own, _lead(rows, contents.keys[own])) for own, rows in wanted if own in contents.keys]
-        elif key[0] not in plan.computed:
-            reads[key] = [(key, _lead(plan.rows, contents.keys[key]))]
-    return reads
-
-
-def announce(anchors: Anchors, plan: Plan, reads: Reads) -> None:
+def announce(rows: Rows, plan: Plan, contents: Contents) -> None:
     """Ask the disk for the whole batch, every field of it, before touching any."""
-    rows = anchors.rows
-    rows.announce((key, _joined(parts)) for key, parts in reads.items() if key in rows.manifest.fields)
+    wanted = [key for key in contents.reads if key in rows.manifest.fields and key[0] not in plan.computed]
+    rows.announce(
+        (key, np.concatenate([_addresses(plan, read) for read in contents.reads[key]], None)) for key in wanted
+    )
 
 
-def read(anchors: Anchors, shape: Shape, plan: Plan, contents: Contents) -> dict[Key, np.ndarray]:
-    rows, reads, batch = anchors.rows, reads_of(plan, contents), {}
-    if rows.cold:
-        announce(anchors, plan, reads)
-    for key, parts in reads.items():
-        field, addresses = contents.stored[key], _joined(parts)  # type: ignore[index]
-        if key in rows.manifest.fields:
-            values = rows.take(key, addresses).astype(field.dtype, copy=False)
-        else:
-            values = np.zeros((*addresses.shape, *field.shape), field.dtype)
-        if len(parts) == 1:
-            batch[parts[0][0]] = values
-        else:  # in one read, a frame that both observations hold is fetched once
-            (first, now), (second, then) = parts
-            batch[first] = values[: now.size].reshape(*now.shape, *field.shape)
-            batch[second] = values[now.size :].reshape(*then.shape, *field.shape)
-        if key[0] == "observation":
-            for own, _ in parts:
-                batch[own] = shape.arrange(batch[own])
-    for name, values in _about(anchors, plan, contents).items():
-        if (key := (name,)) in contents.keys:
-            batch[key] = values if contents.keys[key] is None else values[:, contents.keys[key]].copy()
+def read(anchors: Anchors, plan: Plan, contents: Contents) -> dict[Key, np.ndarray]:
+    if (rows := anchors.rows).cold:
+        announce(rows, plan, contents)
+    batch = _about(anchors, plan, contents)
+    for key, reads in contents.reads.items():
+        if key[0] in plan.computed:
+            continue
+        if key not in rows.manifest.fields:
+            dtype, row = contents.stored[key]
+            for read in reads:
+                batch[read.key] = np.zeros((*_addresses(plan, read).shape, *row), dtype)
+        elif len(reads) == 1 or rows.is_mapped(key):
+            for read in reads:
+                batch[read.key] = rows.take(key, _addresses(plan, read), False, plan.broken)
+        else:  # in one read, a frame that both observations hold is fetched and decoded once
+            now, then = (_addresses(plan, read) for read in reads)
+            values = rows.take(key, np.concatenate([now, then], None))
+            batch[reads[0].key] = values[: now.size].reshape(*now.shape, *values.shape[1:])
+            batch[reads[1].key] = values[now.size :].reshape(*then.shape, *values.shape[1:])
+    for key, dtype in contents.widened.items():
+        batch[key] = batch[key].astype(dtype, copy=False)
+    for key in contents.stacked_last:
+        batch[key] = np.stack(list(batch[key].swapaxes(0, 1)), -1)
     return batch
 
 
-def _about(anchors: Anchors, plan: Plan, contents: Contents) -> dict[str, np.ndarray]:
-    """Everything that comes from the index, and not from a field."""
+def _about(anchors: Anchors, plan: Plan, contents: Contents) -> dict[Key, np.ndarray]:
+    """Everything that comes from the index, and not from a field. Some of it may not be wanted."""
     steps, names, size = anchors.steps, contents.names, plan.steps.shape
-    about = {"id": steps.id, "step": plan.steps, **plan.computed}
-    if "terminated" in names or "truncated" in names:
-        words = anchors.rows.take(r.WORDS, plan.rows) if plan.words is None else plan.words
-        about["terminated"], about["truncated"] = (words & 1).astype(bool), (words & 2).astype(bool)
-    own = {"episode": steps.episode, "expert": np.empty(len(steps.id), bool)}
-    own["expert"][:] = steps.expert
+    about: dict[Key, np.ndarray] = {("episode",): steps.episode, ("expert",): steps.expert.astype(bool)}
+    if not steps.expert.ndim:
+        about["expert",] = about["expert",].repeat(size[0])
     if contents.info:
         infos, which = anchors.pool.index.infos(anchors.places)
-        own.update((name, info_column(infos, name, kind)[which]) for name, kind in contents.info.items())
+        about.update(((name,), info_column(infos, name, kind)[which]) for name, kind in contents.info.items())
     if len(size) > 1:
-        own = {name: values.repeat(size[1]).reshape(size) for name, values in own.items() if name in names}
-    return about | own
+        about = {key: values.repeat(size[1]).reshape(size) for key, values in about.items() if key[0] in names}
+    about["id",], about["step",] = steps.id, plan.steps
+    for name, values in plan.computed.items():
+        about[name,] = values
+    if "terminated" in names or "truncated" in names:
+        words = anchors.rows.take(r.WORDS, plan.rows, False, plan.broken) if plan.words is None else plan.words
+        about["terminated",] = (words & _TERMINATED).astype(bool)
+        about["truncated",] = (words & _TRUNCATED).astype(bool)
+    for key in about if len(size) > 1 else ():
+        if lead := contents.keys.get(key):
+            about[key] = about[key][:, lead].copy()
+    return about
 
 
-def _lead(addresses: np.ndarray | None, rows: slice | None) -> np.ndarray:
-    assert addresses is not None
-    return addresses if rows is None else addresses[:, rows]
-
-
-def _joined(parts: list[tuple[Key, np.ndarray]]) -> np.ndarray:
-    return parts[0][1] if len(parts) == 1 else np.concatenate([addresses for _, addresses in parts], None)
+def _addresses(plan: Plan, read: Read) -> np.ndarray:
+    addresses = getattr(plan, read.addresses)
+    return addresses if read.lead is None else addresses[:, read.lead]

@@ -21,10 +21,10 @@ from diskreplay.sampling.prioritized import PriorityChooser
 from diskreplay.sampling.selector import Draw, Selector, Setting
 from diskreplay.sampling.shapes import Shape, Transitions, Windows
 from diskreplay.sampling.sources import Found, Sources
+from diskreplay.sampling.stock import Flat, Stock
 from diskreplay.sampling.transform import Batch, Transform, check_all
 from diskreplay.sampling.uniform import Uniform
 from diskreplay.store.view import View
-from diskreplay.tree import Key
 
 STATE_VERSION = 1
 _quotas = lru_cache(256)(quotas)
@@ -124,7 +124,11 @@ class Sampler:
             flat, _ = self._sources.read(draw, self._sources.thermometer.is_cold(), (), self._transform_rng)
             if len(draw) > 1:
                 flat = {key: values[np.argsort(rows)] for key, values in flat.items()}
-            return self._sources.nested(flat)
+            if not self.select.weighs:
+                return self._sources.nested(flat)
+            batch = self._sources.nested(flat | {("weight",): ids})
+            del batch["weight"]  # these rows were not drawn, so they have none
+            return batch
 
         return self._sources.hold(read)
 
@@ -181,7 +185,7 @@ class Sampler:
             )
 
         self._sources.hold(load)
-        self._pid, self._resumed, self._fetcher = os.getpid(), True, None
+        self._pid, self._resumed, self._fetcher, self._stock = os.getpid(), True, None, Stock()
 
     def as_worker(self, worker: int, workers: int, turn: int = 0) -> None:
         """Make this copy of a sampler one of several that share its work, for the `turn`-th pass over the copies.
@@ -226,7 +230,7 @@ class Sampler:
         shared = entropy if seeded or world == 1 else 0  # ranks must agree on each epoch's order
         self._setting = Setting(self._sources.pools, rng, shared, rank, world)
         self._chooser = self.select.start(self._setting)
-        self._queue = deque()
+        self._queue, self._stock = deque(), Stock()
         self._fetcher = None
         self._pid, self._unpickled_in, self._resumed = os.getpid(), -1, False
         self._turn = None
@@ -245,9 +249,23 @@ class Sampler:
                 raise InvalidType(f"the transform {step!r} returned None. Have it return the batch.")
         return batch
 
-    def _take(self, size: int) -> tuple[dict[Key, np.ndarray], Found] | None:
+    def _take(self, size: int) -> tuple[Flat, Found] | None:
+        sources, stock = self._sources, self._stock
+        count = stock.review(size, sources.pools)
+        if not stock.batches:
+            cold = sources.thermometer.is_cold()
+            if count < 2 or cold or (draw := self._chooser.foresee(size, self._quotas, count)) is None:
+                taken = self._take_one(size, cold)
+                if stock.is_curious and taken and not (self.prefetch or self._queue or any(taken[1])):
+                    stock.measure(taken[0])
+                return taken
+            stock.fill(sources.read(draw, cold, (), self._transform_rng)[0], draw, count)
+        self._chooser.skip(size)
+        return stock.batches.pop(), [{} for _ in self._built_in]
+
+    def _take_one(self, size: int, cold: bool) -> tuple[Flat, Found] | None:
         """Read the batch at the head of the queue. It leaves the queue only then, so this can be run again."""
-        sources, queue, cold = self._sources, self._queue, self._sources.thermometer.is_cold()
+        sources, queue = self._sources, self._queue
         for pool in sources.pools:
             pool.rows.cold = cold
         while True:
@@ -262,7 +280,7 @@ class Sampler:
             queue.popleft()
         flat, found = sources.read(draw, cold, self._built_in, self._transform_rng)
         if isinstance(self._chooser, PriorityChooser):
-            flat["weight",] = self._chooser.weights(np.concatenate([items.probability for items in draw.values()]))
+            flat["weight",] = self._chooser.weights(draw)
         queue.popleft()
         if cold and queue:
             self._fetcher = self._fetcher or ThreadPoolExecutor(1, "diskreplay prefetch")
@@ -291,6 +309,6 @@ class Sampler:
     def _reseed(self, *entropy: int) -> None:
         inherited = self._setting.rng.bit_generator.state["state"]["state"]
         self._setting.rng, self._transform_rng = np.random.default_rng([inherited, *entropy]).spawn(2)
-        self._pid, self._fetcher = os.getpid(), None
+        self._pid, self._fetcher, self._stock = os.getpid(), None, Stock()
         if not self._chooser.ends or self._turn is not None:
             self._queue.clear()

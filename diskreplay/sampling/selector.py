@@ -45,6 +45,13 @@ class Chooser(ABC):
     def draw(self, size: int, quotas: Callable[[int, list[int]], list[int]]) -> Draw | None:
         """Choose a batch; `quotas(size, available)` splits it among the pools. None: the epoch is over."""
 
+    def foresee(self, size: int, quotas: Callable[[int, list[int]], list[int]], batches: int) -> Draw | None:
+        """What the next so many draws will be if no store changes, each pool's joined. None: there is no telling."""
+        return None
+
+    def skip(self, size: int) -> None:  # noqa: B027
+        """Move past a draw that was foreseen."""
+
     def restart(self, epochs: int = 0) -> None:  # noqa: B027
         """Leave the current epoch, and skip so many more."""
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from diskreplay.sampling import checks
 from diskreplay.sampling.anchors import Anchors
 from diskreplay.store import records as r
 from diskreplay.store.fields import NO_REWARD, REWARD
+
+_ONE = np.array(1)
 
 
 class Plan(NamedTuple):
@@ -27,6 +30,8 @@ class Plan(NamedTuple):
     last: np.ndarray
     """For each of `rows`, the step whose next observation is given."""
     computed: dict[str, np.ndarray]
+    broken: np.ndarray | None = None
+    """Of windows: those whose addresses do not simply count up."""
 
 
 class Shape(ABC):
@@ -41,11 +46,12 @@ class Shape(ABC):
         """An episode offers this many fewer items than it has steps."""
         return 0
 
+    @property
+    def stacks_last(self) -> bool:
+        return False
+
     @abstractmethod
     def plan(self, anchors: Anchors, wanted: Collection[str]) -> Plan: ...
-
-    def arrange(self, observations: np.ndarray) -> np.ndarray:
-        return observations
 
 
 @dataclass(frozen=True)
@@ -77,9 +83,9 @@ class Transitions(Shape):
         stored = anchors.rows.manifest.fields.get(REWARD, NO_REWARD)
         dtype = np.float64 if stored.dtype.itemsize == 8 else np.float32
         if self.n_step == 1:
-            words, last, following = steps.word, steps.step, steps.observation + 1
+            words, last, following = steps.word, steps.step, steps.observation + _ONE
             if "discount" in wanted:
-                computed["discount"] = np.array([self.gamma, 0, self.gamma, 0], dtype).take(words & 3)
+                computed["discount"] = _discounts(self.gamma, dtype).take(words & _ONE)
         else:
             targets = steps.step[:, None] + np.arange(self.n_step)
             rows, observations = anchors.at(np.minimum(targets, anchors.last[:, None]))
@@ -103,10 +109,9 @@ class Transitions(Shape):
         frames = np.concatenate([anchors.at(np.maximum(targets, anchors.first[:, None]))[1], following[:, None]], 1)
         return Plan(steps.address, frames[:, : len(back)], frames[:, len(back) :], words, steps.step, last, computed)
 
-    def arrange(self, observations: np.ndarray) -> np.ndarray:
-        if self.frame_stack == 1 or self.stack_axis == 1:
-            return observations
-        return np.stack(list(observations.swapaxes(0, 1)), -1)
+    @property
+    def stacks_last(self) -> bool:
+        return self.frame_stack > 1 and self.stack_axis == -1
 
 
 @dataclass(frozen=True)
@@ -139,11 +144,22 @@ class Windows(Shape):
         return self.length - 1 - self.pad_before - self.pad_after
 
     def plan(self, anchors: Anchors, wanted: Collection[str]) -> Plan:
-        starts = anchors.steps.step if anchors.beyond is None else anchors.steps.step + anchors.beyond
-        targets = starts[:, None] + np.arange(-self.pad_before, self.length - self.pad_before)
-        steps = np.minimum(targets, anchors.last[:, None])
-        if self.pad_before:
-            np.maximum(steps, anchors.first[:, None], out=steps)
-        rows, observations = anchors.at(steps)
+        located, along = anchors.steps, np.arange(-self.pad_before, self.length - self.pad_before)
+        centres = located.step if anchors.beyond is None else located.step + anchors.beyond
+        steps = targets = centres[:, None] + along
+        if len(broken := anchors.broken(targets[:, 0], self.length)):
+            steps = np.minimum(targets, anchors.last[:, None])
+            if self.pad_before:
+                np.maximum(steps, anchors.first[:, None], out=steps)
+            rows, observations = anchors.at(steps)
+        else:
+            rows = targets + (located.address - located.step)[:, None]
+            observations = targets + (located.observation - located.step)[:, None]
         following = observations + 1 if "next_observation" in wanted else None
-        return Plan(rows, observations, following, None, steps, steps, {"mask": steps == targets})
+        return Plan(rows, observations, following, None, steps, steps, {"mask": steps == targets}, broken)
+
+
+@lru_cache(64)
+def _discounts(gamma: float, dtype: type) -> np.ndarray:
+    """For a step that goes on, and for one that terminates."""
+    return np.array([gamma, 0], dtype)

@@ -1,7 +1,8 @@
 """A sampler's stores taken together: holding them still, and turning drawn items into one batch."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from time import perf_counter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,49 +39,46 @@ class Sources:
             for source, view in enumerate(views)
             for selection in ([view.expert._selection, view.online._selection] if split else [view._selection])
         ]
-        self._handles = sorted({view._handle for view in views}, key=id)  # locks are taken in one order everywhere
+        *self._others, self._handle = sorted({view._handle for view in views}, key=id, reverse=True)
+        """Their locks are taken from the last to the first, the same order everywhere."""
         stores = list(dict.fromkeys(view.path.resolve() for view in views))
         if len(stores) > 1 << (63 - ID_BITS):
             raise InvalidInput(f"a Mix takes {1 << (63 - ID_BITS)} stores at most. Merge some of them.")
         self.tags = [stores.index(views[pool.source].path.resolve()) << ID_BITS for pool in self.pools]
         """For each pool, what its store's ids have added in a batch."""
         self.thermometer = Thermometer()
-        self._manifests: list[Any] = []
+        self._manifests: list[Any] = [None] * len(self.pools)
 
     def hold(self, job: Callable[[], T], refresh: bool = True, sync: bool = True) -> T:
         """Run `job` with every store locked and every pool in sync. It may be run again, on a later commit."""
 
-        def synced() -> T:
-            for pool in self.pools:
-                pool.sync()
-            return job()
-
-        inner = synced if sync else job
-        for handle in self._handles[:0:-1]:
+        inner = partial(self._synced, job) if sync else job
+        for handle in self._others:
             inner = partial(handle.read, inner, refresh)
-        return self._handles[0].read(inner, refresh)
+        return self._handle.read(inner, refresh)
 
     def contents(self) -> Contents:
-        for pool, manifest in zip(self.pools, self._manifests or [None], strict=False):
-            if pool.rows.manifest is not manifest:
+        for position, pool in enumerate(self.pools):
+            if pool.rows.manifest is not self._manifests[position]:
                 manifests = [pool.rows.manifest for pool in self.pools]
                 self._contents = contents_of(manifests, self._shape, self._fields, self._added)
                 self._manifests = manifests
-                break
         return self._contents
 
     def read(
         self, draw: Draw, cold: bool, transforms: Sequence[Transform], rng: np.random.Generator
     ) -> tuple[dict[Key, np.ndarray], Found]:
-        contents, pieces, looked = self.contents(), [], []
-        for position, anchors in self._anchors(draw, cold):
+        contents, pieces, looked, began = self.contents(), [], [], perf_counter()
+        for position, items in (self._by_source(draw) if len(draw) > 1 else draw).items():
+            anchors = Anchors(self.pools[position], items.ids, items.beyond, cold)
             plan = self._shape.plan(anchors, contents.names)
-            pieces.append(piece := reading.read(anchors, self._shape, plan, contents))
-            looked.append([transform.look(anchors, plan, rng) for transform in transforms])
+            pieces.append(piece := reading.read(anchors, plan, contents))
+            looked.append([transform.look(anchors, plan, rng) for transform in transforms] if transforms else [])
             if "source" in self._added:
                 piece["source",] = np.full(plan.steps.shape, anchors.pool.source)
                 if "id" in contents.names:
                     piece["id",] = anchors.steps.id + self.tags[position]
+        self.thermometer.seconds = perf_counter() - began
         if len(pieces) == 1:
             return pieces[0], looked[0]
         return _joined(pieces), [_joined(own) for own in zip(*looked, strict=True)]
@@ -88,9 +86,9 @@ class Sources:
     def announce(self, draw: Draw) -> None:
         """Start the disk on the rows of a batch that will be read later."""
         contents = self.contents()
-        for _, anchors in self._anchors(self.still_there(draw), True):
-            plan = self._shape.plan(anchors, contents.names)
-            reading.announce(anchors, plan, reading.reads_of(plan, contents))
+        for position, items in self._by_source(self.still_there(draw)).items():
+            anchors = Anchors(self.pools[position], items.ids, items.beyond, True)
+            reading.announce(anchors.rows, self._shape.plan(anchors, contents.names), contents)
 
     def still_there(self, draw: Draw) -> Draw:
         kept = {n: items.keep(self.pools[n].rows.is_visible(items.ids)) for n, items in draw.items()}
@@ -126,12 +124,18 @@ class Sources:
         )
 
     def nested(self, flat: dict[Key, np.ndarray]) -> Batch:
-        if self._contents.flat:
-            return {key[0]: flat[key] for key in self._contents.keys if key in flat}  # type: ignore[misc]
-        return nest({key: flat[key] for key in self._contents.keys if key in flat})
+        keys, names = self._contents.keys, self._contents.flat
+        if names:
+            return dict(zip(names, map(flat.__getitem__, keys), strict=True))
+        return nest({key: flat[key] for key in keys})
 
-    def _anchors(self, draw: Draw, cold: bool) -> Iterator[tuple[int, Anchors]]:
-        """One for each source: its expert and online items are read together."""
+    def _synced(self, job: Callable[[], T]) -> T:
+        for pool in self.pools:
+            pool.sync()
+        return job()
+
+    def _by_source(self, draw: Draw) -> Draw:
+        """Join each source's expert and online items, which are read together."""
         merged: dict[int, tuple[int, Items]] = {}
         for position, items in draw.items():
             source = self.pools[position].source
@@ -139,10 +143,7 @@ class Sources:
                 pairs = zip(merged[source][1], items, strict=True)
                 items = Items(*(None if a is None else np.concatenate([a, b]) for a, b in pairs))  # type: ignore[arg-type]
             merged[source] = position, items
-        for position, items in merged.values():
-            pool = self.pools[position]
-            pool.rows.cold = cold
-            yield position, Anchors(pool, items.ids, items.beyond)
+        return dict(merged.values())
 
 
 def _joined(pieces: Sequence[dict[Any, np.ndarray]]) -> dict[Any, np.ndarray]:

@@ -24,12 +24,31 @@ class _Uniform(Chooser):
         self._replace = replace
 
     def draw(self, size: int, quotas: Callable[[int, list[int]], list[int]]) -> Draw:
-        setting, available, draw = self.setting, self.available(), {}
-        for position, count in enumerate(quotas(size, available)):
+        return self._draw(size, quotas, 1)
+
+    def foresee(self, size: int, quotas: Callable[[int, list[int]], list[int]], batches: int) -> Draw | None:
+        if not self._replace:
+            return None
+        generator = self.setting.rng.bit_generator
+        state = generator.state
+        try:
+            return self._draw(size, quotas, batches)
+        finally:
+            generator.state = state
+
+    def skip(self, size: int) -> None:
+        self.setting.rng.bit_generator.advance(size)  # type: ignore[attr-defined]
+
+    def _draw(self, size: int, quotas: Callable[[int, list[int]], list[int]], batches: int) -> Draw:
+        setting, available, draw, done = self.setting, self.available(), {}, 0
+        counts = quotas(size, available)
+        shares = setting.rng.random((batches, size)) if self._replace else None
+        for position, count in enumerate(counts):
             if not count:
                 continue
-            if self._replace:  # twice as fast as `integers`, and as good below 2**40 items
-                numbers = (setting.rng.random(count) * available[position]).astype(np.int64)
+            if shares is not None:  # twice as fast as `integers`, and as good below 2**40 items
+                own = shares if count == size else shares[:, done : done + count]
+                numbers, done = (own * float(available[position])).astype(np.int64).ravel(), done + count
             elif count <= available[position]:
                 numbers = setting.rng.choice(available[position], count, replace=False)
             else:

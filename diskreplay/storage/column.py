@@ -16,6 +16,8 @@ from diskreplay.storage.manifest import Field, Part
 from diskreplay.storage.memory import PAGE, Reservation
 
 _END = 1 << 63
+_MOST_TARGETS = 1024
+"""What one `preadv` takes."""
 
 Stretch = tuple[Extent | None, int, int, int]
 """Neighbouring rows: their extent, the first one's number in it, its place among those asked for, and how many."""
@@ -87,12 +89,12 @@ class Column:
         self._parts: dict[int, list[Extent]] = {}
         self._table: tuple[list[int], list[Extent | None], list[int]] | None = None
         self._compressed = False
-        self._piece = max(1, zstd.PIECE_BYTES // self._width)
+        self._piece = max(1, min(zstd.PIECE_BYTES // self._width, _MOST_TARGETS))
         self._memory: Reservation | None = None
-        self._mapped: np.ndarray | None = None
+        self.mapped: np.ndarray | None = None
         if self._width < WIDE and layout.size * self._width <= memory.MAX_BYTES:
             self._memory = Reservation(layout.size * self._width)
-            self._mapped = self._memory.bytes.view(row.dtype).reshape(-1, *row.shape)
+            self.mapped = self._memory.bytes.view(row.dtype).reshape(-1, *row.shape)
 
     def extend(self, backend: Backend, part: Part) -> None:
         """Take in the rows that `part` has gained. The rows it had stay readable."""
@@ -124,9 +126,23 @@ class Column:
 
     def take(self, addresses: np.ndarray) -> np.ndarray:
         """Return a fresh array with a row for each address."""
-        if self._mapped is not None:
-            return self._mapped.take(addresses, 0, None, "clip")
+        if self.mapped is not None:
+            return self.mapped.take(addresses, 0, None, "clip")
         return self._read(addresses.reshape(-1)).reshape(*addresses.shape, *self.row.shape)
+
+    def take_windows(self, addresses: np.ndarray, broken: np.ndarray) -> np.ndarray:
+        """Like `take`, with one copy for each row of `addresses`. They count up, but in the rows `broken`."""
+        count, length = addresses.shape
+        if self._memory is None or 4 * len(broken) > count or length > PAGE:
+            return self.take(addresses)
+        firsts = addresses[:, 0].copy()
+        firsts[broken] = 0  # theirs could run past a file's end, and the first `PAGE` addresses are in no file
+        kind, width = np.dtype((np.void, length * self._width)), (self._width,)
+        windows = np.ndarray(self.layout.size - length + 1, kind, self._memory.bytes, strides=width)[firsts]
+        rows = windows.view(self.row.dtype).reshape(count, length, *self.row.shape)
+        if len(broken):
+            rows[broken] = self.take(addresses[broken])
+        return rows
 
     def scan(self, addresses: np.ndarray) -> np.ndarray:
         """Like `take`, for long stretches that are read once: they get read-ahead and stay out of the page tables."""
@@ -165,14 +181,14 @@ class Column:
         unaligned = start % PAGE or offset % PAGE or extent.stop * width % PAGE
         file, size = self._files.get(extent), (stop - first) * width
         if unaligned or extent.codec != "raw" or not self._memory.place(start, size, file.number, offset):
-            self._memory = self._mapped = None
+            self._memory = self.mapped = None
         self._files.forget(extent)
 
     def _read(self, addresses: np.ndarray) -> np.ndarray:
-        """Read each stretch of neighbours with one call, straight into the result."""
+        """Read each stretch of neighbours with one call, straight into the result. A repeated row is read once."""
         out, width = np.empty((len(addresses), *self.row.shape), self.row.dtype), self._width
         content, places = out.reshape(-1).view(np.uint8).data, np.arange(len(addresses))
-        if not (self._compressed and len(addresses)):  # a raw row is read again as quickly as it is copied
+        if not len(addresses) or not (self._compressed or width >= WIDE):  # finding a narrow row's repeats does not pay
             self._fill(content, addresses, places)
             return out
         order = addresses.argsort(kind="stable")
@@ -188,24 +204,26 @@ class Column:
 
     def _fill(self, content: memoryview, addresses: np.ndarray, places: np.ndarray) -> None:
         width = self._width
-        packed: list[list[Any]] = []  # neighbouring frames: their extent, first row, stop, and targets
+        reads: list[list[Any]] = []  # neighbouring rows: their extent, first row, stop, and targets
         for extent, row, place, count in self._split(*_runs(addresses, places)):
             target = content[place * width : (place + count) * width]
             if extent is None:
                 target[:] = bytes(len(target))
-            elif extent.codec == "raw":
-                file, offset = self._files.get(extent), extent.offset + row * width
-                while (done := os.preadv(file.number, [target], offset)) < len(target):
-                    if not done:
-                        raise damaged(extent.path, "is short")
-                    target, offset = target[done:], offset + done
-            elif packed and (last := packed[-1])[0] is extent and last[2] == row < last[1] + self._piece:
+            elif reads and (last := reads[-1])[0] is extent and last[2] == row < last[1] + self._piece:
                 last[2] += count
                 last[3].append(target)
             else:
-                packed.append([extent, row, row + count, [target]])
-        if packed:
-            zstd.decode([self._fetch(*frames) for frames in packed], len(addresses) * width)
+                reads.append([extent, row, row + count, [target]])
+        pieces = []
+        for extent, row, stop, targets in reads:
+            if extent.codec != "raw":
+                pieces.append(self._fetch(extent, row, stop, targets))
+                continue
+            file, offset = self._files.get(extent), extent.offset + row * width
+            if os.preadv(file.number, targets, offset) < (stop - row) * width:
+                _read_patiently(file, extent.path, targets, offset)
+        if pieces:
+            zstd.decode(pieces, len(addresses) * width)
 
     def _fetch(self, extent: Extent, row: int, stop: int, targets: list[memoryview]) -> zstd.Piece:
         file, offset, size = self._locate(extent, row, stop - row)
@@ -242,6 +260,15 @@ class Column:
                 table.append((min(extent.stop, stop) + offset, extent, extent.first + offset))
         stops, extents, origins = zip(*table, (_END, None, 0), strict=True)
         return list(stops), list(extents), list(origins)
+
+
+def _read_patiently(file: Descriptor, path: str, targets: list[memoryview], offset: int) -> None:
+    """A call may read less than it is asked to. Only one that reads nothing has met the file's end."""
+    for target in targets:
+        while len(target):
+            if not (done := os.preadv(file.number, [target], offset)):
+                raise damaged(path, "is short")
+            target, offset = target[done:], offset + done
 
 
 def _runs(addresses: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -14,6 +14,7 @@ from diskreplay.store.writer import Writer
 from diskreplay.tree import Key, flatten, name_of
 
 Leaves = dict[Key, Any]
+_ARRAY = np.ndarray
 
 
 def add_step(
@@ -24,7 +25,7 @@ def add_step(
         terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
     end = 1 if terminated else 2 if truncated else 0
     nexts: Leaves
-    nexts = {OBSERVATION: next_observation} if type(next_observation) is np.ndarray else _flatten(next_observation)
+    nexts = {OBSERVATION: next_observation} if type(next_observation) is _ARRAY else _flatten(next_observation)
     buffer = writer.active.get(expert)
     plan = buffer.arena.plans.get((*leaves, *nexts)) if buffer else None
     if plan is None or info is not None:
@@ -33,38 +34,45 @@ def add_step(
         plan = buffer.arena.plan(leaves, nexts)
     observed, given, absent = plan
 
-    first, following, values, seen = {}, {}, dict(absent), []
-    for key, dtype, shape in observed:
-        now, then = leaves[key], nexts[key]
-        if type(now) is not np.ndarray or now.dtype != dtype or now.shape != shape:
-            now = cast(key, as_array(key, now), writer.rows.manifest.fields[key], False)
-        if type(then) is not np.ndarray or then.dtype != dtype or then.shape != shape:
-            then = cast(_next(key), as_array(_next(key), then), writer.rows.manifest.fields[key], False)
-        first[key], following[key] = now, then
-        seen.append(now.tobytes())
-    for key, dtype, shape, scalar, limit in given:
-        value = leaves[key]
-        if not (
-            (type(value) is np.ndarray and value.dtype == dtype and value.shape == shape)
-            or (type(value) is scalar and -limit <= value <= limit)
-            or (type(value) is dtype.type and not shape)
-        ):
-            value = cast(key, as_array(key, value), writer.rows.manifest.fields[key], False)
-        values[key] = value
-
     assert buffer is not None
     if buffer.observations_top + 2 > buffer.slots:
         writer.rotate()
-    buffer, stream = writer.buffer(expert), writer.streams[expert].single
+    buffer = writer.buffer(expert)
+    data, row, closing = buffer.data, buffer.steps_top, buffer.observations_top  # free, so a refusal leaves no trace
+    seen, last = [], []
+    for key, dtype, shape in observed:
+        now, then = leaves[key], nexts[key]
+        if type(now) is not _ARRAY or now.dtype != dtype or now.shape != shape:
+            now = cast(key, as_array(key, now), writer.rows.manifest.fields[key], False)
+        if type(then) is not _ARRAY or then.dtype != dtype or then.shape != shape:
+            then = cast(_next(key), as_array(_next(key), then), writer.rows.manifest.fields[key], False)
+        data[key][closing] = then
+        seen.append(now.tobytes())
+        last.append(then.tobytes())
+    for key, dtype, shape, scalar, limit in given:
+        kind = type(value := leaves[key])
+        if not (
+            (kind is _ARRAY and value.dtype == dtype and value.shape == shape)
+            or (kind is scalar and -limit <= value <= limit)
+            or (kind is dtype.type and not shape)
+        ):
+            value = cast(key, as_array(key, value), writer.rows.manifest.fields[key], False)
+        data[key][row] = value
+    for key in absent:
+        data[key][row] = 0
+
+    stream = writer.streams[expert].single
     if not stream.step or seen != stream.last:
         writer.reserve_episodes(1)
         stream.episode, stream.step, stream.info = writer.next_episode, 0, {}
         writer.next_episode += 1
     try:
-        buffer.put_step(first, following, values, stream.episode, stream.step, end)
+        if not stream.step or closing != buffer.solo_top:
+            buffer.start_solo_run(seen, stream.episode, stream.step)
+        buffer.count_step(end)
         if info or stream.info:
             buffer.infos[buffer.solo_run] = stream.info = stream.info | info if info else stream.info
-        stream.step, stream.last = 0 if end else stream.step + 1, [value.tobytes() for value in following.values()]
+        stream.step, stream.last = 0 if end else stream.step + 1, last
     except BaseException:
         _recover(writer, expert)
         raise
@@ -88,7 +96,7 @@ def add_batch(
         leaves, nexts = ({key: rows[envs] for key, rows in own.items()} for own in (leaves, nexts))
     chosen = [] if info is None else [infos[env] for env in envs.tolist()]
     leaves, nexts, infos = _admit(writer, leaves, nexts, chosen, batched=True)
-    ends = np.where(terminated, End.TERMINATED, End.TRUNCATED * truncated)[envs]
+    ends = (terminated + 2 * (truncated > terminated))[envs]
 
     if not writer.buffer(expert, leaves, count).make_lanes(envs):
         writer.rotate()
@@ -105,7 +113,7 @@ def add_batch(
         writer.next_episode += len(starting)
         changed = _update_infos(streams.infos, envs, starting, infos) if infos or streams.infos else []
         buffer.put_batch(envs, first, nexts, values, streams.episodes[envs], steps, ends, streams.infos, changed)
-        streams.steps[envs] = np.where(ends, 0, steps + 1)
+        streams.steps[envs] = (steps + 1) * (ends == 0)
         streams.remember(envs, nexts)
     except BaseException:
         _recover(writer, expert)

@@ -19,6 +19,7 @@ from diskreplay.store.stage import Buffer
 from diskreplay.tree import Key
 
 Ranges = list[tuple[int, int]]
+_FLAG_BITS = np.array(2)
 
 
 class Steps(NamedTuple):
@@ -35,8 +36,8 @@ class Steps(NamedTuple):
     """How many steps of that run come before it."""
     episode: np.ndarray
     step: np.ndarray
-    expert: Any
-    """An array of 0 and 1, or one of them for all."""
+    expert: np.ndarray
+    """0 or 1 for each, or with no axis, for all."""
 
 
 class Piece(NamedTuple):
@@ -54,17 +55,19 @@ class Piece(NamedTuple):
 
 
 class _Lookup:
-    """Gives the constants of the piece that each key falls in: plain numbers while there is one piece."""
+    """Gives the constants of the piece that each key falls in: single numbers while there is one piece."""
 
     def __init__(self, pieces: list[Piece], key: Callable[[Piece], int]):
         pieces = sorted(pieces, key=key)
         self._keys = np.array([key(piece) for piece in pieces[1:]], np.int64)
         table = [(*p[-3:], p.to_step + p.seq - p.id, p.part.episode_offset, int(p.part.expert)) for p in pieces]
         self._table = np.array(table or [(0,) * 6], np.int64).T.copy()
-        self._only = tuple(self._table[:, 0]) if len(pieces) <= 1 else None
+        self._first = tuple(np.array(constant) for constant in self._table[:, 0])  # NumPy adds these the quickest
 
     def __call__(self, keys: np.ndarray) -> Any:
-        return self._only or self._table.take(self._keys.searchsorted(keys, "right"), 1)
+        if not len(self._keys) or not len(keys) or keys.item(keys.argmax()) < self._keys.item(0):
+            return self._first
+        return self._table.take(self._keys.searchsorted(keys, "right"), 1)
 
 
 class Rows:
@@ -140,11 +143,11 @@ class Rows:
         if self._shuffled:
             address += self.take(r.ORDER, address)
         word = self.take(r.WORDS, address)
-        records = self.take(r.RUNS, (word >> 2) + to_run)
-        row = address - to_step
-        within = row - records[:, r.START]
-        observation = row + records[:, r.SHIFT] + to_observation
-        episode, step = records[:, r.EPISODE] + episode_offset, records[:, r.STEP] + within
+        records = self.take(r.RUNS, (word >> _FLAG_BITS) + to_run)
+        row, columns = address - to_step, records.T
+        within = row - columns[r.START]
+        observation = row + columns[r.SHIFT] + to_observation
+        episode, step = columns[r.EPISODE] + episode_offset, columns[r.STEP] + within
         return Steps(ids, address, observation, word, records, within, episode, step, expert)
 
     def in_runs(
@@ -192,20 +195,29 @@ class Rows:
                 infos.append(buffer.infos.get(int(own[position]), {}))
         return infos, which
 
-    def take(self, key: Key | str, addresses: np.ndarray, scan: bool = False) -> np.ndarray:
-        """Read a fresh row of a field, or of an index array, for each address. `scan`: they are long stretches."""
+    def take(
+        self, key: Key | str, addresses: np.ndarray, scan: bool = False, broken: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Read a fresh row of a field, or of an index array, for each address. `scan`: they are long stretches.
+
+        With `broken`, the addresses are windows. All but those listed are committed, and count up along axis 1.
+        """
         column = self._columns[key]
+        if self.cold and isinstance(key, str) and not scan:  # fields are announced by the caller, all before any read
+            column.announce(addresses)
         if scan:
             rows = column.scan(addresses)
-        else:
-            if self.cold and isinstance(key, str):  # fields are announced by the caller, all before the first read
-                column.announce(addresses)
+        elif broken is None:
             rows = column.take(addresses)
-        if self.staged and key in self._arena:
+        else:
+            rows = column.take_windows(addresses, broken)
+        if self.staged and addresses.size and addresses.item(addresses.argmin()) < 0 and key in self._arena:
             staged = (addresses < 0).nonzero()
-            if len(staged[0]):
-                rows[staged] = self._arena[key].take(addresses[staged], 0)
+            rows[staged] = self._arena[key].take(addresses[staged], 0)
         return rows
+
+    def is_mapped(self, key: Key) -> bool:
+        return self._columns[key].mapped is not None
 
     def announce(self, reads: Iterable[tuple[Key | str, np.ndarray]]) -> None:
         for key, addresses in reads:
@@ -256,16 +268,26 @@ class Rows:
         self._by_run = _Lookup(pieces, lambda piece: piece.part.number << r.RUN_BITS | piece.run)
         self._reordered = any(r.ORDER in part.arrays for part in parts.values())
         self._eviction = Eviction(self.backend, self.manifest)
+        self._floors = {number: part.floor for number, part in parts.items()}
+        self._blind = {part.expert for part in parts.values() if part.blind}
 
     def _find_visible(self) -> None:
-        self.floors = {number: part.floor for number, part in self.manifest.parts.items()}
-        if capacity := self.manifest.capacity:
-            online = [buffer for buffer in self.staged if not self.manifest.parts[buffer.part].expert]
-            self._eviction.keep(room := capacity - sum(buffer.count for buffer in online))
-            self.floors.update(self._eviction.floors)
+        """This follows every add, so it is kept short."""
+        self.floors, self._shuffled, self.blind = self._floors, self._reordered, self._blind
+        """`blind` has the segments in which some step has no next observation."""
+        oldest, room = -1, self.manifest.capacity or 0
+        for buffer in self.staged[::-1]:
+            expert = self.manifest.parts[buffer.part].expert
+            self._shuffled |= buffer.lanes is not None
+            if buffer.blind:
+                self.blind = self.blind | {expert}
+            if not expert:
+                oldest, room = buffer.part, room - buffer.count
+        if self.manifest.capacity:
+            self._eviction.keep(room)
+            self.floors = self._floors | self._eviction.floors
             if room < 0:
-                self.floors[online[0].part] -= room
-        self._shuffled = self._reordered or any(buffer.lanes is not None for buffer in self.staged)
+                self.floors[oldest] -= room
         self.visible: dict[bool | None, Ranges] = {None: [], False: [], True: []}
         """The ranges of visible ids, in order: all, the online ones, and the expert ones."""
         for piece in self._in_order:

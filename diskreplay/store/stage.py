@@ -32,21 +32,21 @@ class Arena:
         self.slots = max(slots, min(_LANE * envs, _MOST_BYTES // width), 2 * envs, 4)
         rows: dict[Any, Field] = {**fields, **{name: INDEX[name][1] for name in (WORDS, ORDER, PLACE, RUNS)}}
         self.arrays = {key: np.zeros((4 * self.slots, *row.shape), row.dtype) for key, row in rows.items()}
-        self.plans: dict[tuple[Key, ...], tuple[list[Any], list[Any], dict[Key, int]]] = {}
+        self.plans: dict[tuple[Key, ...], tuple[list[Any], list[Any], list[Key]]] = {}
 
-    def plan(self, leaves: Mapping[Key, Any], nexts: Mapping[Key, Any]) -> tuple[list[Any], list[Any], dict[Key, int]]:
+    def plan(self, leaves: Mapping[Key, Any], nexts: Mapping[Key, Any]) -> tuple[list[Any], list[Any], list[Key]]:
         """Remember that single steps with these keys are in order, and how to check their values quickly.
 
         The plan has the observations' types; the other given fields' types, each with a Python type that needs no
-        cast and the largest magnitude that fits; and zeros for the rest.
+        cast and the largest magnitude that fits; and the keys of the rest.
         """
         given: list[Any] = []
-        observed, absent = [], {}
+        observed, absent = [], []
         for key, (dtype, shape) in self.fields.items():
             if key[0] == "observation":
                 observed.append((key, dtype, shape))
             elif key not in leaves:
-                absent[key] = 0
+                absent.append(key)
             elif dtype.kind == "f" and not shape:
                 given.append((key, dtype, shape, float, float(np.finfo(dtype).max)))
             else:
@@ -79,7 +79,7 @@ class Buffer:
         self.lanes: np.ndarray | None = None
         """For each env: its run or -1, its next free step row and observation row, and where its rows end."""
         self._words, self._order, self._place = (self.data[name].data for name in (WORDS, ORDER, PLACE))
-        self._cells = self.records.data
+        self._lengths = self.records[:, LENGTH].data
 
     @classmethod
     def first(cls, arena: Arena, part: Part) -> "Buffer":
@@ -91,32 +91,25 @@ class Buffer:
         seq, run, id = self.seq + self.count, self.run + self.runs, self.id + self.count
         return Buffer(self.arena, self.quarter ^ 1, self.part, seq, run, id, previous)
 
-    def put_step(
-        self,
-        first: dict[Key, Any],
-        following: dict[Key, Any],
-        values: dict[Key, Any],
-        episode: int,
-        step: int,
-        end: int,
-    ) -> None:
-        """Add one step. The caller has seen that two rows are free, and that step `step - 1` was the last one."""
-        data, count, row, closing, run = self.data, self.count, self.steps_top, self.observations_top, self.solo_run
-        if not step or closing != self.solo_top:
-            for key, value in first.items():
-                data[key][closing] = value
-            run = self.runs
-            self.records[run, :END] = self.seq + row, closing - row, 0, episode, step
-            self.runs, self.solo_run, closing = run + 1, run, closing + 1
-        for key, value in following.items():
-            data[key][closing] = value
-        for key, value in values.items():
-            data[key][row] = value
+    def start_solo_run(self, observation: list[bytes], episode: int, step: int) -> None:
+        """Put a step's own observation before its next one, which is in the first free row, and open a run there."""
+        row, closing, run = self.steps_top, self.observations_top, self.runs
+        arrays = [self.data[key] for key in self.arena.fields if key[0] == "observation"]
+        for array, content in zip(arrays, observation, strict=True):
+            array[closing + 1] = array[closing]
+            array[closing] = np.ndarray(array.shape[1:], array.dtype, content)
+        self.records[run, : END + 1] = self.seq + row, closing - row, 0, episode, step, End.OPEN
+        self.runs, self.solo_run, self.observations_top = run + 1, run, closing + 1
+
+    def count_step(self, end: int) -> None:
+        """Add to the solo run the step whose values and next observation are in the first free rows."""
+        count, row, closing, run = self.count, self.steps_top, self.observations_top + 1, self.solo_run
         self._words[row] = (self.run + run) << 2 | end
         self._order[count], self._place[row] = row - count, count - row
-        self._cells[run, LENGTH] += 1
-        self._cells[run, END] = end
-        self.steps_top, self.observations_top, self.solo_top, self.count = row + 1, closing + 1, closing + 1, count + 1
+        self._lengths[run] += 1
+        if end:
+            self.records[run, END] = end
+        self.steps_top, self.observations_top, self.solo_top, self.count = row + 1, closing, closing, count + 1
 
     def make_lanes(self, envs: np.ndarray) -> bool:
         """Give these envs rows of their own, so that each one's steps stay together. False if some lack room."""
@@ -152,20 +145,22 @@ class Buffer:
         runs, rows, closing = self.lanes[:3].take(envs, 1)
         if len(new := np.flatnonzero((runs < 0) | (steps == 0))):
             for key, array in first.items():
-                self.data[key][closing[new]] = array[new]
+                _put(self.data[key], closing[new], array[new])
             runs[new] = self._start_runs(rows[new], closing[new], 0, episodes[new], steps[new], 0)
             closing[new] += 1
         for key, array in following.items():
-            self.data[key][closing] = array
+            _put(self.data[key], closing, array)
         for key, value in values.items():
-            self.data[key][rows] = value
+            _put(self.data[key], rows, value)
         added = slice(self.count, self.count + len(envs))
         self.data[ORDER][added] = shifts = rows - np.arange(added.start, added.stop)
         self.data[PLACE][rows] = -shifts
         self.data[WORDS][rows] = (self.run + runs) << 2 | ends
-        self.records[runs, LENGTH] += 1
-        self.records[runs, END] = ends
-        self.lanes[:3, envs] = runs, rows + 1, closing + 1
+        self.records[:, LENGTH][runs] += 1
+        ended = ends.nonzero()[0]
+        self.records[:, END][runs[ended]] = ends[ended]
+        for lane, column in zip(self.lanes, (runs, rows + 1, closing + 1), strict=False):
+            lane[envs] = column
         if infos:
             noted = [*new.tolist(), *changed]
             pairs = zip(runs[noted].tolist(), envs[noted].tolist(), strict=True)
@@ -219,3 +214,12 @@ class Buffer:
             self.records[runs, column] = values
         self.runs = runs.stop
         return np.arange(runs.start, runs.stop)
+
+
+def _put(array: np.ndarray, rows: np.ndarray, values: Any) -> None:
+    """Assign to scattered rows. NumPy does that several times faster when a row is a single item."""
+    if array.ndim > 1 and np.ndim(values):
+        whole = np.dtype((np.void, array[0].nbytes))
+        array.reshape(-1).view(whole).put(rows, np.ascontiguousarray(values).reshape(-1).view(whole))
+    else:
+        array[rows] = values
