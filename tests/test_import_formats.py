@@ -218,6 +218,10 @@ class TestDiffusionPolicy:
         found, _ = imported(self.make(tmp_path / "push.zarr", [3]), mapping={"observation": "state"})
         assert (found[0]["observation"], found[0]["img"]) == ([0, 1, 10], [4, 5, 6])
 
+    def test_the_data_group_alone_does_not_join_the_episodes(self, tmp_path):
+        path = self.make(tmp_path / "push.zarr", [2, 3])
+        refused(path / "data", f"Import {path.resolve()}.")
+
     def test_ends_that_do_not_match_the_rows(self, tmp_path):
         refused(self.make(tmp_path / "push.zarr", [2, 5]), "episode_ends")
 

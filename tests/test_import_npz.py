@@ -432,6 +432,22 @@ class TestRefusals:
         file.write_bytes(content)
         refused(file, cause)
 
+    @pytest.mark.parametrize(
+        ("members", "cause"),
+        [
+            (["demos/a.npz", "demos/data.pkl"], "Unzip it"),
+            (["[Content_Types].xml", "xl/workbook.xml"], "spreadsheet"),
+            (["mimetype", "content.xml"], "spreadsheet"),
+            (["buffer/data.pkl", "buffer/data/0", "buffer/version"], "PyTorch"),
+            ([], "holds no arrays"),
+        ],
+    )
+    def test_other_zip_files(self, file, members, cause):
+        with zipfile.ZipFile(file, "w") as archive:
+            for name in members:
+                archive.writestr(name, "x")
+        refused(file, cause)
+
     def test_a_truncated_zip(self, file):
         file.write_bytes(npz(file, **transitions()).read_bytes()[:-100])
         refused(file, "truncated")

@@ -201,6 +201,13 @@ def test_forgetting_the_store_harms_no_file(demos, tmp_path):
     assert "does not exist" in run(tmp_path / "typo.npz", tmp_path / "a.zarr").stderr
 
 
+@pytest.mark.parametrize("options", [(), ("--dry-run",)])
+def test_a_folder_of_sources_is_not_taken_for_the_store(demos, tmp_path, options):
+    other = npz(tmp_path / "more/a.npz", **transitions())
+    assert "The store comes last" in run(demos, other.parent, *options).stderr
+    assert list(other.parent.iterdir()) == [other]
+
+
 def test_an_interrupted_import_leaves_nothing(tmp_path):
     source = tmp_path / "long.csv"
     source.write_text("obs,act\n" + "1,2\n" * 3_000_000)

@@ -19,7 +19,7 @@ from diskreplay.formats.readers.fitting import Fitter, coalesce
 from diskreplay.formats.readers.table import Job
 from diskreplay.formats.staging import PathLike, check_target, new_stores
 from diskreplay.progress import Progress, silent
-from diskreplay.storage.kinds import is_store
+from diskreplay.storage.kinds import backend_for, is_store
 from diskreplay.store.store import Store, open
 from diskreplay.tree import name_of
 
@@ -163,7 +163,7 @@ def _open_target(
 ) -> Store | None:
     """Return the store, inside a transaction that ends with `stack`; in a dry run, only one that exists."""
     if not isinstance(store, Store):
-        if path.is_file() and not is_store(path):
+        if _holds_something_else(path):
             raise InvalidInput(f"{path} is not a store. The store comes last: diskreplay import SOURCE... STORE")
         if not os.path.lexists(path):
             check_target(path)
@@ -178,6 +178,18 @@ def _open_target(
     if not dry_run:
         stack.enter_context(store.transaction())
     return store
+
+
+def _holds_something_else(path: Path) -> bool:
+    """Whether the target is a file or a folder of other data, as when the last source is taken for the store."""
+    if path.is_dir():
+        try:
+            backend_for(path).read()
+        except InvalidInput:
+            return not is_store(path)
+        except OSError:
+            return False
+    return path.is_file() and not is_store(path)
 
 
 @contextmanager

@@ -25,6 +25,8 @@ def recognises(path: Path, head: bytes) -> bool:
 def read(path: Path, job: Job) -> Iterator[Table]:
     import zarr
 
+    if (folder := path.resolve()).name == "data" and (folder.parent / "meta/episode_ends").is_dir():
+        raise InvalidInput(f"it is part of a dataset whose episode ends lie outside it. Import {folder.parent}.")
     with ExitStack() as stack:
         store: Any = path
         inside, size = "", path.stat().st_size

@@ -38,6 +38,7 @@ def open_npz(path: Path, job: Job) -> Iterator[dict[str, Array]]:
                 "it starts as a zip archive but has no table of contents, so it is truncated or damaged. "
                 "Download or save it again."
             ) from error
+        _refuse_other_archives(archive.namelist())
         arrays: dict[str, Array] = {}
         for member in archive.infolist():
             if not member.filename.endswith(".npy") or member.filename.startswith("__MACOSX/"):
@@ -52,6 +53,20 @@ def open_npz(path: Path, job: Job) -> Iterator[dict[str, Array]]:
             name, opener = member.filename.removesuffix(".npy"), partial(archive.open, member)
             arrays |= _arrays(name, opener, raw, member.file_size, member.compress_size, job)
         yield arrays
+
+
+def _refuse_other_archives(names: list[str]) -> None:
+    """Name the zip files that are not NumPy's, which would otherwise seem empty."""
+    if not names or any(name.endswith(".npy") for name in names):
+        return
+    if "xl/workbook.xml" in names or {"mimetype", "content.xml"} <= set(names):
+        raise InvalidInput("it is a spreadsheet. Save the sheet as CSV in UTF-8.")
+    if any(name.endswith("/data.pkl") for name in names) and any(name.endswith("/version") for name in names):
+        raise InvalidInput(
+            "it was saved by PyTorch, as a pickle, which is not read. Load it yourself and save the arrays with "
+            "numpy.savez."
+        )
+    raise InvalidInput("it is a zip archive of other files than NumPy arrays. Unzip it and import the folder.")
 
 
 def read_npy(name: str, file: IO[bytes], job: Job) -> dict[str, Array]:
