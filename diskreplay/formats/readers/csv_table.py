@@ -21,7 +21,9 @@ MAX_LINE_CHARACTERS = 16 << 20
 _BATCH_CHARACTERS = 1 << 20
 _HEAD_LINES = 50
 _TEXT = np.dtypes.StringDType()
-_WRAPPERS = re.compile(r"\b(?:dtype|device)=[\w.':]+|\b(?:np\.\w+|array|tensor)(?=\()|\{\}")
+_WRAPPERS = re.compile(
+    r"\b(?:dtype|device|requires_grad)=[\w.':]+|\bgrad_fn=<\w+>|\b(?:np\.\w+|array|tensor)(?=\()|\{\}"
+)
 _PUNCTUATION = str.maketrans("[](),\N{MINUS SIGN}", "     -")
 _THOUSANDS = re.compile(r"\s*-?([1-9]\d{0,2}(,\d{3})*|0)\s*")
 _WORDS = {"true": True, "false": False}
@@ -95,7 +97,9 @@ def _open(lines: Iterator[str], job: Job) -> tuple[str, list[str], Iterator[Row]
     ]
     if not candidates or not score(best := max(candidates, key=score))[1]:
         raise InvalidInput("it has no header. Add a first line that names the columns: observation,action,reward,...")
-    number, delimiter, _ = best
+    number, delimiter, names = best
+    if len(names) == 1:  # as numpy.savetxt writes by default
+        delimiter = " "
     if any(line.strip(" \r\n,;\t") for line in head[:number]):
         job.skip("the lines above the header")
     rows = _rows(chain(["\n"] * number, [head[number].lstrip("# ")], head[number + 1 :], lines), delimiter)
@@ -225,9 +229,11 @@ class _Column:
         cause = "which NumPy shortened when it printed it" if "..." in cell else f"not {wanted}"
         if "," in cell and not self.shape:
             cause = "where a decimal point and no thousands separator would leave no doubt"
+        advice = f"Correct or remove the line, or leave the column out: {map_option('skip', self.name)}"
+        if not self.count and all(each.strip()[:1].isalpha() and not self._parses(each) for each in cells[:100]):
+            advice = f"Replace the column's words with numbers, or leave it out: {map_option('skip', self.name)}"
         return InvalidInput(
-            f"line {lines[bad]}: {self.name} is {repr(cell[:80]) if cell.strip() else 'empty'}, {cause}. Correct or "
-            f"remove the line, or leave the column out: {map_option('skip', self.name)}."
+            f"line {lines[bad]}: {self.name} is {repr(cell[:80]) if cell.strip() else 'empty'}, {cause}. {advice}."
         )
 
 
