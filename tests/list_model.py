@@ -8,6 +8,7 @@ import numpy as np
 
 import diskreplay as dr
 from diskreplay.block import Block, End
+from diskreplay.sampling import pool
 from diskreplay.storage import backend, disk
 from diskreplay.store import index, parts, stage, writer
 from diskreplay.tree import flatten
@@ -25,6 +26,7 @@ def shrink(patch, slots=10, alignment=16 << 10):
     patch.setattr(writer, "COMMIT_SECONDS", 1e6)
     patch.setattr(writer, "EPISODE_LEASE", 2)
     patch.setattr(index, "BLOCK", 4)
+    patch.setattr(pool, "BLOCK", 4)
     patch.setattr(index, "_BATCH", 5)
     patch.setattr(disk, "sync", lambda descriptor: None)
 

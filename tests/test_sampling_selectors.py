@@ -315,3 +315,69 @@ def test_a_deep_tree_draws_in_proportion():
     assert tree.peak() == own.max()
     tree.assign(slots[own.argmax(None, keepdims=True)], 0.5)
     assert tree.peak() == np.sort(own)[-2]
+
+
+@pytest.mark.parametrize("capacity", [None, 8000])
+def test_priorities_resume_exactly_in_a_store_that_grew_under_the_sampler(make_store, capacity):
+    store = make_store(capacity=capacity)
+    sampler, resumed = (dr.Sampler(store, 16, seed=seed, select=dr.Prioritized()) for seed in (0, 1))
+    for _ in range(24):
+        numbered(store, 500)
+        sampler.update_priorities(sampler.sample()["id"], np.arange(16))
+        resumed.load_state_dict(json.loads(json.dumps(sampler.state_dict())))
+        np.testing.assert_equal(resumed.sample(), sampler.sample())
+
+
+def test_prioritised_shares_follow_neither_envs_nor_episode_lengths(store):
+    for step in range(16):
+        now = np.arange(100) * 100 + step
+        store.add_batch(now / 1, now, None, now + 1.0)
+    numbered(store, *[16] * 100, expert=True)
+    for rank in range(4):
+        options = {"seed": 0, "select": dr.Prioritized(), "shard": (rank, 4)}
+        assert 10 < dr.Sampler(store.expert, 8, shape=dr.Windows(16), **options).available < 40
+        assert len(set(dr.Sampler(store.online, 2000, **options).sample()["action"] // 100)) > 90
+
+
+@pytest.mark.parametrize("size", [1, 10])
+def test_n_step_sums_resume_to_the_last_bit(store, size):
+    store.add_episode(np.zeros(501), np.zeros(500), np.random.default_rng(0).normal(size=500))
+    sampler, resumed = (dr.Sampler(store, size, seed=0, shape=dr.Transitions(n_step=10)) for _ in range(2))
+    for _ in range(60):
+        resumed.load_state_dict(sampler.state_dict())
+        np.testing.assert_equal(resumed.sample(), sampler.sample())
+
+
+def test_a_new_expert_ratio_holds_from_the_next_batch(store):
+    numbered(store, 20), numbered(store, 20, expert=True)
+    sampler = dr.Sampler(store, 10, expert_ratio=0.5)
+    assert {sampler.sample()["expert"].sum() for _ in range(100)} == {5}
+    sampler.expert_ratio = 0.2
+    assert sampler.sample()["expert"].sum() == 2
+
+
+def test_a_worker_without_a_batch_says_so(store):
+    numbered(store, 4)
+    sampler = dr.Sampler(store, 2, select=dr.Epochs())
+    sampler.as_worker(3, 4)
+    with pytest.raises(dr.NotEnoughData, match="fewer workers"):
+        sampler.sample()
+
+
+def test_windows_that_an_undone_transaction_completed_go_with_it(store):
+    sampler = dr.Sampler(store, 64, seed=0, select=dr.Prioritized(), shape=dr.Windows(4))
+    for n in range(5):
+        store.add(n, n, None, n + 1)
+    with pytest.raises(ZeroDivisionError), store.transaction():
+        for n in range(5, 8):
+            store.add(n, n, None, n + 1)
+        assert sampler.sample()["action"].max() == 7
+        raise ZeroDivisionError
+    assert set(map(tuple, sampler.sample()["action"].tolist())) == {(0, 1, 2, 3), (1, 2, 3, 4)}
+
+
+def test_get_never_gives_another_step_than_the_one_asked_for(store):
+    ids = store.add_episode(np.arange(3), np.arange(3), truncated=True)
+    with pytest.raises(dr.UnknownKey, match="no next observation"):
+        dr.Sampler(store, 1).get(ids)
+    assert dr.Sampler(store, 1, fields=["action"]).get(ids)["action"].tolist() == [0, 1, 2]

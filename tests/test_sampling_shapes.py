@@ -90,8 +90,13 @@ def test_only_the_fields_and_rows_asked_for_are_read(make_store, monkeypatch):
     observation = {"pixels": np.zeros((41, 64, 64), np.uint8), "depth": np.zeros((41, 64, 64), np.uint8)}
     store.add_episode(observation=observation, action=np.arange(40), cost=np.ones(40), info={"task": "lift"})
     store.flush()
-    rows, take = {}, Column.take
-    monkeypatch.setattr(Column, "take", lambda self, at: rows.update({self.name: at.size}) or take(self, at))
+    rows = {}
+
+    def counting(take):
+        return lambda self, at, *more: rows.update({self.name: at.size}) or take(self, at, *more)
+
+    for name in "take", "take_windows":
+        monkeypatch.setattr(Column, name, counting(getattr(Column, name)))
     shape = dr.Windows(16, lengths={"observation": 1})
     batch = dr.Sampler(store, 1, shape=shape, fields=["observation/pixels", "action", "task"]).sample()
     assert {name: count for name, count in rows.items() if name[0] != "_"} == {"observation.pixels": 1, "action": 16}

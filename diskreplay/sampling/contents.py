@@ -68,12 +68,15 @@ def contents_of(
             reads[key] = own
     narrower = [key for key in reads if any(own.fields.get(key, stored[key]) != stored[key] for own in manifests)]
     names = frozenset(str(key[0]) for key in keys)
+    widened = {read.key: stored[key].dtype for key in narrower for read in reads[key]}
+    if "discount" in names and stored[REWARD].dtype.itemsize == 8 and len({own.uid for own in manifests}) > 1:
+        widened["discount",] = np.dtype(np.float64)
     return Contents(
         keys,
         names,
         {key: stored[key] for key in reads},
         reads,
-        {read.key: stored[key].dtype for key in narrower for read in reads[key]},
+        widened,
         [read.key for key in reads if shape.stacks_last and key in observed for read in reads[key]],
         {name: info[name] for name in info if name in names},
         [str(key[0]) for key in keys] if all(len(key) == 1 for key in keys) else [],

@@ -32,7 +32,7 @@ def quotas(size: int, weights: Sequence[float], expert_ratio: float | None, avai
     experts, others = _offered(weights, available[::2]), _offered(weights, available[1::2])
     if expert_ratio and not any(experts):
         raise NotEnoughData(
-            f"expert_ratio is {expert_ratio:g}, but there are no expert steps to sample. "
+            f"expert_ratio is {expert_ratio:g}, but there are no expert steps to sample (with shard: for this rank). "
             "Add or import some as expert, or leave expert_ratio out."
         )
     share = int(size * expert_ratio) if any(others) else size

@@ -22,11 +22,16 @@ class Priorities:
         self.version = -1
         self._held: Ranges = []
         self._regions: Ranges = []
+        self._era = pool.rows.era
         self._lay_out([])
 
     def drop_evicted(self) -> None:
-        ranges = self.pool.selection.ranges()
-        for ids in _ids(_without(self._held, ranges)):
+        gone = _without(self._held, self.pool.selection.ranges())
+        era, self._era = self._era, self.pool.rows.era
+        if gone and era is not self._era:  # undone steps take with them the windows that they had completed
+            self.load(self.state())
+            return
+        for ids in _ids(gone):
             slots = self.slots(ids)
             self.count -= self._items_among(slots)
             self.tree.assign(slots, 0.0)
@@ -37,10 +42,10 @@ class Priorities:
     def admit(self, arrivals: Ranges, priority: float) -> None:
         ranges = self.pool.selection.ranges()
         if _without(arrivals, self._regions):
-            self._lay_out(ranges)
+            self._lay_out(_with_room(ranges))
         for ids in _ids(arrivals):
             ids = ids if self.pool.plain else self.pool.opened_by(ids)
-            slots = self.slots(ids[ids % self._world == self._rank] if self._world > 1 else ids)
+            slots = self.slots(ids[_ranks(ids, self._world) == self._rank] if self._world > 1 else ids)
             self.count += len(slots) - self._items_among(slots)
             self.tree.assign(slots, priority)
         self._held, self.version = ranges, self.pool.version
@@ -65,14 +70,16 @@ class Priorities:
             return slots - self._shifts[0]
         return slots - self._shifts[self._firsts.searchsorted(slots, "right") - 1]
 
-    def state(self) -> list[Any]:
-        return [[low, pack(self._stretch(low, high))] for low, high in self._held]
+    def state(self) -> dict[str, Any]:
+        """Which slot a random number leads to depends on the regions, so they are part of it."""
+        weights = [[low, pack(self._stretch(low, high))] for low, high in self._held]
+        return {"regions": [list(region) for region in self._regions], "weights": weights}
 
-    def load(self, state: list[Any]) -> None:
+    def load(self, state: dict[str, Any]) -> None:
         """Restore the priorities of items that are still there. Those that are new since get the largest."""
-        saved = [(low, unpack(text, np.float64)) for low, text in state]
+        saved = [(low, unpack(text, np.float64)) for low, text in state["weights"]]
         self.count, self._held = 0, []
-        self._lay_out([])
+        self._lay_out([(low, high) for low, high in state["regions"]])
         self.admit(self.arrivals(), max((weights.max() for _, weights in saved), default=0.0) or 1.0)
         for low, weights in saved:
             for ids in _ids([(low, low + len(weights))]):
@@ -87,14 +94,11 @@ class Priorities:
         first, last = self.slots(np.array([low, high - 1])).tolist()
         return self.tree.weights[first : last + 1]
 
-    def _lay_out(self, ranges: Ranges) -> None:
-        """Give each range of ids its slots, in order, with room to grow. The priorities move along."""
-        kept = [(low, self._stretch(low, high)) for low, high in _without(self._held, _without(self._held, ranges))]
-        limits = [*(low for low, _ in ranges[1:]), np.iinfo(np.int64).max]
-        self._regions = [
-            (low, min(limit, high + max((high - low) // 4, 1024)))
-            for (low, high), limit in zip(ranges, limits, strict=False)
-        ]
+    def _lay_out(self, regions: Ranges) -> None:
+        """Give each region of ids its slots, in order. The priorities of visible steps move along."""
+        still = _without(self._held, _without(self._held, self.pool.selection.ranges())) if self._held else []
+        kept = [(low, self._stretch(low, high)) for low, high in still]
+        self._regions = regions
         self._edges = np.array(self._regions, np.int64).reshape(-1)
         sizes = self._edges[1::2] - self._edges[::2]
         self._firsts = np.cumsum(sizes) - sizes
@@ -103,6 +107,23 @@ class Priorities:
         for low, stretch in kept:
             weights[self.slots(np.array([low]))[0] :][: len(stretch)] = stretch
         self.tree = SumTree(weights)
+
+
+def _with_room(ranges: Ranges) -> Ranges:
+    limits = [*(low for low, _ in ranges[1:]), np.iinfo(np.int64).max]
+    return [
+        (low, min(limit, high + max((high - low) // 4, 1024)))
+        for (low, high), limit in zip(ranges, limits, strict=False)
+    ]
+
+
+def _ranks(ids: np.ndarray, world: int) -> np.ndarray:
+    """Deal each `world` neighbouring ids round from a random rank on, so that no rank gets one env or one step."""
+    mixed = (ids // world).astype(np.uint64)
+    for factor in 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9:
+        mixed *= np.uint64(factor)
+        mixed ^= mixed >> np.uint64(29)
+    return (ids + (mixed >> np.uint64(32)).astype(np.int64)) % world
 
 
 def _without(ranges: Ranges, others: Ranges) -> Ranges:

@@ -27,6 +27,7 @@ from diskreplay.sampling.uniform import Uniform
 from diskreplay.store.view import View
 
 STATE_VERSION = 1
+_STATE_KEYS = {"settings", "seed", "random", "selector", "queue"}
 _quotas = lru_cache(256)(quotas)
 
 
@@ -36,7 +37,7 @@ class Sampler:
     Args:
         source: A store, a view or a `Mix`.
         seed: The same seed and the same adds give the same batches, whenever the commits happen.
-        expert_ratio: `int(batch_size * expert_ratio)` rows of every batch are expert steps, and come first. While
+        expert_ratio: `int(batch_size * expert_ratio)` rows of every batch are expert steps, first in each source. While
             there are no online steps, all are. None: every item is equally likely.
         select: `Uniform()` (the default), `Epochs()` or `Prioritized()`.
         shape: `Transitions()` (the default) or `Windows(length)`.
@@ -86,8 +87,10 @@ class Sampler:
         if size != self.batch_size and self._chooser.ends:
             raise InvalidInput("an epoch is cut into batches of one size. Make another sampler for another size.")
         self._resumed = False
-        while (batch := self._next(size)) is None:
+        if (batch := self._next(size)) is None:
             self._chooser.restart()
+            if (batch := self._next(size)) is None:
+                raise NotEnoughData("an epoch has no batch for this worker. Use fewer workers, or smaller batches.")
         return batch
 
     def __iter__(self) -> Iterator[Batch]:
@@ -167,7 +170,7 @@ class Sampler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state_dict`: with the very same batches if the stores are unchanged, and sensibly if not."""
-        if not isinstance(state, dict) or state.get("version") != STATE_VERSION:
+        if not isinstance(state, dict) or state.get("version") != STATE_VERSION or not state.keys() >= _STATE_KEYS:
             raise InvalidInput("this is not a sampler's state, or is a newer diskreplay's. Give what state_dict gave.")
         if state["settings"] != self._settings():
             raise InvalidInput(
@@ -251,7 +254,7 @@ class Sampler:
 
     def _take(self, size: int) -> tuple[Flat, Found] | None:
         sources, stock = self._sources, self._stock
-        count = stock.review(size, sources.pools)
+        count = stock.review((size, self.expert_ratio), sources.pools)
         if not stock.batches:
             cold = sources.thermometer.is_cold()
             if count < 2 or cold or (draw := self._chooser.foresee(size, self._quotas, count)) is None:

@@ -101,7 +101,8 @@ class Transitions(Shape):
             computed["discount"] = (powers.take(ends + 1) * (1 - (words & 1))).astype(dtype)
             if summed:
                 rewards = np.where(targets <= last[:, None], anchors.rows.take(REWARD, rows), 0)
-                computed["reward"] = (rewards @ powers[:-1]).astype(stored.dtype)
+                # Not a matrix product, whose rounding depends on the row's place in the batch.
+                computed["reward"] = (rewards * powers[:-1]).sum(1).astype(stored.dtype)
         if self.frame_stack == 1:
             return Plan(steps.address, steps.observation, following, words, steps.step, last, computed)
         back = np.arange(1 - self.frame_stack, 1)

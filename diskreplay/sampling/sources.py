@@ -101,6 +101,7 @@ class Sources:
             rows = left[pool.rows.is_visible(ids[left] - tag)]
             anchors = Anchors(pool, ids[rows] - tag)
             own = pool.selection.has(anchors.steps.episode, anchors.steps.expert) & (anchors.last >= anchors.first)
+            own &= (anchors.steps.step <= anchors.last) | (offsets[rows] != 0)  # else it would be the step before
             if own.any():
                 steps = np.clip(anchors.steps.step + offsets[rows], anchors.first, anchors.last)
                 draw[position] = Items(pool.index.ids_at(anchors.places[own], steps[own]))
@@ -108,8 +109,8 @@ class Sources:
                 left = np.setdiff1d(left, rows[own], assume_unique=True)
         if len(left):
             raise UnknownKey(
-                f"there is no step with id {ids[left[0]]} to return: it was evicted, or is not in this sampler's "
-                "source. Use the ids of a recent batch or add."
+                f"there is no step with id {ids[left[0]]} to return: it was evicted, is not in this sampler's "
+                "source, or has no next observation. Use the ids of a recent batch or add."
             )
         return draw, np.concatenate(order)
 

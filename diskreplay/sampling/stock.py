@@ -23,21 +23,23 @@ class Stock:
         """The next one is last."""
         self.is_curious = False
         """Whether to `measure` the batch that is read now."""
-        self._size = self._version = self._streak = self._room = 0
+        self._settings: object = None
+        self._version = self._streak = self._room = 0
 
-    def review(self, size: int, pools: list[Pool]) -> int:
+    def review(self, settings: object, pools: list[Pool]) -> int:
         """Drop the stock if anything it depends on has changed. Return how many batches are worth reading at once."""
         version = 0
         for pool in pools:
             version += pool.version
-        if size != self._size or version != self._version:
-            self.batches, self._size, self._version, self._streak, self._room = [], size, version, 0, 0
+        if settings != self._settings or version != self._version:
+            self.batches, self._settings, self._version, self._streak, self._room = [], settings, version, 0, 0
         self._streak += 1
         self.is_curious = self._streak == _CAUTION
         return self._room and min(self._room, self._streak // _CAUTION)
 
     def measure(self, batch: Flat) -> None:
-        self._room = min(MOST_BATCHES, MOST_BYTES // sum(values.nbytes for values in batch.values()))
+        if all(values.dtype.kind != "U" for values in batch.values()):  # their width depends on the other rows
+            self._room = min(MOST_BATCHES, MOST_BYTES // sum(values.nbytes for values in batch.values()))
 
     def fill(self, flat: Flat, draw: Draw, count: int) -> None:
         """Split the rows of `count` batches, which come pool by pool."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay.errors import CorruptStore, InvalidInput
+from diskreplay.errors import CorruptStore, InvalidInput, NotFound
 from diskreplay.storage import disk
 from diskreplay.storage.manifest import Array, Field, Manifest, Part
 
@@ -130,6 +130,10 @@ class Backend(ABC):
             except FileNotFoundError:
                 raise damaged(extent.path, "is missing") from None
         return np.frombuffer(content, row.dtype).reshape(len(rows), *row.shape)
+
+
+def absent(path: Path) -> NotFound:
+    return NotFound(f'{path}: no store is there. Check the path, or make one with diskreplay import or with mode "a".')
 
 
 def foreign(path: Path) -> InvalidInput:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from diskreplay.errors import InvalidInput, NotFound
+from diskreplay.errors import InvalidInput
 from diskreplay.storage import disk
-from diskreplay.storage.backend import ALIGNMENT, Backend, Extent, damaged, foreign
+from diskreplay.storage.backend import ALIGNMENT, Backend, Extent, absent, damaged, foreign
 from diskreplay.storage.hdf5_head import CURRENT, FIRST, Head, Slots, first_copy, read_state
 from diskreplay.storage.hdf5_objects import Objects
 from diskreplay.storage.hdf5_owner import Owner
@@ -153,7 +153,7 @@ class Hdf5File(Backend):
             return Descriptor(self._name)
         if self.path.exists():
             raise foreign(self.path)
-        raise NotFound(f'{self.path}: no store is there. Check the path, or make one with mode "a".')
+        raise absent(self.path)
 
     def _published(self, file: Descriptor, number: int) -> Table:
         return read_state(file.number, self.path)[1]["extents"].get(str(number), {})

@@ -12,7 +12,7 @@ import numpy as np
 
 from diskreplay.errors import NotFound
 from diskreplay.storage import disk, shard
-from diskreplay.storage.backend import Backend, Extent, damaged, foreign
+from diskreplay.storage.backend import Backend, Extent, absent, damaged, foreign
 from diskreplay.storage.locks import Descriptor, Lock
 from diskreplay.storage.manifest import Array, Field, Manifest, Part, damaged_manifest
 
@@ -53,7 +53,7 @@ class ZarrFolder(Backend):
                 raise NotFound(f"{self.path} is an unfinished copy. Run the same diskreplay copy again.") from None
             if self.path.is_file() or (self.path.is_dir() and set(os.listdir(self.path)) - {METADATA + ".tmp"}):
                 raise self._foreign() from None
-            raise NotFound(f'{self.path}: no store is there. Check the path, or make one with mode "a".') from None
+            raise absent(self.path) from None
         status = os.fstat(file.number)
         try:
             content = json.loads(os.pread(file.number, status.st_size, 0))["attributes"]["diskreplay"]

@@ -172,7 +172,7 @@ def as_info(info: Any, types: dict[str, str], fields: Mapping[Key, Field]) -> In
             raise InvalidInput(f"info {name!r} is {value}, which does not fit in 64 bits. Give it as a string.")
         if types.get(name) != _INFO_TYPES[kind]:
             enter_info_key(types, name, _INFO_TYPES[kind], fields)
-        plain[name] = value
+        plain[name] = str.__str__(value) if kind is str else kind(value)  # an enum becomes its value
     return plain
 
 
