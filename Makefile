@@ -16,7 +16,7 @@ demo: $(VENV)/.core
 	$(BIN)/diskreplay report demo/cartpole.zarr -o demo/report.html
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check

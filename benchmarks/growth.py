@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
 import diskreplay as dr
 from benchmarks import data
 from benchmarks.measuring import COMMAND, Job, Result, race, run_apart, run_command, timed, workspace
+from diskreplay.storage import backend, disk
 
 SIZES = {
     "1M steps in 100 episodes": (10**6, 10_000),
@@ -22,6 +24,7 @@ SIZES = {
 
 def run(parent: Path) -> Iterator[Result]:
     yield Result("diskreplay --help", "s", min(run_command(COMMAND, "--help")[0] for _ in range(5)))
+    yield from _many_chunks(parent)
     with workspace(parent, 14e9) as folder, ExitStack() as stack:
         paths = {name: data.write_vectors(folder / f"{n}.zarr", *SIZES[name]) for n, name in enumerate(SIZES)}
         yield from _rows("open", race({name: partial(dr.open, path) for name, path in paths.items()}, 3, 5))
@@ -35,6 +38,21 @@ def run(parent: Path) -> Iterator[Result]:
                 works.setdefault(work, {})[name] = job
         for work, jobs in works.items():
             yield from _rows(work, race(jobs, 1000, 7))
+
+
+def _many_chunks(parent: Path) -> Iterator[Result]:
+    """As many chunk files as 10 TB of images have, but of one small row each."""
+    chunks = 10**13 // backend.CHUNK_BYTES
+    with workspace(parent, 1e9) as folder:
+        with (
+            patch.object(backend, "CHUNK_BYTES", 1),
+            patch.object(disk, "sync", bool),
+            dr.open(folder / "s", "a") as store,
+        ):
+            for numbers in data.portions(chunks, 1000):
+                store.add_episode(np.zeros((len(numbers) + 1, 64, 64), np.uint8), numbers)
+        yield Result(f"open, {chunks:,} chunk files", "s", race({"": partial(dr.open, folder / "s")}, 1, 3)[""])
+        yield Result("its manifest", "B", (folder / "s" / "zarr.json").stat().st_size)
 
 
 def _first_window(path: Path) -> float:

@@ -225,7 +225,7 @@ def test_rows_may_be_in_any_order(source, tmp_path):
 
 def test_the_store_is_read_here_and_later_stages_run_anywhere(source):
     blocks = [meta for bundle in read_dataset(source).iter_internal_ref_bundles() for meta in bundle.metadata]
-    assert {meta.exec_stats.node_id for meta in blocks} == {node()}
+    assert {meta.node_id for meta in blocks} == {node()}
     dataset = read_dataset(source.expert, fields=["action"])
     assert "observation/camera[0]" not in dataset.columns()
     rows = dataset.map(lambda row: row | {"node": node()}, resources={"far": 1}).take_all()

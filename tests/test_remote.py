@@ -161,7 +161,7 @@ def test_the_upload_is_the_closed_store_byte_for_byte_and_plain_zarr(s3, record,
     s3.fs.get(url, str(tmp_path / "plain.zarr"), recursive=True)
     ours, theirs = contents(source.path), contents(tmp_path / "plain.zarr")
     assert ours.keys() == theirs.keys()
-    assert [name for name in ours if ours[name] != theirs[name]] == ["zarr.json"]
+    assert {name for name in ours if ours[name] != theirs[name]} == {"zarr.json", "parts/zarr.json"}  # the manifests
     images = zarr.open_group(url, mode="r", storage_options={"endpoint_url": s3.endpoint})["parts/0/observation.image"]
     assert np.array_equal(images[:], zarr.open_group(source.path, mode="r")["parts/0/observation.image"][:])
 

@@ -86,9 +86,9 @@ class Owner:
         return self._file.number
 
     def release(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            file.release()
+        if self._file:
+            self._file.release()  # first, so that after Ctrl-C another call finishes it
+        self._file = None
 
 
 @contextmanager

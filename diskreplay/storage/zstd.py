@@ -18,7 +18,7 @@ _MAX_THREADS = 8
 _THREAD_BYTES = 1 << 20
 """Another thread pays once it has this much to encode, or to decode."""
 _FRAME_COST = 24
-"""Decoding takes about as long for a byte of a frame as for this many bytes of its row."""
+"""Decoding takes about as long for a byte of a frame that shrank as for this many bytes of its row."""
 
 _idle: list[zstandard.ZstdDecompressor] = []
 
@@ -47,8 +47,9 @@ def encode(rows: np.ndarray) -> list[Any]:
 def decode(pieces: list[Piece], size: int) -> None:
     """Decode pieces of `size` bytes in all. Raise `CorruptStore` for one that fails, or does not fit its targets."""
     queue, helpers = iter(pieces), []
+    coded = sum([len(frames) for _, frames, targets in pieces if len(frames) < sum(map(len, targets))])
     with suppress(RuntimeError):  # the pool takes no work once the main thread has ended
-        for _ in range(_threads(size + _FRAME_COST * sum([len(frames) for _, frames, _ in pieces])) - 1):
+        for _ in range(_threads(size + _FRAME_COST * coded) - 1):
             helpers.append(_pool().submit(_work_off, queue))
     _work_off(queue)
     for helper in helpers:

@@ -20,7 +20,7 @@ from diskreplay.progress import Progress
 from diskreplay.storage import shard
 from diskreplay.storage.locks import Lock
 from diskreplay.storage.manifest import Manifest, Part
-from diskreplay.storage.zarr_folder import GROUP, METADATA, ZarrFolder, array_metadata, chunk_size, encode
+from diskreplay.storage.zarr_folder import GROUP, METADATA, SPARE, ZarrFolder, array_metadata, chunk_size, encode
 
 THREADS = 4
 """Each holds a chunk in memory."""
@@ -56,6 +56,8 @@ class Update:
         target, metadata, root = self.target, self._metadata(), _root(self.manifest, copied=True)
         same = self.old.manifest.parts if self.old and self.tidy else {}
         changed = [file for file in metadata if file not in self.sizes or self._differs(file, same)]
+        if root != self.root and isinstance(target, Local) and SPARE not in changed:
+            changed.append(SPARE)  # a writer may have left a manifest there, which this outdates
         if self.due or changed:
             journal = self._begin()
             for done, _ in enumerate(in_threads(self._send, self.due, THREADS), 1):
@@ -93,7 +95,7 @@ class Update:
         return number is not None and (number not in parts or parts[number].stop != self.manifest.parts[number].stop)
 
     def _metadata(self) -> dict[str, bytes]:
-        documents = {f"parts/{METADATA}": GROUP}
+        documents = {SPARE: GROUP}
         for number, part in self.manifest.parts.items():
             documents[f"parts/{number}/{METADATA}"] = GROUP
             for name, array in part.arrays.items():

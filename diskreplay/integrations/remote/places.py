@@ -1,5 +1,6 @@
 """Where a store's files are: on a disk, or behind a URL. A file goes by its name below the store; "" is the store."""
 
+import errno
 import os
 import resource
 from abc import ABC, abstractmethod
@@ -180,7 +181,12 @@ class Remote(Place):
     def _read(self, file: str, start: int, stop: int | None) -> bytes:
         self.fs.invalidate_cache()
         with self._blaming(file):
-            return self.fs.cat_file(self._key(file), **({} if stop is None else {"start": start, "end": stop}))
+            try:
+                return self.fs.cat_file(self._key(file), **({} if stop is None else {"start": start, "end": stop}))
+            except OSError as error:  # a range that starts at the object's end is an error there
+                if error.errno != errno.EINVAL or self.fs.size(self._key(file)) > start:
+                    raise
+                return b""
 
     def _key(self, file: str) -> str:
         return f"{self.root}/{file}" if file else self.root
