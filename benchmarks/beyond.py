@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.measuring import Job, Result, race, ram, run_apart, timed, workspace
+from diskreplay.storage import disk
 
 WORK = "a store 1.5 times RAM"
 
@@ -16,11 +17,12 @@ WORK = "a store 1.5 times RAM"
 def run(parent: Path) -> Iterator[Result]:
     frames, episodes = data.atari_frames(), int(1.5 * ram() / data.FRAME / data.LENGTH)
     size = episodes * data.LENGTH * data.FRAME
+    yield _append_in_turns(parent, frames)
     with workspace(parent, size) as folder:
         plain = timed(lambda: _write_plainly(folder / "plain", frames, episodes))
     with workspace(parent, size) as folder:
         writing, heap = run_apart(_write, folder / "store.zarr", frames, episodes)
-        yield Result(f"bulk append of images, {size / 1e9:.0f} GB", "s", writing, "synced sequential write", plain)
+        yield Result(f"writing {size / 1e9:.0f} GB of images, once", "s", writing, "synced sequential write", plain)
         yield Result("heap while writing that store", "B", heap)
         raw, heap = run_apart(_sample, folder / "store.zarr", frames)
         yield Result("heap while sampling it", "B", heap)
@@ -29,6 +31,20 @@ def run(parent: Path) -> Iterator[Result]:
     with workspace(parent, size / 4) as folder:
         path = data.write_images(folder / "store.zarr", frames, episodes, compress=True)
         yield Result(f"{WORK}, compressed", "s", run_apart(_sample, path, frames)[0], "raw store", raw)
+
+
+def _append_in_turns(parent: Path, frames: np.ndarray, episodes: int = 400) -> Result:
+    """A disk's speed can drift between two long writes, so shorter ones take turns as well."""
+    with workspace(parent, episodes * data.LENGTH * data.FRAME) as folder:
+        path = folder / "written"
+        jobs = {
+            "ours": lambda: data.write_images(path, frames, episodes),
+            "plain": lambda: _write_plainly(path, frames, episodes),
+        }
+        seconds = race(jobs, 1, 3, before=lambda: (disk.remove(path), os.sync()))
+    return Result(
+        "bulk append of images, 2.8 GB in turns", "s", seconds["ours"], "synced sequential write", seconds["plain"]
+    )
 
 
 def _write_plainly(path: Path, frames: np.ndarray, episodes: int) -> None:

@@ -15,6 +15,8 @@ _INT64 = np.dtype(np.int64)
 
 
 def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    if type(value) is int and least <= value <= most:
+        return value
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise InvalidType(f"{name} is {value!r}. Give a whole number.")
     real(name, value, least, most)

@@ -221,6 +221,7 @@ class Sampler:
         self._weights = tuple(weights)
         self._steps = [t.start(views, self.shape) if isinstance(t, Transform) else t for t in self.transforms]
         self._built_in = [step for step in self._steps if isinstance(step, Transform)]
+        self._looks = any(type(step).look is not Transform.look for step in self._built_in)
         later = {name for step in self._built_in for name in step.adds}
         fields = self.fields and [name for name in self.fields if name not in later]
         added = ("source",) * mixed + ("weight", "id") * self.select.weighs
@@ -245,26 +246,28 @@ class Sampler:
             self._moved()
         if (taken := self._sources.hold(partial(self._take, size))) is None:
             return None
-        batch, found = self._sources.nested(taken[0]), iter(taken[1])
+        batch, found = taken[0], iter(taken[1])
         for step in self._steps:
-            batch = step.apply(batch, next(found), self._transform_rng) if isinstance(step, Transform) else step(batch)
+            batch = (
+                step.apply(batch, next(found, {}), self._transform_rng) if isinstance(step, Transform) else step(batch)
+            )
             if batch is None:
                 raise InvalidType(f"the transform {step!r} returned None. Have it return the batch.")
         return batch
 
-    def _take(self, size: int) -> tuple[Flat, Found] | None:
+    def _take(self, size: int) -> tuple[Batch, Found] | None:
         sources, stock = self._sources, self._stock
         count = stock.review((size, self.expert_ratio), sources.pools)
         if not stock.batches:
             cold = sources.thermometer.is_cold()
             if count < 2 or cold or (draw := self._chooser.foresee(size, self._quotas, count)) is None:
                 taken = self._take_one(size, cold)
-                if stock.is_curious and taken and not (self.prefetch or self._queue or any(taken[1])):
+                if stock.is_curious and taken and not (self.prefetch or self._queue or self._looks):
                     stock.measure(taken[0])
-                return taken
-            stock.fill(sources.read(draw, cold, (), self._transform_rng)[0], draw, count)
+                return taken and (sources.nested(taken[0]), taken[1])
+            stock.fill(sources.in_order(sources.read(draw, cold, (), self._transform_rng)[0]), draw, count)
         self._chooser.skip(size)
-        return stock.batches.pop(), [{} for _ in self._built_in]
+        return sources.named(stock.batches.pop()), []
 
     def _take_one(self, size: int, cold: bool) -> tuple[Flat, Found] | None:
         """Read the batch at the head of the queue. It leaves the queue only then, so this can be run again."""

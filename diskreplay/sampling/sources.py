@@ -1,6 +1,6 @@
 """A sampler's stores taken together: holding them still, and turning drawn items into one batch."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
@@ -125,10 +125,15 @@ class Sources:
         )
 
     def nested(self, flat: dict[Key, np.ndarray]) -> Batch:
-        keys, names = self._contents.keys, self._contents.flat
-        if names:
-            return dict(zip(names, map(flat.__getitem__, keys), strict=True))
-        return nest({key: flat[key] for key in keys})
+        return self.named(self.in_order(flat))
+
+    def in_order(self, flat: dict[Key, np.ndarray]) -> Iterable[np.ndarray]:
+        return map(flat.__getitem__, self._contents.keys)
+
+    def named(self, arrays: Iterable[np.ndarray]) -> Batch:
+        if names := self._contents.flat:
+            return dict(zip(names, arrays))  # noqa: B905
+        return nest(dict(zip(self._contents.keys, arrays, strict=True)))
 
     def _synced(self, job: Callable[[], T]) -> T:
         for pool in self.pools:

@@ -1,5 +1,6 @@
 """While no store changes, small batches are read several at a time: most of their cost is NumPy's for each call."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 
 import numpy as np
@@ -19,7 +20,7 @@ class Stock:
     """Batches that were read before their turn. They are the very ones that would have been read one by one."""
 
     def __init__(self) -> None:
-        self.batches: list[Flat] = []
+        self.batches: list[tuple[np.ndarray, ...]] = []
         """The next one is last."""
         self.is_curious = False
         """Whether to `measure` the batch that is read now."""
@@ -41,12 +42,12 @@ class Stock:
         if all(values.dtype.kind != "U" for values in batch.values()):  # their width depends on the other rows
             self._room = min(MOST_BATCHES, MOST_BYTES // sum(values.nbytes for values in batch.values()))
 
-    def fill(self, flat: Flat, draw: Draw, count: int) -> None:
+    def fill(self, arrays: Iterable[np.ndarray], draw: Draw, count: int) -> None:
         """Split the rows of `count` batches, which come pool by pool."""
         if len(draw) > 1:
             stops = np.cumsum([0, *(len(items.ids) for items in draw.values())])
             order = np.hstack([np.arange(*ends).reshape(count, -1) for ends in pairwise(stops)])
-            split = [values.take(order, 0) for values in flat.values()]
+            split = [values.take(order, 0) for values in arrays]
         else:
-            split = [values.reshape(count, len(values) // count, *values.shape[1:]) for values in flat.values()]
-        self.batches = [dict(zip(flat, batch, strict=True)) for batch in zip(*split, strict=True)][::-1]
+            split = [values.reshape(count, len(values) // count, *values.shape[1:]) for values in arrays]
+        self.batches = list(zip(*split, strict=True))[::-1]

@@ -10,6 +10,7 @@ from diskreplay.block import Block, End, Info
 from diskreplay.errors import InvalidInput
 from diskreplay.store.fields import OBSERVATION, as_array, as_flags, as_info, cast, conform
 from diskreplay.store.stage import Buffer
+from diskreplay.store.streams import among
 from diskreplay.store.writer import Writer
 from diskreplay.tree import Key, flatten, name_of
 
@@ -37,7 +38,8 @@ def add_step(
     assert buffer is not None
     if buffer.observations_top + 2 > buffer.slots:
         writer.rotate()
-    buffer = writer.buffer(expert)
+    if writer.job or not buffer.count:  # else there is no failed commit to raise, and the buffer has its ids
+        buffer = writer.buffer(expert)
     data, row, closing = buffer.data, buffer.steps_top, buffer.observations_top  # free, so a refusal leaves no trace
     seen, last = [], []
     for key, dtype, shape in observed:
@@ -96,7 +98,7 @@ def add_batch(
         leaves, nexts = ({key: rows[envs] for key, rows in own.items()} for own in (leaves, nexts))
     chosen = [] if info is None else [infos[env] for env in envs.tolist()]
     leaves, nexts, infos = _admit(writer, leaves, nexts, chosen, batched=True)
-    ends = (terminated + 2 * (truncated > terminated))[envs]
+    ends = (terminated + 2 * (truncated > terminated))[own := among(envs)]
 
     if not writer.buffer(expert, leaves, count).make_lanes(envs):
         writer.rotate()
@@ -112,13 +114,13 @@ def add_batch(
         streams.episodes[starting] = writer.next_episode + np.arange(len(starting))
         writer.next_episode += len(starting)
         changed = _update_infos(streams.infos, envs, starting, infos) if infos or streams.infos else []
-        buffer.put_batch(envs, first, nexts, values, streams.episodes[envs], steps, ends, streams.infos, changed)
-        streams.steps[envs] = (steps + 1) * (ends == 0)
+        buffer.put_batch(envs, first, nexts, values, streams.episodes[own], steps, ends, streams.infos, changed)
+        streams.steps[own] = (steps + 1) * (ends == 0)
         streams.remember(envs, nexts)
     except BaseException:
         _recover(writer, expert)
         raise
-    ids[envs] = np.arange(buffer.count - len(envs), buffer.count) + buffer.id
+    ids[own] = np.arange(buffer.id + buffer.count - len(envs), buffer.id + buffer.count)
     return ids
 
 

@@ -55,5 +55,5 @@ def as_written(value: int, column: int, excess: int) -> int:
 def row_sums(rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The XXH3 of each stretch of contiguous `rows`. A run's checksum adds one for each array to its record's."""
     content, width, digest = rows.reshape(-1).view(np.uint8).data, rows[:1].nbytes, xxhash.xxh3_64_intdigest
-    bounds = zip((starts * width).tolist(), ((starts + lengths) * width).tolist(), strict=True)
-    return np.array([digest(content[low:high]) for low, high in bounds], np.uint64).view(np.int64)
+    bounds = map(slice, (starts * width).tolist(), ((starts + lengths) * width).tolist())
+    return np.fromiter(map(digest, map(content.__getitem__, bounds)), np.uint64, len(starts)).view(np.int64)

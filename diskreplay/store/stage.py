@@ -8,6 +8,7 @@ import numpy as np
 from diskreplay.block import Block, End, Info
 from diskreplay.storage.manifest import Field, Part
 from diskreplay.store.records import BLIND, END, EPISODE, INDEX, LENGTH, ORDER, PLACE, RUNS, WORDS
+from diskreplay.store.streams import among
 from diskreplay.tree import Key
 
 BUFFER_BYTES = 32 << 20
@@ -116,7 +117,8 @@ class Buffer:
         if self.lanes is None:
             self.lanes = np.zeros((4, self.arena.envs), np.int64)
         _, _, closing, limit = self.lanes
-        lacking = envs[closing[envs] + 2 > limit[envs]]
+        own = among(envs)
+        lacking = envs[closing[own] + 2 > limit[own]]
         if not len(lacking):
             return True
         top = self.observations_top
@@ -142,7 +144,8 @@ class Buffer:
     ) -> None:
         """Add a step for each of `envs`, which have lanes with room. `infos` is by env, and new for rows `changed`."""
         assert self.lanes is not None
-        runs, rows, closing = self.lanes[:3].take(envs, 1)
+        own = among(envs)
+        runs, rows, closing = self.lanes[:3, own].copy()
         if len(new := np.flatnonzero((runs < 0) | (steps == 0))):
             for key, array in first.items():
                 _put(self.data[key], closing[new], array[new])
@@ -160,7 +163,7 @@ class Buffer:
         ended = ends.nonzero()[0]
         self.records[:, END][runs[ended]] = ends[ended]
         for lane, column in zip(self.lanes, (runs, rows + 1, closing + 1), strict=False):
-            lane[envs] = column
+            lane[own] = column
         if infos:
             noted = [*new.tolist(), *changed]
             pairs = zip(runs[noted].tolist(), envs[noted].tolist(), strict=True)

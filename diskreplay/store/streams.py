@@ -35,16 +35,15 @@ class Envs:
 
     def next_steps(self, envs: np.ndarray, observations: dict[Key, np.ndarray]) -> np.ndarray:
         """Each env's step number: 0 where it has no open episode, or its observation is not the one it left off at."""
-        steps = self.steps[envs]
+        steps = self.steps[own := among(envs)].copy()
         for key, rows in observations.items():
-            last = self.last[key] if len(envs) == len(self.steps) else self.last[key][envs]
-            differs = _as_words(rows) != last
+            differs = _as_words(rows) != self.last[key][own]
             steps[np.flatnonzero(differs) // differs.shape[1]] = 0
         return steps
 
     def remember(self, envs: np.ndarray, observations: dict[Key, np.ndarray]) -> None:
         for key, rows in observations.items():
-            self.last[key][envs if len(envs) < len(self.steps) else slice(None)] = _as_words(rows)
+            self.last[key][among(envs)] = _as_words(rows)
 
 
 class Streams:
@@ -59,6 +58,11 @@ class Streams:
 
     def cut(self) -> None:
         self.single.step = self.blocks.step = self.envs.steps[:] = 0
+
+
+def among(envs: np.ndarray) -> np.ndarray | slice:
+    """An index for these rising env numbers. Mostly none is skipped, and a slice is much quicker."""
+    return slice(len(envs)) if envs[-1] == len(envs) - 1 else envs
 
 
 def _as_words(rows: np.ndarray) -> np.ndarray:

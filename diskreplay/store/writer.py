@@ -62,7 +62,7 @@ class Writer:
     def reserve_episodes(self, count: int) -> None:
         """See to it that `next_episode` can go up by `count`."""
         if self.next_episode + count > self._episodes_stop:
-            size = max(count, self._episodes_lease)
+            size = max(count + 32 * (count - 1), self._episodes_lease)  # many envs soon ask again, and this waits
 
             def lease(manifest: Manifest) -> None:
                 manifest.next_episode += size
