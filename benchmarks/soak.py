@@ -1,13 +1,13 @@
 """Two writer processes and a sampler on a ring that turns over many times. Nothing they hold should grow.
 
 One writer calls `add` and the other `add_batch`. Every sampled row is checked. Heap, descriptors and maps are summed
-over the three processes, and disk use includes deleted files that are still mapped. Linux only.
+over the three processes, and disk use includes deleted files that are still mapped. Each batch is
+followed by one from a control store that never changes, which shows how much of any drift is the machine's. Linux only.
 """
 
 import itertools
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
 from contextlib import suppress
@@ -18,9 +18,10 @@ import numpy as np
 import psutil
 
 import diskreplay as dr
+from benchmarks.data import write_vectors
 from benchmarks.measuring import workspace
 
-COLUMNS = ("heap MiB", "descriptors", "maps", "disk MiB", "batch us")
+COLUMNS = ("heap MiB", "descriptors", "maps", "disk MiB", "batch us", "% of control")
 ENVS, EPISODE, STEP_BYTES = 16, 200, 200
 
 
@@ -43,17 +44,20 @@ def write(path, envs, rate, added, stop):
                     return
 
 
-def sample(sampler, seconds):
-    """Return the median time of a batch in microseconds."""
+def sample(sampler, control, seconds):
+    """Return the median time of a batch in microseconds, and as a percentage of the control's."""
     times, stop = [], time.monotonic() + seconds
     while time.monotonic() < stop:
         started = time.perf_counter()
         batch = sampler.sample()
-        times.append(time.perf_counter() - started)
+        between = time.perf_counter()
+        control.sample()
+        times.append((between - started, time.perf_counter() - between))
         assert np.array_equal(batch["observation"], observe(batch["reward"])), "a row is torn"
         assert np.array_equal(batch["next_observation"], observe(batch["reward"] + 1)), "a row is torn"
         time.sleep(0.002)
-    return statistics.median(times) * 1e6
+    own, others = np.median(times, 0)
+    return own * 1e6, 100 * own / others
 
 
 def measure(path, processes):
@@ -80,6 +84,8 @@ def soak(path, minutes, intervals, capacity, rate):
     """Print a row for each interval, and return the rows."""
     context, rows = multiprocessing.get_context("spawn"), []
     dr.open(path, "a", capacity=capacity).close()
+    still = dr.open(write_vectors(path.with_name("control.zarr"), 100_000))
+    control = dr.Sampler(still, 256, select=dr.Uniform(replace=False))  # which reads one batch at a time
     stop, counts = context.Event(), [context.RawValue("q") for _ in range(2)]
     writers = [
         context.Process(target=write, args=(path, envs, rate, count, stop))
@@ -96,8 +102,8 @@ def soak(path, minutes, intervals, capacity, rate):
             show("minute", "turns", COLUMNS)
             for interval in range(1, intervals + 1):
                 assert all(writer.is_alive() for writer in writers), "a writer has failed"
-                batch = sample(sampler, 60 * minutes / intervals)
-                rows.append((*measure(path, processes), batch))
+                batch = sample(sampler, control, 60 * minutes / intervals)
+                rows.append((*measure(path, processes), *batch))
                 turns = sum(count.value for count in counts) / capacity
                 show(f"{minutes * interval / intervals:.1f}", f"{turns:.1f}", (f"{value:.0f}" for value in rows[-1]))
     finally:
