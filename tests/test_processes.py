@@ -144,6 +144,8 @@ def test_an_import_that_is_stopped_half_way_leaves_nothing_and_can_be_run_again(
     rows = np.arange(200_000)[:, None] + np.zeros(64, np.int64)
     np.savez(source := tmp_path / "demos.npz", state=rows, next_state=rows + 1, action=rows[:, 0], done=rows[:, 0] < 0)
     code = f"""
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 store.close()
 def progress(done, total):
     if done > total / 2:
