@@ -15,8 +15,10 @@ demo: $(VENV)/.core
 	$(BIN)/diskreplay export demo/cartpole.zarr demo/cartpole.npz
 	$(BIN)/diskreplay report demo/cartpole.zarr -o demo/report.html
 
+# Ray's tests run alone: its cluster needs the memory, and it can end a process that has used it without a word.
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal --ignore tests/test_ray.py
+	$(BIN)/python -m pytest tests/test_ray.py
 
 # mypy checks the integrations against their libraries.
 lint: $(VENV)/.test $(VENV)/.lint

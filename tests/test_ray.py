@@ -15,6 +15,7 @@ import diskreplay as dr
 # Ray reads these on import. The first has it use 127.0.0.1, and not ask for the route to a public DNS server.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a dataset that is collected later could start or join another cluster
 
 ray = pytest.importorskip("ray")
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from diskreplay.block import Info
-from diskreplay.errors import DiskReplayError, InvalidInput, StorageError
+from diskreplay.errors import DiskReplayError, InvalidInput, ReadOnly, StorageError
 from diskreplay.optional import require
 from diskreplay.storage.kinds import backend_for
 from diskreplay.store.fields import OBSERVATION, as_array, as_flags, as_info, leaves_of
@@ -171,7 +171,9 @@ class StoreWriter:
         try:
             error = ray.get(self._actor.call.remote(name, arguments, keywords))
         except ray.exceptions.RayActorError as died:
-            raise StorageError(f"the writer of {self.path} was closed or has died. {advice}") from died
+            error = died
+        if isinstance(error, ray.exceptions.RayActorError | ReadOnly):  # the actor outlives its store for a moment
+            raise StorageError(f"the writer of {self.path} was closed or has died. {advice}") from error
         if error:
             raise error
 
