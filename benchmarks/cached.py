@@ -42,14 +42,9 @@ def _sampling(folder: Path, store: dr.Store) -> Iterator[Result]:
         data.check(job())
     yield from against("windows 64 x 32", race(jobs, 300))
 
-    sampler, in_ram = dr.Sampler(store, 256, select=dr.Prioritized()), peers.cpprb_buffer(STEPS, prioritized=True)
-    errors = itertools.cycle(np.random.default_rng(0).exponential(size=(100, 256)))
-    data.check(sampler.sample())
-    jobs = {
-        "diskreplay": lambda: sampler.update_priorities(sampler.sample()["id"], next(errors)),
-        "cpprb": lambda: in_ram.update_priorities(in_ram.sample(256)["indexes"], next(errors)),
-    }
-    yield from against("prioritised sample and update", race(jobs, 500))
+    rng = np.random.default_rng(0)
+    yield from _prioritized("prioritised sample and update", store, rng.exponential(size=(100, 256)))
+    yield from _prioritized("the same, with heavy-tailed errors", store, rng.lognormal(0, 2, (100, 256)))
 
     sampler, rival = dr.Sampler(store, 256, shape=dr.Transitions(n_step=3, gamma=0.5)), peers.sb3(STEPS, n_step=3)
     numbers = data.numbers_of(batch := sampler.sample())
@@ -57,6 +52,17 @@ def _sampling(folder: Path, store: dr.Store) -> Iterator[Result]:
     assert np.array_equal(batch["reward"], rewards)
     jobs = {"diskreplay": sampler.sample, "Stable-Baselines3": lambda: rival.sample(256)}
     yield from against("3-step transitions", race(jobs, 500))
+
+
+def _prioritized(work: str, store: dr.Store, batches: np.ndarray) -> Iterator[Result]:
+    sampler, in_ram = dr.Sampler(store, 256, select=dr.Prioritized()), peers.cpprb_buffer(STEPS, prioritized=True)
+    errors = itertools.cycle(batches)
+    data.check(sampler.sample())
+    jobs = {
+        "diskreplay": lambda: sampler.update_priorities(sampler.sample()["id"], next(errors)),
+        "cpprb": lambda: in_ram.update_priorities(in_ram.sample(256)["indexes"], next(errors)),
+    }
+    yield from against(work, race(jobs, 500))
 
 
 def _adding(folder: Path, store: dr.Store) -> Iterator[Result]:

@@ -96,7 +96,7 @@ def soak(path, minutes, intervals, capacity, rate):
     try:
         processes = [psutil.Process(), *(psutil.Process(writer.pid) for writer in writers)]
         with dr.open(path) as store:
-            sampler = dr.Sampler(store, batch_size=256, seed=0)
+            sampler = dr.Sampler(store, 256, seed=0, select=dr.Uniform(replace=False))
             while sampler.available < capacity and all(writer.is_alive() for writer in writers):
                 time.sleep(0.2)
             show("minute", "turns", COLUMNS)

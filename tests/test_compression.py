@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import re
+import resource
 import shutil
 import signal
 import struct
@@ -19,6 +20,7 @@ from hypothesis import strategies as st
 
 import diskreplay as dr
 from diskreplay.storage import disk, shard, zstd
+from diskreplay.storage.memory import Thermometer
 
 SHAPE = (24, 24)
 
@@ -79,11 +81,10 @@ def decoded(monkeypatch):
     """The number of each image that reaches the decoder."""
     numbers, decode = [], zstd.decode
 
-    def noting(pieces, size):
-        for _, content, _ in pieces:
-            images = zstandard.ZstdDecompressor().stream_reader(content, read_across_frames=True).read()
-            numbers.extend(numbers_of(np.frombuffer(images, np.uint8)))
-        decode(pieces, size)
+    def noting(path, content, *sizes):
+        images = zstandard.ZstdDecompressor().stream_reader(content, read_across_frames=True).read()
+        numbers.extend(numbers_of(np.frombuffer(images, np.uint8)))
+        return decode(path, content, *sizes)
 
     monkeypatch.setattr(zstd, "decode", noting)
     return numbers
@@ -299,10 +300,18 @@ def test_no_changed_byte_of_a_shard_gives_a_wrong_image(path, small_shards):
 def test_big_reads_are_shared_between_threads_and_still_name_the_damaged_shard(path, monkeypatch):
     with dr.open(path, "a", compress=True) as store:
         add(store, 0, 2200, (84, 84))
-    meeting, work_off = threading.Barrier(3, timeout=60), zstd._work_off
+    meeting, met, decode = threading.Barrier(3, timeout=60), set(), zstd.decode
+
+    def together(*piece):
+        if len(met) < 3 and threading.get_ident() not in met:
+            met.add(threading.get_ident())
+            meeting.wait()
+        return decode(*piece)
+
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2}, raising=False)
-    monkeypatch.setattr(zstd, "_work_off", lambda queue: (meeting.wait(), work_off(queue)))
+    monkeypatch.setattr(zstd, "decode", together)
     np.testing.assert_array_equal(dr.open(path).episode(0)["observation"], frames(0, 2200, (84, 84)))
+    assert len(met) == 3
     last = shards(path)[-1]
     last.write_bytes(last.read_bytes()[:-100] + bytes(100))
     with pytest.raises(dr.CorruptStore, match=f"{last.name} has an image that does not decode"):
@@ -418,3 +427,19 @@ def test_the_documented_recipe_passes_over_what_a_ring_deleted(path, small_shard
     images = list(recipe("compression.md", "read_images")(path))
     assert 44 <= len(images) < 220
     np.testing.assert_array_equal(images, frames(220 - len(images), 220))
+
+
+@pytest.mark.parametrize("cold", [False, True])
+def test_a_batch_spans_more_raw_and_compressed_chunks_than_may_be_open(path, small_shards, monkeypatch, cold):
+    for first, compress in (0, True), (150, False), (300, True):
+        with dr.open(path, "a", compress=compress) as store:
+            add(store, first, first + 150, (64, 64))
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (24, 24))  # of which a store takes an eighth
+    monkeypatch.setattr(Thermometer, "is_cold", lambda self: cold)
+    before = len(os.listdir("/dev/fd"))
+    sampler = dr.Sampler(dr.open(path), batch_size=200, seed=0, shape=dr.Transitions(frame_stack=3))
+    batch = sampler.sample()
+    assert len(os.listdir("/dev/fd")) <= before + 4
+    wanted = np.maximum(batch["action"][:, None] + np.arange(-2, 2), batch["action"][:, None] // 150 * 150)
+    np.testing.assert_array_equal(batch["observation"], frames(0, 450, (64, 64))[wanted[:, :-1]])
+    np.testing.assert_array_equal(batch["next_observation"], frames(0, 450, (64, 64))[wanted[:, 1:]])

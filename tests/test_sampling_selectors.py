@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay.sampling import uniform
 from diskreplay.sampling.permutation import Permutation
 from diskreplay.sampling.sum_tree import SumTree
 
@@ -301,6 +302,86 @@ def test_batches_read_several_at_a_time_are_those_read_one_by_one(store, shape, 
         assert all(values.flags.c_contiguous and values.flags.writeable for values in batch.values())
         stocked, previous = stocked + bool(sampler._stock.batches), batch
     assert stocked > 50
+
+
+@pytest.fixture
+def coarse_frames(monkeypatch):
+    """Round the ids of a small store as those of a big one are, and by far more."""
+    monkeypatch.setattr(uniform, "_LEAST_ROUNDED", 64)
+    monkeypatch.setattr(uniform, "_ROUNDING_BITS", 4)
+
+
+def test_ids_drawn_from_a_rounded_range_are_even(make_store, coarse_frames):
+    store = make_store(capacity=101)
+    numbered(store, 130)  # ids 29 to 129, in a frame from 24 to 136
+    assert_frequencies(drawn(dr.Sampler(store, 1000, seed=0), 200), np.arange(130) >= 29)
+
+
+@pytest.mark.parametrize("capacity", [None, 1100])
+@pytest.mark.parametrize("ratio", [None, 0.25])
+def test_batches_read_ahead_hold_while_steps_are_added_and_evicted(make_store, coarse_frames, capacity, ratio):
+    store = make_store(capacity=capacity)
+    numbered(store, 1050)
+    if ratio:
+        numbered(store, 20, first=10**6, expert=True)
+    sampler, single = (dr.Sampler(store, 8, seed=seed, expert_ratio=ratio) for seed in (0, 1))
+    stocked = newest = 0
+    for step in range(1050, 1700):
+        extras = {"bonus": 1.5} if step > 1400 else {}
+        store.add(float(step), step, step / 2, step + 1.0, terminated=step % 9 == 0, **extras)
+        if step % 100 == 0:
+            store.flush()
+        if step == 1550:
+            with pytest.raises(ZeroDivisionError), store.transaction():
+                numbered(store, 5, first=-5)
+                drawn(sampler, 40)
+                raise ZeroDivisionError
+        single.load_state_dict(sampler.state_dict())  # which leaves it no stock
+        np.testing.assert_equal(batch := sampler.sample(), single.sample())
+        stocked, newest = stocked + bool(sampler._stock.batches), newest + (step in batch["action"])
+    assert stocked > 200
+    assert newest
+
+
+def test_the_newest_step_of_a_big_store_is_drawn_as_often_as_any(store):
+    numbered(store, 70_000)
+    sampler, ages = dr.Sampler(store, 4096, seed=0, fields=["action"]), []
+    for step in range(70_000, 71_500):
+        store.add(0.0, step, None, 0.0)
+        ages.append(step - sampler.sample()["action"])
+    ages = np.concatenate(ages)
+    assert_frequencies(ages[ages < 100], np.ones(100))
+
+
+@pytest.mark.parametrize("change", ["none", "an outlier", "a collapse"])
+def test_drawing_by_trial_follows_the_weights_whatever_happens_after_a_survey(change):
+    rng, size = np.random.default_rng(0), SumTree.room_for(100_000)
+    classes = np.arange(size) % 5
+    tree = SumTree(np.array([0, 1, 2, 3, -0.0])[classes])
+    tree.draw(1, rng)
+    if change == "an outlier":
+        tree.assign(np.array([4]), 50_000.0)
+    elif change == "a collapse":
+        tree.assign(np.flatnonzero(classes == 3), 0.1)
+    slots = np.concatenate([tree.draw(500, rng) for _ in range(20)])
+    assert len(slots) == 10_000
+    assert_frequencies(classes[slots], np.bincount(classes, tree.weights))
+    assert (change == "none") == (not tree._sums._levels)  # whether the tree was ever needed
+
+
+def test_priorities_drawn_by_trial_resume_exactly(store):
+    numbered(store, 20_000)
+    sampler, resumed = (dr.Sampler(store, 256, seed=seed, select=dr.Prioritized()) for seed in (0, 1))
+    errors = np.random.default_rng(0).exponential(size=(60, 256))
+    errors[40, 0] = 1e6
+    for turn, own in enumerate(errors):
+        if turn % 25 == 3:
+            resumed.load_state_dict(json.loads(json.dumps(sampler.state_dict())))
+        batch = sampler.sample()
+        sampler.update_priorities(batch["id"], own)
+        if turn >= 3:
+            np.testing.assert_equal(resumed.sample(), batch)
+            resumed.update_priorities(batch["id"], own)
 
 
 def test_a_deep_tree_draws_in_proportion():

@@ -201,10 +201,10 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def _tensor(self, values: Any) -> Any:
         if isinstance(values, dict):
             return {name: self._tensor(own) for name, own in values.items()}
-        return torch.from_numpy(values).to(self.device)
+        return torch.as_tensor(values, device=self.device)
 
     def _column(self, values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(values.astype(np.float32, copy=False)[:, None]).to(self.device)
+        return torch.as_tensor(values.astype(np.float32, copy=False)[:, None], device=self.device)
 
 
 class _NormalizedRewards(Transform):

@@ -1,19 +1,22 @@
 """The steps that a batch is built around, and the way to their neighbours."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
 
 from diskreplay.sampling.pool import Pool
 from diskreplay.store import records as r
+from diskreplay.tree import Key
 
 
 class Anchors:
     """Located steps of one store, one for each row of a batch. Valid while the handle stays locked."""
 
-    def __init__(self, pool: Pool, ids: np.ndarray, beyond: np.ndarray | None = None, cold: bool = False):
-        self.pool, self.rows, self.beyond, pool.rows.cold = pool, pool.rows, beyond, cold
-        self.steps = self.rows.find(ids)
+    def __init__(self, pool: Pool, ids: np.ndarray, beyond: np.ndarray | None = None, soon: Iterable[Key] = ()):
+        """`soon` are fields that will be read at these very steps."""
+        self.pool, self.rows, self.beyond = pool, pool.rows, beyond
+        self.steps = self.rows.find(ids, soon)
 
     @cached_property
     def places(self) -> np.ndarray:

@@ -31,6 +31,8 @@ class Contents(NamedTuple):
     """The wanted fields. An observation is here if it or its next one is wanted."""
     reads: dict[Key, list[Read]]
     """For each of those, what comes from it."""
+    at_anchors: list[Key]
+    """Those that come as they are from the very steps that were drawn."""
     widened: dict[Key, np.dtype]
     """The keys that some store of a mix holds in a narrower type."""
     stacked_last: list[Key]
@@ -76,6 +78,7 @@ def contents_of(
         names,
         {key: stored[key] for key in reads},
         reads,
+        [key for key in reads if shape.is_at_anchor(key)],
         widened,
         [read.key for key in reads if shape.stacks_last and key in observed for read in reads[key]],
         {name: info[name] for name in info if name in names},

@@ -7,6 +7,7 @@ import numpy as np
 from diskreplay.block import End
 from diskreplay.store import records as r
 from diskreplay.store.index import BLOCK
+from diskreplay.store.rows import Ranges
 from diskreplay.store.scratch import scratch, with_room
 from diskreplay.store.selection import Selection
 
@@ -45,6 +46,8 @@ class Pool:
         self.count = 0
         self.plain = True
         """Every visible step of the segments is an item, so the episode index is not needed."""
+        self.ranges: Ranges = []
+        """Of a plain pool: the ids of its items."""
         self.version = -1
         self._generation: object = None
 
@@ -55,8 +58,8 @@ class Pool:
         loses_steps = self.needs_next and not rows.blind.isdisjoint(self.selection.segments)
         self.plain = self.selection.ids is None and not self.lag and not loses_steps
         if self.plain:
-            self._ranges = self.selection.ranges()
-            self.count = sum(high - low for low, high in self._ranges)
+            self.ranges = self.selection.ranges()
+            self.count = sum([high - low for low, high in self.ranges])
             self._census: Census | None = None
         else:
             self._count_episodes()
@@ -64,8 +67,8 @@ class Pool:
 
     def pick(self, numbers: np.ndarray) -> Items:
         if self.plain:
-            if len(self._ranges) == 1:
-                return Items(numbers + self._ranges[0][0])
+            if len(self.ranges) == 1:
+                return Items(numbers + self.ranges[0][0])
             self._census = self._census or self.census()
             return Items(_spread(self._census, numbers)[1])
         if len(self._totals) > 1:
@@ -76,7 +79,7 @@ class Pool:
 
     def census(self) -> Census:
         if self.plain:
-            lows, highs = np.array(self._ranges, np.int64).reshape(-1, 2).T
+            lows, highs = np.array(self.ranges, np.int64).reshape(-1, 2).T
             return Census(lows, np.cumsum(highs - lows), None)
         places = np.flatnonzero(counts := self._counts(slice(None)))
         return Census(self.index.first[places], np.cumsum(counts[places]), self.index.id[places])

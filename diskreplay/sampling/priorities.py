@@ -29,7 +29,7 @@ class Priorities:
         gone = _without(self._held, self.pool.selection.ranges())
         era, self._era = self._era, self.pool.rows.era
         if gone and era is not self._era:  # undone steps take with them the windows that they had completed
-            self.load(self.state())
+            self._restore(self._regions, [(low, self._stretch(low, high)) for low, high in self._held])
             return
         for ids in _ids(gone):
             slots = self.slots(ids)
@@ -73,13 +73,18 @@ class Priorities:
     def state(self) -> dict[str, Any]:
         """Which slot a random number leads to depends on the regions, so they are part of it."""
         weights = [[low, pack(self._stretch(low, high))] for low, high in self._held]
-        return {"regions": [list(region) for region in self._regions], "weights": weights}
+        regions = [list(region) for region in self._regions]
+        return {"regions": regions, "weights": weights, "survey": self.tree.survey()}
 
     def load(self, state: dict[str, Any]) -> None:
-        """Restore the priorities of items that are still there. Those that are new since get the largest."""
-        saved = [(low, unpack(text, np.float64)) for low, text in state["weights"]]
+        regions = [(low, high) for low, high in state["regions"]]
+        self._restore(regions, [(low, unpack(text, np.float64)) for low, text in state["weights"]])
+        self.tree.resume(state["survey"])
+
+    def _restore(self, regions: Ranges, saved: list[tuple[int, np.ndarray]]) -> None:
+        """Items that are still there get their priorities, which follow each id. New ones get the largest."""
         self.count, self._held = 0, []
-        self._lay_out([(low, high) for low, high in state["regions"]])
+        self._lay_out(regions)
         self.admit(self.arrivals(), max((weights.max() for _, weights in saved), default=0.0) or 1.0)
         for low, weights in saved:
             for ids in _ids([(low, low + len(weights))]):

@@ -54,10 +54,13 @@ class PriorityChooser(Chooser):
             if not count:
                 continue
             own = self._all[position]
-            if not (total := own.tree.total()):
+            if not len(slots := own.tree.draw(count, rng)):
                 raise NotEnoughData(f"every item of {own.pool.rows.backend.path} has priority 0. Use a positive eps.")
-            slots = own.tree.draw(count, rng) if self.options.replace else self._distinct(own, count)
-            ids, probability, beyond = own.ids(slots), own.tree.weights.take(slots) * (count / size / total), None
+            if not self.options.replace:
+                slots = self._distinct(own, slots)
+            ids, probability, beyond = own.ids(slots), own.tree.weights.take(slots), None
+            if count < size:  # else the factor is the same for the whole batch, and drops out of its weights
+                probability *= count / own.tree.total()
             if own.pool.lag < 0:  # windows that go by the same id share its priority
                 sharing = own.pool.sharing(ids)
                 beyond, probability = rng.integers(sharing), probability / sharing
@@ -98,18 +101,17 @@ class PriorityChooser(Chooser):
             for own, ranges in zip(stale, arrivals, strict=True):
                 own.admit(ranges, peak or 1.0)
 
-    def _distinct(self, own: Priorities, count: int) -> np.ndarray:
-        """Draw one after another without putting back: drawn slots weigh nothing until the batch is full."""
-        tree, slots, weights = own.tree, np.zeros(0, np.int64), np.zeros(0)
+    def _distinct(self, own: Priorities, drawn: np.ndarray) -> np.ndarray:
+        """Draw again for the repeats, without putting back: drawn slots weigh nothing until the batch is full."""
+        tree, count, slots, weights = own.tree, len(drawn), np.zeros(0, np.int64), np.zeros(0)
         try:
-            while tree.total():
-                drawn = tree.draw(count - len(slots), self.setting.rng)
+            while len(drawn):
                 drawn = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
                 if len(slots) + len(drawn) == count:
                     return np.append(slots, drawn)
                 slots, weights = np.append(slots, drawn), np.append(weights, tree.weights[drawn])
                 tree.assign(drawn, 0.0)
+                drawn = tree.draw(count - len(slots), self.setting.rng)
             raise too_few(own.pool, len(slots), count)
         finally:
-            if len(slots):
-                tree.assign(slots, weights)
+            tree.assign(slots, weights)

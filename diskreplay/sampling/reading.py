@@ -1,5 +1,7 @@
 """The one read path: from a plan's addresses to the arrays of a batch."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from diskreplay.sampling.anchors import Anchors
@@ -7,26 +9,25 @@ from diskreplay.sampling.contents import Contents, Read
 from diskreplay.sampling.shapes import Plan
 from diskreplay.store import records as r
 from diskreplay.store.episodes import info_column
-from diskreplay.store.rows import Rows
 from diskreplay.tree import Key
 
 _TERMINATED, _TRUNCATED = np.array(1), np.array(2)
 
 
-def announce(rows: Rows, plan: Plan, contents: Contents) -> None:
-    """Ask the disk for the whole batch, every field of it, before touching any."""
-    wanted = [key for key in contents.reads if key in rows.manifest.fields and key[0] not in plan.computed]
-    rows.announce(
-        (key, np.concatenate([_addresses(plan, read) for read in contents.reads[key]], None)) for key in wanted
-    )
+def wanted(anchors: Anchors, plan: Plan, contents: Contents) -> Iterator[tuple[Key, np.ndarray]]:
+    """Each field that a batch has still to read, with all its addresses, to ask the disk for before touching any."""
+    for key, reads in contents.reads.items():
+        if key in anchors.rows.manifest.fields and key[0] not in plan.computed and key not in anchors.steps.early:
+            yield key, np.concatenate([_addresses(plan, read) for read in reads], None)
 
 
 def read(anchors: Anchors, plan: Plan, contents: Contents) -> dict[Key, np.ndarray]:
-    if (rows := anchors.rows).cold:
-        announce(rows, plan, contents)
+    rows, early = anchors.rows, anchors.steps.early
+    if rows.cold:
+        rows.announce_if_cold(wanted(anchors, plan, contents))
     batch = _about(anchors, plan, contents)
     for key, reads in contents.reads.items():
-        if key[0] in plan.computed:
+        if key[0] in plan.computed or key in early:
             continue
         if key not in rows.manifest.fields:
             dtype, row = contents.stored[key]
@@ -34,12 +35,14 @@ def read(anchors: Anchors, plan: Plan, contents: Contents) -> dict[Key, np.ndarr
                 batch[read.key] = np.zeros((*_addresses(plan, read).shape, *row), dtype)
         elif len(reads) == 1 or rows.is_mapped(key):
             for read in reads:
-                batch[read.key] = rows.take(key, _addresses(plan, read), False, plan.broken)
+                batch[read.key] = rows.take(key, _addresses(plan, read), False, plan.broken, plan.staged)
         else:  # in one read, a frame that both observations hold is fetched and decoded once
             now, then = (_addresses(plan, read) for read in reads)
             values = rows.take(key, np.concatenate([now, then], None))
             batch[reads[0].key] = values[: now.size].reshape(*now.shape, *values.shape[1:])
             batch[reads[1].key] = values[now.size :].reshape(*then.shape, *values.shape[1:])
+    for key, job in early.items():
+        batch[key] = job.result()
     for key, dtype in contents.widened.items():
         batch[key] = batch[key].astype(dtype, copy=False)
     for key in contents.stacked_last:
@@ -50,9 +53,9 @@ def read(anchors: Anchors, plan: Plan, contents: Contents) -> dict[Key, np.ndarr
 def _about(anchors: Anchors, plan: Plan, contents: Contents) -> dict[Key, np.ndarray]:
     """Everything that comes from the index, and not from a field. Some of it may not be wanted."""
     steps, names, size = anchors.steps, contents.names, plan.steps.shape
-    about: dict[Key, np.ndarray] = {("episode",): steps.episode, ("expert",): steps.expert.astype(bool)}
-    if not steps.expert.ndim:
-        about["expert",] = about["expert",].repeat(size[0])
+    about: dict[Key, np.ndarray] = {("episode",): steps.episode}
+    if "expert" in names:
+        about["expert",] = steps.expert.astype(bool) if steps.expert.ndim else steps.expert.astype(bool).repeat(size[0])
     if contents.info:
         infos, which = anchors.pool.index.infos(anchors.places)
         about.update(((name,), info_column(infos, name, kind)[which]) for name, kind in contents.info.items())
@@ -64,7 +67,8 @@ def _about(anchors: Anchors, plan: Plan, contents: Contents) -> dict[Key, np.nda
     if "terminated" in names or "truncated" in names:
         words = anchors.rows.take(r.WORDS, plan.rows, False, plan.broken) if plan.words is None else plan.words
         about["terminated",] = (words & _TERMINATED).astype(bool)
-        about["truncated",] = (words & _TRUNCATED).astype(bool)
+        if "truncated" in names:
+            about["truncated",] = (words & _TRUNCATED).astype(bool)
     for key in about if len(size) > 1 else ():
         if lead := contents.keys.get(key):
             about[key] = about[key][:, lead].copy()

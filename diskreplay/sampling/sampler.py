@@ -21,10 +21,11 @@ from diskreplay.sampling.prioritized import PriorityChooser
 from diskreplay.sampling.selector import Draw, Selector, Setting
 from diskreplay.sampling.shapes import Shape, Transitions, Windows
 from diskreplay.sampling.sources import Found, Sources
-from diskreplay.sampling.stock import Flat, Stock
+from diskreplay.sampling.stock import Stock
 from diskreplay.sampling.transform import Batch, Transform, check_all
 from diskreplay.sampling.uniform import Uniform
 from diskreplay.store.view import View
+from diskreplay.tree import nest
 
 STATE_VERSION = 1
 _STATE_KEYS = {"settings", "seed", "random", "selector", "queue"}
@@ -123,15 +124,12 @@ class Sampler:
             )
 
         def read() -> Batch:
+            self._sources.check_cache()
             draw, rows = self._sources.find(ids, np.broadcast_to(offsets, ids.shape))
-            flat, _ = self._sources.read(draw, self._sources.thermometer.is_cold(), (), self._transform_rng)
+            flat, _ = self._sources.read(draw, (), self._transform_rng)
             if len(draw) > 1:
                 flat = {key: values[np.argsort(rows)] for key, values in flat.items()}
-            if not self.select.weighs:
-                return self._sources.nested(flat)
-            batch = self._sources.nested(flat | {("weight",): ids})
-            del batch["weight"]  # these rows were not drawn, so they have none
-            return batch
+            return nest({key: flat[key] for key in self._sources.contents().keys if key in flat})  # they have no weight
 
         return self._sources.hold(read)
 
@@ -257,23 +255,26 @@ class Sampler:
 
     def _take(self, size: int) -> tuple[Batch, Found] | None:
         sources, stock = self._sources, self._stock
-        count = stock.review((size, self.expert_ratio), sources.pools)
+        count = stock.review((size, self.expert_ratio), sources.pools, self._basis)
         if not stock.batches:
-            cold = sources.thermometer.is_cold()
-            if count < 2 or cold or (draw := self._chooser.foresee(size, self._quotas, count)) is None:
-                taken = self._take_one(size, cold)
-                if stock.is_curious and taken and not (self.prefetch or self._queue or self._looks):
-                    stock.measure(taken[0])
-                return taken and (sources.nested(taken[0]), taken[1])
-            stock.fill(sources.in_order(sources.read(draw, cold, (), self._transform_rng)[0]), draw, count)
-        self._chooser.skip(size)
-        return sources.named(stock.batches.pop()), []
+            cold = sources.check_cache()
+            if count < 2 or cold or self._queue or not (ahead := self._chooser.foresee(size, self._quotas, count)):
+                return self._take_one(size, cold)
+            stock.fill(sources.in_order(sources.read(ahead[0], (), self._transform_rng)[0]), *ahead)
+        firm, arrays = stock.batches.pop()
+        if firm or not stock.is_stale:
+            self._chooser.skip(size)
+            return sources.named(arrays), []
+        later, stock.batches = stock.batches, []  # they follow only if this one is drawn
+        taken, stock.batches = self._take_one(size, sources.check_cache()), later
+        return taken
 
-    def _take_one(self, size: int, cold: bool) -> tuple[Flat, Found] | None:
+    def _basis(self) -> object:
+        return self._chooser.basis(), self._sources.basis()
+
+    def _take_one(self, size: int, cold: bool) -> tuple[Batch, Found] | None:
         """Read the batch at the head of the queue. It leaves the queue only then, so this can be run again."""
         sources, queue = self._sources, self._queue
-        for pool in sources.pools:
-            pool.rows.cold = cold
         while True:
             waited = len(queue)
             while len(queue) <= self.prefetch and (draw := self._chooser.draw(size, self._quotas)) is not None:
@@ -284,7 +285,7 @@ class Sampler:
             if draw and (not waited or self._chooser.ends or sum(len(items.ids) for items in draw.values()) == size):
                 break
             queue.popleft()
-        flat, found = sources.read(draw, cold, self._built_in, self._transform_rng)
+        flat, found = sources.read(draw, self._built_in, self._transform_rng)
         if isinstance(self._chooser, PriorityChooser):
             flat["weight",] = self._chooser.weights(draw)
         queue.popleft()
@@ -292,7 +293,9 @@ class Sampler:
             self._fetcher = self._fetcher or ThreadPoolExecutor(1, "diskreplay prefetch")
             for ahead in list(queue)[max(waited - 1, 0) :]:
                 self._fetcher.submit(sources.hold, partial(sources.announce, ahead), False)
-        return flat, found
+        if not (self.prefetch or self._looks):
+            self._stock.measure(flat)
+        return sources.named(sources.in_order(flat)), found
 
     def _quotas(self, size: int, available: list[int]) -> list[int]:
         counts = _quotas(size, self._weights, self.expert_ratio, tuple(map(bool, available)))

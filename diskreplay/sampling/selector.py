@@ -45,9 +45,17 @@ class Chooser(ABC):
     def draw(self, size: int, quotas: Callable[[int, list[int]], list[int]]) -> Draw | None:
         """Choose a batch; `quotas(size, available)` splits it among the pools. None: the epoch is over."""
 
-    def foresee(self, size: int, quotas: Callable[[int, list[int]], list[int]], batches: int) -> Draw | None:
-        """What the next so many draws will be if no store changes, each pool's joined. None: there is no telling."""
+    def foresee(
+        self, size: int, quotas: Callable[[int, list[int]], list[int]], batches: int
+    ) -> tuple[Draw, np.ndarray] | None:
+        """What the next so many draws will be if no store changes, each pool's joined. None: there is no telling.
+
+        Also say of each whether it is *firm*: it will be the same after any change that keeps `basis` equal.
+        """
         return None
+
+    def basis(self) -> object:
+        return object()
 
     def skip(self, size: int) -> None:  # noqa: B027
         """Move past a draw that was foreseen."""

@@ -13,6 +13,7 @@ from diskreplay.sampling import checks
 from diskreplay.sampling.anchors import Anchors
 from diskreplay.store import records as r
 from diskreplay.store.fields import NO_REWARD, REWARD
+from diskreplay.tree import Key
 
 _ONE = np.array(1)
 
@@ -32,6 +33,8 @@ class Plan(NamedTuple):
     computed: dict[str, np.ndarray]
     broken: np.ndarray | None = None
     """Of windows: those whose addresses do not simply count up."""
+    staged: np.ndarray | None = None
+    """Of single steps: those that are not committed yet."""
 
 
 class Shape(ABC):
@@ -48,6 +51,15 @@ class Shape(ABC):
 
     @property
     def stacks_last(self) -> bool:
+        return False
+
+    @property
+    def is_one_step(self) -> bool:
+        """Whether an item holds nothing of its neighbours, so that it stays as it is when they come and go."""
+        return False
+
+    def is_at_anchor(self, key: Key) -> bool:
+        """Whether an item has just the row of this field that is at its step's address."""
         return False
 
     @abstractmethod
@@ -104,7 +116,8 @@ class Transitions(Shape):
                 # Not a matrix product, whose rounding depends on the row's place in the batch.
                 computed["reward"] = (rewards * powers[:-1]).sum(1).astype(stored.dtype)
         if self.frame_stack == 1:
-            return Plan(steps.address, steps.observation, following, words, steps.step, last, computed)
+            staged = steps.staged if self.n_step == 1 else None
+            return Plan(steps.address, steps.observation, following, words, steps.step, last, computed, None, staged)
         back = np.arange(1 - self.frame_stack, 1)
         targets = np.concatenate([steps.step[:, None] + back, last[:, None] + back[1:]], 1)
         frames = np.concatenate([anchors.at(np.maximum(targets, anchors.first[:, None]))[1], following[:, None]], 1)
@@ -113,6 +126,13 @@ class Transitions(Shape):
     @property
     def stacks_last(self) -> bool:
         return self.frame_stack > 1 and self.stack_axis == -1
+
+    @property
+    def is_one_step(self) -> bool:
+        return self.n_step == self.frame_stack == 1
+
+    def is_at_anchor(self, key: Key) -> bool:
+        return key[0] != "observation" and (key != REWARD or self.n_step == 1)
 
 
 @dataclass(frozen=True)

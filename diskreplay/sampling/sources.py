@@ -46,8 +46,9 @@ class Sources:
             raise InvalidInput(f"a Mix takes {1 << (63 - ID_BITS)} stores at most. Merge some of them.")
         self.tags = [stores.index(views[pool.source].path.resolve()) << ID_BITS for pool in self.pools]
         """For each pool, what its store's ids have added in a batch."""
-        self.thermometer = Thermometer()
+        self._thermometer = Thermometer()
         self._manifests: list[Any] = [None] * len(self.pools)
+        self._declared: list[Any] = []
 
     def hold(self, job: Callable[[], T], refresh: bool = True, sync: bool = True) -> T:
         """Run `job` with every store locked and every pool in sync. It may be run again, on a later commit."""
@@ -61,16 +62,31 @@ class Sources:
         for position, pool in enumerate(self.pools):
             if pool.rows.manifest is not self._manifests[position]:
                 manifests = [pool.rows.manifest for pool in self.pools]
-                self._contents = contents_of(manifests, self._shape, self._fields, self._added)
-                self._manifests = manifests
+                declared = [(list(own.fields.items()), list(own.info_keys.items())) for own in manifests]
+                if declared != self._declared:
+                    self._contents = contents_of(manifests, self._shape, self._fields, self._added)
+                self._manifests, self._declared = manifests, declared
         return self._contents
 
+    def basis(self) -> object:
+        """While this stays equal, a visible step reads as the same item, whatever else is added or evicted."""
+        if self._shape.is_one_step and self._declared and not (contents := self.contents()).info:
+            return contents, [pool.rows.era for pool in self.pools]
+        return object()
+
+    def check_cache(self) -> bool:
+        """Call once for each read. Return whether reads are going to the disk, and have them announced if so."""
+        cold = self._thermometer.is_cold()
+        for pool in self.pools:
+            pool.rows.cold = cold
+        return cold
+
     def read(
-        self, draw: Draw, cold: bool, transforms: Sequence[Transform], rng: np.random.Generator
+        self, draw: Draw, transforms: Sequence[Transform], rng: np.random.Generator
     ) -> tuple[dict[Key, np.ndarray], Found]:
         contents, pieces, looked, began = self.contents(), [], [], perf_counter()
         for position, items in (self._by_source(draw) if len(draw) > 1 else draw).items():
-            anchors = Anchors(self.pools[position], items.ids, items.beyond, cold)
+            anchors = Anchors(self.pools[position], items.ids, items.beyond, contents.at_anchors)
             plan = self._shape.plan(anchors, contents.names)
             pieces.append(piece := reading.read(anchors, plan, contents))
             looked.append([transform.look(anchors, plan, rng) for transform in transforms] if transforms else [])
@@ -78,7 +94,7 @@ class Sources:
                 piece["source",] = np.full(plan.steps.shape, anchors.pool.source)
                 if "id" in contents.names:
                     piece["id",] = anchors.steps.id + self.tags[position]
-        self.thermometer.seconds = perf_counter() - began
+        self._thermometer.seconds = perf_counter() - began
         if len(pieces) == 1:
             return pieces[0], looked[0]
         return _joined(pieces), [_joined(own) for own in zip(*looked, strict=True)]
@@ -87,8 +103,8 @@ class Sources:
         """Start the disk on the rows of a batch that will be read later."""
         contents = self.contents()
         for position, items in self._by_source(self.still_there(draw)).items():
-            anchors = Anchors(self.pools[position], items.ids, items.beyond, True)
-            reading.announce(anchors.rows, self._shape.plan(anchors, contents.names), contents)
+            anchors = Anchors(self.pools[position], items.ids, items.beyond)
+            anchors.rows.announce(reading.wanted(anchors, self._shape.plan(anchors, contents.names), contents))
 
     def still_there(self, draw: Draw) -> Draw:
         kept = {n: items.keep(self.pools[n].rows.is_visible(items.ids)) for n, items in draw.items()}
@@ -123,9 +139,6 @@ class Sources:
             f"the {steps:,} steps in {where} offer nothing to draw: the episodes are shorter than a window, have no "
             "next observation, or are too few for the ranks. Add more, pad the windows, or leave out next_observation."
         )
-
-    def nested(self, flat: dict[Key, np.ndarray]) -> Batch:
-        return self.named(self.in_order(flat))
 
     def in_order(self, flat: dict[Key, np.ndarray]) -> Iterable[np.ndarray]:
         return map(flat.__getitem__, self._contents.keys)

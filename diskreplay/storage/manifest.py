@@ -2,7 +2,8 @@
 
 import json
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -119,6 +120,11 @@ class Manifest:
     stamp: Any = field(default=None, compare=False)
     """Whatever the back end needs to tell whether this is still the latest. It is not stored."""
 
+    def copy(self) -> "Manifest":
+        """Parts, and the values of attributes, are replaced and never changed, so they are shared."""
+        own: Any = {name: dict(value) for name, value in vars(self).items() if isinstance(value, dict)}
+        return replace(self, **own)
+
     def to_json(self) -> dict[str, Any]:
         content = {"format_version": FORMAT_VERSION, **vars(self)}
         del content["stamp"]
@@ -157,6 +163,7 @@ def damaged_manifest(path: Path, cause: str) -> CorruptStore:
     )
 
 
+@lru_cache(1024)
 def array_name(key: Key) -> str:
     """Name a field's array. The name is safe as a file name and differs from others even if case is ignored."""
     spelled = ".".join(map(str, key))
@@ -170,6 +177,7 @@ def _checksum(content: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
 
 
+@lru_cache(1024)
 def _row_to_json(row: Field) -> dict[str, Any]:
     return {"dtype": row.dtype.name, "shape": row.shape}
 

@@ -248,11 +248,8 @@ def _decode(file: int, path: Path, entry: int, target: memoryview, width: int) -
     """Decode neighbouring frames. If that fails, decode each that can be on its own, and then raise."""
     count, failure = len(target) // width, None
     try:
-        offset, size = shard.locate(file, str(path), entry, count, width)
-        offsets, sizes = np.frombuffer(os.pread(file, count * shard.ENTRY.size, entry), "<u8").reshape(-1, 2).T
-        if (offsets[1:] != (offsets + sizes)[:-1]).any():
-            raise damaged(path, "has a damaged index")
-        zstd.decode([(str(path), os.pread(file, size, offset), [target])], len(target))
+        start, lengths = shard.locate_one(file, str(path), entry, count, width)
+        target[:] = b"".join(zstd.decode(str(path), os.pread(file, lengths.sum(), start), lengths, width))
         return
     except CorruptStore as error:
         target[:], failure = bytes(len(target)), error

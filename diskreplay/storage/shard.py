@@ -54,10 +54,10 @@ def append(file: int, path: str, array: Array, first: int, rows: np.ndarray) -> 
 
 def size(file: int, path: str, array: Array, stop: int) -> int:
     """Where the frame of the array's row `stop` - 1 ends, having checked that the file reaches there."""
-    start, length = locate(file, path, (stop - 1) % array.chunk * ENTRY.size, 1, array.row.nbytes)
-    if (found := os.fstat(file).st_size) < start + length:
-        raise damaged(path, f"is short: {found:,} bytes of {start + length:,}")
-    return start + length
+    start, lengths = locate_one(file, path, (stop - 1) % array.chunk * ENTRY.size, 1, array.row.nbytes)
+    if (found := os.fstat(file).st_size) < (end := start + lengths.item()):
+        raise damaged(path, f"is short: {found:,} bytes of {end:,}")
+    return end
 
 
 def unused_entries(array: Array, stop: int) -> tuple[int, bytes]:
@@ -66,13 +66,31 @@ def unused_entries(array: Array, stop: int) -> tuple[int, bytes]:
     return used * ENTRY.size, _ABSENT * (array.chunk - used)
 
 
-def locate(file: int, path: str, entry: int, count: int, width: int) -> tuple[int, int]:
-    """The offset and size of `count` neighbouring frames, from the index entry at byte `entry` on."""
-    index = os.pread(file, count * ENTRY.size, entry)
-    if len(index) < count * ENTRY.size:
-        raise damaged(path, "is short")
-    numbers = struct.unpack(f"<{2 * count}Q", index)
-    start, length = numbers[0], sum(numbers[1::2])
-    if not (start + length == numbers[-2] + numbers[-1] < 1 << 62 and 0 < length < count * (2 * width + 64) and start):
-        raise damaged(path, "has a damaged index")
-    return start, length
+def locate(
+    files: list[int], paths: list[str], entries: np.ndarray, counts: np.ndarray, width: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """`parse_index` for so many neighbouring frames of each file, from the entry at that byte on."""
+    indexes = list(map(os.pread, files, (counts * ENTRY.size).tolist(), entries.tolist()))
+    return parse_index(indexes, paths, counts, width)
+
+
+def locate_one(file: int, path: str, entry: int, count: int, width: int) -> tuple[int, np.ndarray]:
+    starts, lengths = locate([file], [path], np.array([entry]), np.array([count]), width)
+    return starts.item(), lengths
+
+
+def parse_index(
+    indexes: list[bytes], paths: list[str], counts: np.ndarray, width: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """For pieces of index with so many entries each: where each one's frames start, and the lengths of all frames."""
+    stops, content = counts.cumsum(), b"".join(indexes)
+    if len(content) < stops[-1] * ENTRY.size:
+        raise damaged(paths[np.less(list(map(len, indexes)), counts * ENTRY.size).argmax()], "is short")
+    offsets, lengths = np.frombuffer(content, "<i8").reshape(-1, 2).T
+    starts, sound = offsets[stops - counts], np.empty(len(offsets), bool)
+    sound[1:] = offsets[1:] == (offsets + lengths)[:-1]
+    sound[stops - counts] = (starts > 0) & (starts < 1 << 62)
+    sound &= (lengths > 0) & (lengths < 2 * width + 64)
+    if not sound.all():
+        raise damaged(paths[stops.searchsorted(sound.argmin(), "right")], "has a damaged index")
+    return starts, lengths

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ METADATA = "zarr.json"
 GROUP = {"zarr_format": 3, "node_type": "group"}
 SPARE = f"parts/{METADATA}"
 """While the store has no writer, this has a copy of the manifest for repair. The next claim takes it out."""
+_joined = lru_cache(1024)(Path.joinpath)
+"""Joining paths would be a seventh of a small commit's work."""
 
 
 class ZarrFolder(Backend):
@@ -30,6 +33,8 @@ class ZarrFolder(Backend):
         self._manifest = str(path / METADATA)
         self._claims: dict[int, Lock] = {}
         self._unsynced: set[Path] = set()
+        self._parsed: tuple[bytes, Manifest] | None = None
+        """A commit reads the same text several times."""
 
     def prepare(self, manifest: Manifest) -> None:
         if self.path.is_file():
@@ -55,13 +60,10 @@ class ZarrFolder(Backend):
                 raise self._foreign() from None
             raise absent(self.path) from None
         status = os.fstat(file.number)
-        try:
-            content = json.loads(os.pread(file.number, status.st_size, 0))["attributes"]["diskreplay"]
-        except (ValueError, RecursionError) as error:
-            raise damaged_manifest(self.path, f"{METADATA} is not JSON") from error
-        except (KeyError, TypeError):
-            raise self._foreign() from None
-        manifest = Manifest.from_json(content, self.path)
+        text, parsed = os.pread(file.number, status.st_size, 0), self._parsed
+        if parsed is None or parsed[0] != text:
+            self._parsed = parsed = text, self._parse(text)
+        manifest = parsed[1].copy()
         manifest.stamp = status.st_ino, file  # while the file is open, no other can get its inode
         return manifest
 
@@ -72,7 +74,7 @@ class ZarrFolder(Backend):
             return False
 
     def extents(self, part: Part, name: str, rows: range) -> list[Extent]:
-        array, folder = part.arrays[name], str(self._folder(part.number) / name)
+        array, folder = part.arrays[name], str(self._folder(part.number, name))
         return [_extent(f"{folder}/{chunk_name(array, n)}", array, n, rows.stop) for n in chunks(array, rows)]
 
     def lock(self) -> Lock:
@@ -113,13 +115,13 @@ class ZarrFolder(Backend):
         return array
 
     def write(self, part: Part, name: str, first: int, rows: np.ndarray) -> None:
-        array, folder = part.arrays[name], self._folder(part.number) / name
+        array, folder = part.arrays[name], self._folder(part.number, name)
         self._make_folder(folder)
         content, width = rows.reshape(-1).view(np.uint8).data, array.row.nbytes
         for chunk in chunks(array, range(first, first + len(rows))):
             base = chunk * array.chunk
             start, stop = max(first, base), min(first + len(rows), base + array.chunk)
-            path = self._own(folder / chunk_name(array, chunk))
+            path = self._own(_joined(folder, chunk_name(array, chunk)))
             with disk.opened(path, os.O_CREAT) as file:
                 if array.codec == shard.CODEC:
                     shard.append(file, str(path), array, start, rows[start - first : stop - first])
@@ -137,12 +139,12 @@ class ZarrFolder(Backend):
     def evict(self, before: Part, after: Part) -> None:
         for name, array in after.arrays.items():
             for chunk in range(before.start[array.space] // array.chunk, after.start[array.space] // array.chunk):
-                disk.remove(self._folder(after.number) / name / chunk_name(array, chunk))
+                disk.remove(self._folder(after.number, name) / chunk_name(array, chunk))
 
     def tidy(self, part: Part) -> None:
         self._keep_only(self._folder(part.number), set(part.arrays))
         for name, array in part.arrays.items():
-            folder, rows = self._folder(part.number) / name, part.rows(array)
+            folder, rows = self._folder(part.number, name), part.rows(array)
             kept = range(rows.start // array.chunk, -(-rows.stop // array.chunk))
             self._keep_only(folder, {chunk_name(array, chunk) for chunk in kept})
             if kept and (last := folder / chunk_name(array, kept[-1])).exists():
@@ -166,7 +168,7 @@ class ZarrFolder(Backend):
         Full chunks never change, so they are shared as hard links. The last one may still grow there, and is copied.
         """
         for name, array in part.arrays.items():
-            folder, rows = self._folder(number) / name, part.rows(array)
+            folder, rows = self._folder(number, name), part.rows(array)
             self._make_folder(folder)
             self._unsynced.add(folder)
             for chunk, extent in zip(chunks(array, rows), source.extents(part, name, rows), strict=True):
@@ -181,7 +183,7 @@ class ZarrFolder(Backend):
         """For each chunk that should hold some of `rows`: its file, its first row, and those rows."""
         array = part.arrays[name]
         for chunk in chunks(array, rows):
-            base, path = chunk * array.chunk, self._folder(part.number) / name / chunk_name(array, chunk)
+            base, path = chunk * array.chunk, self._folder(part.number, name) / chunk_name(array, chunk)
             yield path, base, range(max(rows.start, base), min(rows.stop, base + array.chunk))
 
     def metadata(self, part: Part) -> dict[Path, dict[str, Any]]:
@@ -191,8 +193,18 @@ class ZarrFolder(Backend):
         groups = dict.fromkeys([self.path, folder.parent, folder], GROUP)
         return {path / METADATA: content for path, content in (groups | arrays).items()}
 
-    def _folder(self, number: int) -> Path:
-        return self.path / "parts" / str(number)
+    def _parse(self, text: bytes) -> Manifest:
+        try:
+            content = json.loads(text)["attributes"]["diskreplay"]
+        except (ValueError, RecursionError) as error:
+            raise damaged_manifest(self.path, f"{METADATA} is not JSON") from error
+        except (KeyError, TypeError):
+            raise self._foreign() from None
+        return Manifest.from_json(content, self.path)
+
+    def _folder(self, number: int, *name: str) -> Path:
+        """A part's, or one of its arrays'."""
+        return _joined(self.path, "parts", str(number), *name)
 
     def _make_folder(self, folder: Path) -> None:
         if not folder.exists():

@@ -1,29 +1,15 @@
-"""Rows to zstd frames and back, many in one call, on more than one core when there is enough to do."""
+"""Rows to zstd frames and back, many in one call."""
 
-import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import zstandard
 
+from diskreplay.storage import threads
 from diskreplay.storage.backend import damaged
 
-PIECE_BYTES = 256 << 10
-"""Longer stretches of rows are best decoded in pieces of this size, which threads can share out."""
-_MAX_THREADS = 8
-_THREAD_BYTES = 1 << 20
-"""Another thread pays once it has this much to encode, or to decode."""
-_FRAME_COST = 24
-"""Decoding takes about as long for a byte of a frame that shrank as for this many bytes of its row."""
-
 _idle: list[zstandard.ZstdDecompressor] = []
-
-Piece = tuple[str, bytes, list[memoryview]]
-"""A file's path, neighbouring frames from it, and the places in the result that they fill, one after another."""
 
 
 def level_for(width: int) -> int:
@@ -37,50 +23,33 @@ def encode(rows: np.ndarray) -> list[Any]:
     It is one call into zstd, because beside a busy training loop a thread waits 5 ms for the GIL after each.
     """
     width = rows[:1].nbytes
-    segments = np.stack([np.arange(len(rows)) * width, np.full(len(rows), width)], 1).astype(np.uint64)
-    content = zstandard.BufferWithSegments(rows.reshape(-1).view(np.uint8).data, segments.tobytes())
+    content = _segmented(rows.reshape(-1).view(np.uint8).data, np.full(len(rows), width))
     encoder = zstandard.ZstdCompressor(level_for(width), write_checksum=True)
-    frames = encoder.multi_compress_to_buffer(content, threads=_threads(rows.nbytes))
+    frames = encoder.multi_compress_to_buffer(content, threads=threads.count_for(rows.nbytes))
     return [frames[row] for row in range(len(rows))]
 
 
-def decode(pieces: list[Piece], size: int) -> None:
-    """Decode pieces of `size` bytes in all. Raise `CorruptStore` for one that fails, or does not fit its targets."""
-    queue, helpers = iter(pieces), []
-    coded = sum([len(frames) for _, frames, targets in pieces if len(frames) < sum(map(len, targets))])
-    with suppress(RuntimeError):  # the pool takes no work once the main thread has ended
-        for _ in range(_threads(size + _FRAME_COST * coded) - 1):
-            helpers.append(_pool().submit(_work_off, queue))
-    _work_off(queue)
-    for helper in helpers:
-        if not helper.cancel():  # on a busy machine it may not even have started
-            helper.result()
+def decode(path: str, frames: bytes, lengths: np.ndarray, width: int) -> Sequence[Any]:
+    """Return the rows of a file's frames, which have these lengths. Raise `CorruptStore` if one fails or does not fit.
 
-
-def _work_off(queue: Iterator[Piece]) -> None:
+    It is one call into zstd too: threads that pass the GIL back and forth for each frame gain little.
+    """
+    if len(frames) < lengths.sum():
+        raise damaged(path, "is short")
     try:
         decoder = _idle.pop()
     except IndexError:
         decoder = zstandard.ZstdDecompressor()
-    for path, frames, targets in queue:
-        reader = decoder.stream_reader(frames, len(frames), True)
-        with suppress(zstandard.ZstdError):
-            if list(map(reader.readinto, targets)) == list(map(len, targets)) and not reader.read(1):
-                continue
-        raise damaged(path, "has an image that does not decode")
+    try:
+        widths = np.full(len(lengths), width, np.uint64).tobytes()
+        rows: Any = decoder.multi_decompress_to_buffer(_segmented(frames, lengths), widths)
+    except zstandard.ZstdError:
+        raise damaged(path, "has an image that does not decode") from None
     _idle.append(decoder)
+    return rows
 
 
-def _threads(work: int) -> int:
-    if work < 2 * _THREAD_BYTES:
-        return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(work // _THREAD_BYTES, cores, _MAX_THREADS)
-
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MAX_THREADS - 1, "diskreplay decoder")
-
-
-os.register_at_fork(after_in_child=_pool.cache_clear)
+def _segmented(content: bytes | memoryview, lengths: np.ndarray) -> zstandard.BufferWithSegments:
+    segments = np.empty((len(lengths), 2), np.uint64)
+    segments[:, 0], segments[:, 1] = lengths.cumsum() - lengths, lengths
+    return zstandard.BufferWithSegments(content, segments.tobytes())

@@ -27,7 +27,8 @@ def edit(backend: Backend, change: Callable[[Manifest], object]) -> Manifest:
     """Let `change` alter the latest manifest. Publish it, within its capacity, and only then free what it hides."""
     try:
         with disk.blaming(backend.path), backend.lock():
-            before, manifest = backend.read(), backend.read()
+            before = backend.read()
+            manifest = before.copy()
             change(manifest)
             _publish(backend, before, manifest)
             return manifest

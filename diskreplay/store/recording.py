@@ -57,6 +57,7 @@ def add_step(
             (kind is _ARRAY and value.dtype == dtype and value.shape == shape)
             or (kind is scalar and -limit <= value <= limit)
             or (kind is dtype.type and not shape)
+            or (kind is np.float32 and scalar is float and dtype.itemsize == 8)
         ):
             value = cast(key, as_array(key, value), writer.rows.manifest.fields[key], False)
         data[key][row] = value

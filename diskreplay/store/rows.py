@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay.block import Info, ranges
 from diskreplay.errors import CorruptStore, StorageError
-from diskreplay.storage import disk
+from diskreplay.storage import disk, threads
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.column import Column, Files, Layout
+from diskreplay.storage.column import Column, Layout
 from diskreplay.storage.manifest import SPACES, Field, Manifest, Part, array_name
+from diskreplay.storage.stretches import Files
 from diskreplay.store import records as r
 from diskreplay.store.eviction import Eviction
 from diskreplay.store.fields import space_of
@@ -20,6 +22,7 @@ from diskreplay.tree import Key
 
 Ranges = list[tuple[int, int]]
 _FLAG_BITS = np.array(2)
+_NONE = np.zeros(0, np.int64)
 
 
 class Steps(NamedTuple):
@@ -38,6 +41,10 @@ class Steps(NamedTuple):
     step: np.ndarray
     expert: np.ndarray
     """0 or 1 for each, or with no axis, for all."""
+    staged: np.ndarray
+    """Which of them are not committed yet."""
+    early: dict[Key, Future[np.ndarray]]
+    """Fields of theirs that other threads are fetching from the disk."""
 
 
 class Piece(NamedTuple):
@@ -136,19 +143,24 @@ class Rows:
     def is_visible(self, ids: np.ndarray) -> np.ndarray:
         return np.searchsorted(np.array(self.visible[None], np.int64).reshape(-1), ids, "right") % 2 == 1
 
-    def find(self, ids: np.ndarray) -> Steps:
-        """Locate steps that are kept."""
+    def find(self, ids: np.ndarray, soon: Iterable[Key] = ()) -> Steps:
+        """Locate steps that are kept. While reads are cold, other threads meanwhile fetch their fields `soon`."""
         to_step, to_observation, to_run, from_id, episode_offset, expert = self._by_id(ids)
         address = ids + from_id
+        staged = self._staged_among(address)
         if self._shuffled:
-            address += self.take(r.ORDER, address)
-        word = self.take(r.WORDS, address)
-        records = self.take(r.RUNS, (word >> _FLAG_BITS) + to_run)
+            address += self.take(r.ORDER, address, staged=staged)
+        early = {}
+        for key in soon if self.cold else ():
+            if key in self._columns and self.is_mapped(key) and (job := threads.start(self._fetch, key, address)):
+                early[key] = job
+        word = self.take(r.WORDS, address, staged=staged)
+        records = self.take(r.RUNS, (word >> _FLAG_BITS) + to_run, staged=staged)
         row, columns = address - to_step, records.T
         within = row - columns[r.START]
         observation = row + columns[r.SHIFT] + to_observation
         episode, step = columns[r.EPISODE] + episode_offset, columns[r.STEP] + within
-        return Steps(ids, address, observation, word, records, within, episode, step, expert)
+        return Steps(ids, address, observation, word, records, within, episode, step, expert, staged, early)
 
     def in_runs(
         self, runs: np.ndarray, steps: np.ndarray, scan: bool = False
@@ -196,27 +208,32 @@ class Rows:
         return infos, which
 
     def take(
-        self, key: Key | str, addresses: np.ndarray, scan: bool = False, broken: np.ndarray | None = None
+        self,
+        key: Key | str,
+        addresses: np.ndarray,
+        scan: bool = False,
+        broken: np.ndarray | None = None,
+        staged: np.ndarray | None = None,
     ) -> np.ndarray:
         """Read a fresh row of a field, or of an index array, for each address. `scan`: they are long stretches.
 
         With `broken`, the addresses are windows. All but those listed are committed, and count up along axis 1.
+        `staged` lists the negative addresses, if the caller knows them.
         """
         column = self._columns[key]
         if self.cold and isinstance(key, str) and not scan:  # fields are announced by the caller, all before any read
-            column.announce(addresses)
+            self.announce_if_cold([(key, addresses)])
         if scan:
             rows = column.scan(addresses)
         elif broken is None:
-            rows = column.take(addresses)
+            rows = column.take(addresses, self.cold)
         else:
-            rows = column.take_windows(addresses, broken)
-        if self.staged and addresses.size and addresses.item(addresses.argmin()) < 0 and key in self._arena:
-            staged = (addresses < 0).nonzero()
-            rows[staged] = self._arena[key].take(addresses[staged], 0)
+            rows = column.take_windows(addresses, broken, self.cold)
+        if len(staged := self._staged_among(addresses) if staged is None else staged) and key in self._arena:
+            rows.reshape(-1, *column.row.shape)[staged] = self._arena[key].take(addresses.take(staged), 0)
         return rows
 
-    def is_mapped(self, key: Key) -> bool:
+    def is_mapped(self, key: Key | str) -> bool:
         return self._columns[key].mapped is not None
 
     def announce(self, reads: Iterable[tuple[Key | str, np.ndarray]]) -> None:
@@ -224,8 +241,18 @@ class Rows:
             self._columns[key].announce(addresses)
 
     def announce_if_cold(self, reads: Iterable[tuple[Key | str, np.ndarray]]) -> None:
+        """Rows that are not mapped are left out, since `take` announces those itself."""
         if self.cold:
-            self.announce(reads)
+            self.announce(read for read in reads if self.is_mapped(read[0]))
+
+    def _fetch(self, key: Key, addresses: np.ndarray) -> np.ndarray:
+        self.announce([(key, addresses)])
+        return self.take(key, addresses)
+
+    def _staged_among(self, addresses: np.ndarray) -> np.ndarray:
+        if self.staged and addresses.size and addresses.item(addresses.argmin()) < 0:
+            return (addresses < 0).ravel().nonzero()[0]
+        return _NONE
 
     def _map(self, manifest: Manifest) -> tuple[dict[str, Layout], dict[Any, Column]]:
         layouts = {}

@@ -13,7 +13,6 @@ import numpy as np
 from diskreplay.errors import CorruptStore, InvalidInput, NotFound, StorageError
 from diskreplay.integrations.remote.places import Place, in_threads
 from diskreplay.storage import hdf5_head, shard, zstd
-from diskreplay.storage.backend import damaged
 from diskreplay.storage.kinds import is_hdf5
 from diskreplay.storage.manifest import Array, Manifest, Part, damaged_manifest
 from diskreplay.storage.zarr_folder import METADATA, chunk_name, chunks
@@ -77,7 +76,7 @@ class Snapshot(ABC):
         return []
 
     @abstractmethod
-    def _contents(self, part: Part, name: str, rows: range) -> Iterator[bytes | bytearray]: ...
+    def _contents(self, part: Part, name: str, rows: range) -> Iterator[bytes]: ...
 
 
 class ZarrSnapshot(Snapshot):
@@ -110,21 +109,17 @@ class ZarrSnapshot(Snapshot):
         """For rows of one compressed chunk: their index entries, where their frames start, and the frames."""
         first = rows.start % array.chunk * shard.ENTRY.size
         index = self.place.read(file, first, first + len(rows) * shard.ENTRY.size)
-        starts, sizes = np.frombuffer(index, "<i8").reshape(-1, 2).T
-        plausible = 0 < starts[0] < 1 << 62 and 0 < sizes.min() <= sizes.max() < 2 * array.row.nbytes + 64
-        if not plausible or (np.diff(starts) != sizes[:-1]).any():
-            raise damaged(self.place.spell(file), "has a damaged index")
-        return index, int(starts[0]), self.place.read(file, int(starts[0]), int(starts[-1] + sizes[-1]))
+        starts, lengths = shard.parse_index([index], [self.place.spell(file)], np.array([len(rows)]), array.row.nbytes)
+        return index, starts.item(), self.place.read(file, starts.item(), starts.item() + int(lengths.sum()))
 
-    def _contents(self, part: Part, name: str, rows: range) -> Iterator[bytes | bytearray]:
+    def _contents(self, part: Part, name: str, rows: range) -> Iterator[bytes]:
         array = part.arrays[name]
         for number in chunks(array, rows):
             file, base, width = _file(part, name, number), number * array.chunk, array.row.nbytes
             own = range(max(rows.start, base), min(rows.stop, base + array.chunk))
             if array.codec == shard.CODEC:
-                content, frames = bytearray(len(own) * width), self.frames(file, array, own)[2]
-                zstd.decode([(self.place.spell(file), frames, [memoryview(content)])], len(content))
-                yield content
+                index, _, frames = self.frames(file, array, own)
+                yield b"".join(zstd.decode(self.place.spell(file), frames, np.frombuffer(index, "<i8")[1::2], width))
             else:
                 yield self.place.read(file, (own.start - base) * width, (own.stop - base) * width)
 

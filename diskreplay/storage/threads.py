@@ -1,0 +1,47 @@
+"""Other cores, for work that is mostly outside Python: system calls and decoding."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from itertools import starmap
+from typing import Any
+
+_MOST = 8
+_THREAD_BYTES = 1 << 20
+"""Another thread pays once it has as much to do as copying this many bytes."""
+
+
+def count_for(work: int) -> int:
+    """How many threads are worth using for the work of copying so many bytes."""
+    if work < 2 * _THREAD_BYTES:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(work // _THREAD_BYTES, cores, _MOST)
+
+
+def start(job: Callable[..., object], *arguments: Any) -> Future[Any] | None:
+    """Have another thread do something that can also be left undone."""
+    with suppress(RuntimeError):  # the pool takes no work once the main thread has ended
+        return _pool().submit(job, *arguments)
+    return None
+
+
+def share(job: Callable[..., object], calls: Sequence[tuple[Any, ...]], work: int) -> None:
+    """Call `job` with each of the `calls`, on this thread and on as many more as `work` is worth."""
+    queue = iter(calls)
+    helpers = [start(deque, starmap(job, queue), 0) for _ in range(min(count_for(work), len(calls)) - 1)]
+    deque(starmap(job, queue), 0)
+    for helper in helpers:
+        if helper and not helper.cancel():  # on a busy machine it may not even have started
+            helper.result()
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_MOST - 1, "diskreplay helper")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)
