@@ -71,8 +71,8 @@ def _sample_torchrl(folder: Path, frames: np.ndarray, episodes: int) -> float:
 
 
 def _steady(sample: Job, frames: np.ndarray) -> float:
-    """Writing has filled the page cache. Sample and check for a while, then time."""
-    stop = time.monotonic() + 20
+    """Writing has filled the page cache. Sample and check for a minute, until the cache has settled, then time."""
+    stop = time.monotonic() + 60
     while time.monotonic() < stop:
         data.check_stacks(sample(), frames)
-    return race({"sample": sample}, 20)["sample"]
+    return race({"sample": sample}, 20, 15)["sample"]

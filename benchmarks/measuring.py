@@ -34,7 +34,7 @@ class Result(NamedTuple):
 
 
 def race(
-    jobs: dict[str, Job], calls: int, rounds: int = 15, before: Job = lambda: None, after: Job = lambda: None
+    jobs: dict[str, Job], calls: int, rounds: int = 25, before: Job = lambda: None, after: Job = lambda: None
 ) -> dict[str, float]:
     """Take turns, so that drift hits all alike. Return each job's median over the rounds of its mean seconds a call.
 

@@ -11,6 +11,7 @@ from diskreplay.sampling.sum_tree import SumTree
 from diskreplay.store.rows import Ranges
 
 _BATCH = 1 << 16
+_NOTHING = b"", np.zeros(0, np.int64)
 
 
 class Priorities:
@@ -26,6 +27,7 @@ class Priorities:
         self._lay_out([])
 
     def drop_evicted(self) -> None:
+        self._drawn = _NOTHING
         gone = _without(self._held, self.pool.selection.ranges())
         era, self._era = self._era, self.pool.rows.era
         if gone and era is not self._era:  # undone steps take with them the windows that they had completed
@@ -48,10 +50,14 @@ class Priorities:
             slots = self.slots(ids[_ranks(ids, self._world) == self._rank] if self._world > 1 else ids)
             self.count += len(slots) - self._items_among(slots)
             self.tree.assign(slots, priority)
+        self.tree.used = self.slots(np.array([ranges[-1][1] - 1])).item() + 1 if ranges else 0
         self._held, self.version = ranges, self.pool.version
 
     def update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         """Ids of anything but this pool's items are ignored. A priority of zero must be -0.0."""
+        if ids.tobytes() == self._drawn[0]:
+            self.tree.assign(self._drawn[1], priorities)
+            return
         inside = self._edges.searchsorted(ids, "right") & 1
         if np.count_nonzero(inside) < len(ids):
             ids, priorities = ids[inside == 1], priorities[inside == 1]
@@ -62,13 +68,15 @@ class Priorities:
 
     def slots(self, ids: np.ndarray) -> np.ndarray:
         if len(self._shifts) == 1:
-            return ids + self._shifts[0]
+            return ids + self._shifts
         return ids + self._shifts[self._edges.searchsorted(ids, "right") >> 1]
 
     def ids(self, slots: np.ndarray) -> np.ndarray:
-        if len(self._shifts) == 1:
-            return slots - self._shifts[0]
-        return slots - self._shifts[self._firsts.searchsorted(slots, "right") - 1]
+        """Those of slots that were just drawn, which the next update is most likely to name."""
+        shifts = self._shifts if len(self._shifts) == 1 else self._shifts[self._firsts.searchsorted(slots, "right") - 1]
+        ids = slots - shifts
+        self._drawn = ids.tobytes(), slots
+        return ids
 
     def state(self) -> dict[str, Any]:
         """Which slot a random number leads to depends on the regions, so they are part of it."""
@@ -103,7 +111,7 @@ class Priorities:
         """Give each region of ids its slots, in order. The priorities of visible steps move along."""
         still = _without(self._held, _without(self._held, self.pool.selection.ranges())) if self._held else []
         kept = [(low, self._stretch(low, high)) for low, high in still]
-        self._regions = regions
+        self._regions, self._drawn = regions, _NOTHING
         self._edges = np.array(self._regions, np.int64).reshape(-1)
         sizes = self._edges[1::2] - self._edges[::2]
         self._firsts = np.cumsum(sizes) - sizes

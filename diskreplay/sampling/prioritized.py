@@ -68,16 +68,19 @@ class PriorityChooser(Chooser):
         return draw
 
     def weights(self, draw: Draw) -> np.ndarray:
-        probability: Any = [items.probability for items in draw.values()]
-        probability = probability[0] if len(draw) == 1 else np.concatenate(probability)
-        return ((probability[probability.argmin()] / probability) ** self.options.beta).astype(np.float32)
+        if len(draw) == 1:
+            probability: Any = next(iter(draw.values())).probability
+        else:
+            probability = np.concatenate([items.probability for items in draw.values()])
+        return ((probability.item(probability.argmin()) / probability) ** self.options.beta).astype(np.float32)
 
     def priorities(self, errors: np.ndarray) -> np.ndarray:
-        sizes = np.abs(errors) + self.options.eps
-        if len(sizes) and not sizes[sizes.argmax()] < _LARGEST ** (1 / max(self.options.alpha, 1)):
+        alpha, eps, sizes = self.options.alpha, self.options.eps, np.abs(errors)
+        sizes += eps
+        if len(sizes) and not sizes.item(sizes.argmax()) < _LARGEST ** (1 / max(alpha, 1)):
             raise InvalidInput(f"the errors include {sizes.max()}, so no priority was changed. Give finite ones.")
-        priorities = sizes**self.options.alpha
-        return priorities if np.count_nonzero(priorities) == len(sizes) else np.where(priorities == 0, -0.0, priorities)
+        sizes **= alpha
+        return sizes if min(eps, 1) ** alpha else np.where(sizes == 0, -0.0, sizes)
 
     def update(self, position: int, ids: np.ndarray, priorities: np.ndarray) -> None:
         self._sync()
@@ -93,13 +96,17 @@ class PriorityChooser(Chooser):
             own.load(saved)
 
     def _sync(self) -> None:
-        if stale := [own for own in self._all if own.version != own.pool.version]:
-            for own in stale:
-                own.drop_evicted()
-            arrivals = [own.arrivals() for own in stale]
-            peak = max(own.tree.peak() for own in self._all) if any(arrivals) else 0.0
-            for own, ranges in zip(stale, arrivals, strict=True):
-                own.admit(ranges, peak or 1.0)
+        for own in self._all:
+            if own.version != own.pool.version:
+                self._take_in([own for own in self._all if own.version != own.pool.version])
+
+    def _take_in(self, stale: list[Priorities]) -> None:
+        for own in stale:
+            own.drop_evicted()
+        arrivals = [own.arrivals() for own in stale]
+        peak = max(own.tree.peak() for own in self._all) if any(arrivals) else 0.0
+        for own, ranges in zip(stale, arrivals, strict=True):
+            own.admit(ranges, peak or 1.0)
 
     def _distinct(self, own: Priorities, drawn: np.ndarray) -> np.ndarray:
         """Draw again for the repeats, without putting back: drawn slots weigh nothing until the batch is full."""

@@ -15,6 +15,10 @@ _CAUTION = 4
 
 Flat = dict[Key, np.ndarray]
 
+# glibc gives freed memory back to the system unless it has seen so large a block freed, and faulting the stock's pages
+# in again would take half as long as reading them.
+np.empty(2 * MOST_BYTES, np.uint8)
+
 
 class Stock:
     """Batches that were read before their turn. They are the very ones that would have been read one by one."""

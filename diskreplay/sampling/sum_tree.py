@@ -11,9 +11,9 @@ _TOP = 8192
 _ONES = np.ones(FAN)
 _RUNNING = np.tri(FAN)
 """Multiplying by this is the quickest way to many short running sums."""
-_MOST_TRIALS = 6000
+_MOST_TRIALS = 8000
 """For a batch, about as many trials take as long as keeping up the tree and going down it."""
-_MOST_TRIALS_EACH = 16
+_MOST_TRIALS_EACH = 20
 """So do this many for each slot of a large batch."""
 
 
@@ -22,11 +22,12 @@ class SumTree:
 
     def __init__(self, weights: np.ndarray):
         """Takes over `weights`, whose length comes from `room_for`."""
-        self.weights = weights
+        self.weights, self.used = weights, len(weights)
+        """The slots from `used` on weigh nothing."""
         self._sums = _Levels(weights, lambda families: families.dot(_ONES))
         self._peaks = _Levels(weights, _largest)
         self._stops: np.ndarray | None = None
-        self._ceiling = self._mean = 0.0
+        self._ceiling = self._total = 0.0
         """From the first survey on, no weight is above the ceiling."""
         self._due = 0
         """How many slots to draw before the next survey."""
@@ -56,15 +57,16 @@ class SumTree:
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """A slot of weight zero is never returned, and so none at all if the total is zero."""
         if self._due <= 0:
-            self._ceiling, self._mean = float(self.weights.max()), float(self.weights.mean())
+            self._ceiling, self._total = float(self.weights.max()), float(self.weights.sum())
             self._due = len(self.weights) // 8
         self._due -= count
-        work = (count + 3 * sqrt(count) + 3) * self._ceiling
-        if not 0 < work < max(_MOST_TRIALS, _MOST_TRIALS_EACH * count) * self._mean or len(self.weights) <= _TOP:
+        if not self._total or len(self.weights) <= _TOP:
             return self._descend(count, rng)
-        trials = rng.random((2, int(work / self._mean)))
-        slots = (trials[0] * float(len(self.weights))).astype(np.int64)
-        slots = slots.compress(self.weights.take(slots) > trials[1] * self._ceiling)
+        each = self.used * self._ceiling / self._total
+        if each * count > max(_MOST_TRIALS, _MOST_TRIALS_EACH * count):
+            return self._descend(count, rng)
+        if len(slots := self._try(count + sqrt(count), each, rng)) < count:  # about one time in eight
+            slots = np.concatenate([slots, self._try(2 * (count - len(slots)) + 8, each, rng)])
         if len(slots) >= count:
             return slots[:count]
         self._due = 0
@@ -72,10 +74,10 @@ class SumTree:
 
     def survey(self) -> list[float]:
         """Besides the weights, all that decides which slots random numbers lead to."""
-        return [self._ceiling, self._mean, self._due]
+        return [self._ceiling, self._total, self._due]
 
     def resume(self, survey: list[float]) -> None:
-        self._ceiling, self._mean, self._due = max(survey[0], float(self.weights.max())), survey[1], int(survey[2])
+        self._ceiling, self._total, self._due = max(survey[0], float(self.weights.max())), survey[1], int(survey[2])
 
     def locate(self, shares: np.ndarray, *below: np.ndarray) -> np.ndarray:
         """The slots at these shares of the total, then at the next shares of the nodes found, and so on down."""
@@ -86,6 +88,15 @@ class SumTree:
             passed = (stops[:-1] <= shares * stops[-1]).view(np.uint8)
             slots = (slots << _BITS) + np.add.reduce(passed, 0, np.uint8)
         return slots
+
+    def _try(self, count: float, each: float, rng: np.random.Generator) -> np.ndarray:
+        """Return about `count` slots: of `each` times as many random ones, those that reach a random height."""
+        places = rng.random(int(count * each) + 1)
+        places *= float(self.used)
+        slots = places.astype(np.int64)
+        places -= slots  # the fraction is a fresh share
+        places *= self._ceiling
+        return slots.compress(self.weights.take(slots) > places)
 
     def _descend(self, count: int, rng: np.random.Generator) -> np.ndarray:
         if not self.total():

@@ -93,11 +93,16 @@ class _Uniform(Chooser):
 
 def _within(frame: _Frame, low: int, high: int, shares: np.ndarray, firm: np.ndarray | None) -> np.ndarray:
     """The ids from `low` to `high` that these random shares lead to."""
-    places = shares * float(frame.high - frame.low)
-    ids = places.astype(np.int64) + frame.low
+    size = float(frame.high - frame.low)
+    ids = (shares * size).astype(np.int64)
+    ids += frame.low
+    unsafe = ids.max(1) >= high
+    if frame.safe > frame.low:
+        unsafe |= ids.min(1) < frame.safe
+    for row in unsafe.nonzero()[0].tolist():
+        missed = ((ids[row] < low) | (ids[row] >= high)).nonzero()[0]
+        fresh = shares[row, missed] * size % 1  # the fraction is a share of its own
+        ids[row, missed] = (fresh * (high - low)).astype(np.int64) + low
     if firm is not None:
-        firm &= (ids.min(1) >= frame.safe) & (ids.max(1) < high)
-    if ids.item(ids.argmax()) >= high or (low > frame.low and ids.item(ids.argmin()) < low):
-        missed = (ids < low) | (ids >= high)
-        ids[missed] = (places[missed] % 1 * (high - low)).astype(np.int64) + low  # the fraction is a fresh share
+        firm[unsafe] = False
     return ids

@@ -128,7 +128,7 @@ class Rows:
         """Bring `pieces`, `floors` and `visible` up to the manifest and the staged steps."""
         if not self.loaded:
             self.load()
-        state = self.manifest, self.buffers, [buffer.count for buffer in self.buffers]
+        state = self.manifest, self.buffers, self.buffers and [buffer.count for buffer in self.buffers]
         old = self._state
         if same := state[0] is old[0] and state[1] is old[1]:
             if state[2] == old[2]:
