@@ -1,4 +1,4 @@
-"""Atari frames that come to one and a half times the machine's RAM. Only one contender is on the disk at a time."""
+"""Atari frames that come to one and a half times the machine's RAM. Only one raw copy is on the disk at a time."""
 
 import os
 import time
@@ -20,17 +20,26 @@ def run(parent: Path) -> Iterator[Result]:
     yield _append_in_turns(parent, frames)
     with workspace(parent, size) as folder:
         plain = timed(lambda: _write_plainly(folder / "plain", frames, episodes))
-    with workspace(parent, size) as folder:
+    with workspace(parent, 1.1 * size) as folder:
         writing, heap = run_apart(_write, folder / "store.zarr", frames, episodes)
         yield Result(f"writing {size / 1e9:.0f} GB of images, once", "s", writing, "synced sequential write", plain)
         yield Result("heap while writing that store", "B", heap)
         raw, heap = run_apart(_sample, folder / "store.zarr", frames)
         yield Result("heap while sampling it", "B", heap)
+        small = data.write_images(folder / "small.zarr", frames, episodes, compress=True)
+        yield from _compression(small, folder / "store.zarr", frames)
     with workspace(parent, size) as folder:
         yield Result(WORK, "s", raw, "TorchRL", run_apart(_sample_torchrl, folder, frames, episodes)[0])
-    with workspace(parent, size / 4) as folder:
-        path = data.write_images(folder / "store.zarr", frames, episodes, compress=True)
-        yield Result(f"{WORK}, compressed", "s", run_apart(_sample, path, frames)[0], "raw store", raw)
+
+
+def _compression(compressed: Path, raw: Path, frames: np.ndarray) -> Iterator[Result]:
+    for size in 256, 32:
+        jobs = {path.name: data.stack_sampler(path, size).sample for path in (compressed, raw)}
+        _settle(list(jobs.values()), frames, 60 if size == 256 else 5)
+        seconds = race(jobs, 5120 // size, 15)
+        yield Result(
+            f"{WORK}, compressed, {size} stacks", "s", seconds[compressed.name], "raw store", seconds[raw.name]
+        )
 
 
 def _append_in_turns(parent: Path, frames: np.ndarray, episodes: int = 400) -> Result:
@@ -71,8 +80,13 @@ def _sample_torchrl(folder: Path, frames: np.ndarray, episodes: int) -> float:
 
 
 def _steady(sample: Job, frames: np.ndarray) -> float:
-    """Writing has filled the page cache. Sample and check for a minute, until the cache has settled, then time."""
-    stop = time.monotonic() + 60
-    while time.monotonic() < stop:
-        data.check_stacks(sample(), frames)
+    _settle([sample], frames, 60)
     return race({"sample": sample}, 20, 15)["sample"]
+
+
+def _settle(samplers: list[Job], frames: np.ndarray, seconds: float) -> None:
+    """Writing has filled the page cache. Sample and check until it holds what sampling leaves there."""
+    stop = time.monotonic() + seconds
+    while time.monotonic() < stop:
+        for sample in samplers:
+            data.check_stacks(sample(), frames)

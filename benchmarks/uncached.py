@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,9 +36,12 @@ def run(parent: Path) -> Iterator[Result]:
 
 def _compare(rows: str, folder: Path, jobs: dict[str, Job], sizes: str) -> Iterator[Result]:
     os.sync()
-    seconds = race(jobs, 1, 30, before=lambda: evict(folder))
+    turns = [
+        race(jobs, 1, 6, before=lambda: evict(folder)) | {"fio": _fio(folder / "store.zarr", sizes)} for _ in range(7)
+    ]
+    seconds = {name: statistics.median(turn[name] for turn in turns) for name in turns[0]}
     yield Result(f"HDF5 store, uncached, {rows}", "s", seconds.pop("HDF5"), "Zarr store", seconds["diskreplay"])
-    yield from against(f"uncached, {rows}", seconds | {"fio": _fio(folder / "store.zarr", sizes)})
+    yield from against(f"uncached, {rows}", seconds)
 
 
 def _fio(store: Path, sizes: str) -> float:
@@ -45,7 +49,7 @@ def _fio(store: Path, sizes: str) -> float:
     folder = store / "parts/0/observation"
     chunks = sorted(folder.glob("c.*"), key=lambda path: int(path.name.split(".")[1]))[:-1]  # the last has holes
     options = "--name=reads --readonly --rw=randread --direct=1 --ioengine=libaio --iodepth=64 --blockalign=4k"
-    options += f" --bssplit={sizes} --runtime=5 --time_based --file_service_type=random --output-format=json"
+    options += f" --bssplit={sizes} --runtime=2 --time_based --file_service_type=random --output-format=json"
     names = ":".join(chunk.name for chunk in chunks)
     report = subprocess.run(
         ["fio", *options.split(), f"--filename={names}"], cwd=folder, capture_output=True, check=True

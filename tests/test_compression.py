@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import diskreplay as dr
 from diskreplay.storage import disk, shard, zstd
-from diskreplay.storage.memory import Thermometer
+from diskreplay.storage.thermometer import Thermometer
 
 SHAPE = (24, 24)
 

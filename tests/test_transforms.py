@@ -14,7 +14,7 @@ from sampling_model import Model, assert_rows_match, items_of, observe
 
 import diskreplay as dr
 from diskreplay.sampling import returns
-from diskreplay.storage.memory import Thermometer
+from diskreplay.storage.thermometer import Thermometer
 from diskreplay.tree import flatten
 
 GAMMA, BATCH = 0.75, 12

@@ -23,7 +23,7 @@ def wanted(anchors: Anchors, plan: Plan, contents: Contents) -> Iterator[tuple[K
 
 def read(anchors: Anchors, plan: Plan, contents: Contents) -> dict[Key, np.ndarray]:
     rows, early = anchors.rows, anchors.steps.early
-    if rows.cold:
+    if rows.cold_maps:
         rows.announce_if_cold(wanted(anchors, plan, contents))
     batch = _about(anchors, plan, contents)
     for key, reads in contents.reads.items():

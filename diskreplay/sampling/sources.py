@@ -15,7 +15,7 @@ from diskreplay.sampling.pool import Items, Pool
 from diskreplay.sampling.selector import Draw
 from diskreplay.sampling.shapes import Shape
 from diskreplay.sampling.transform import Batch, Transform
-from diskreplay.storage.memory import Thermometer
+from diskreplay.storage.thermometer import Thermometer
 from diskreplay.store.parts import ID_BITS
 from diskreplay.store.view import View
 from diskreplay.tree import Key, nest
@@ -77,8 +77,9 @@ class Sources:
     def check_cache(self) -> bool:
         """Call once for each read. Return whether reads are going to the disk, and have them announced if so."""
         cold = self._thermometer.is_cold()
+        cold_maps = cold and not self._thermometer.are_maps_warm
         for pool in self.pools:
-            pool.rows.cold = cold
+            pool.rows.cold, pool.rows.cold_maps = cold, cold_maps
         return cold
 
     def read(

@@ -12,6 +12,7 @@ from diskreplay.storage.fetching import fetch
 from diskreplay.storage.manifest import Field, Part
 from diskreplay.storage.memory import PAGE, Reservation
 from diskreplay.storage.stretches import Files, Locator, groups
+from diskreplay.storage.thermometer import reading_unmapped
 
 
 class Region(NamedTuple):
@@ -126,7 +127,8 @@ class Column:
             with suppress(OSError):
                 reservation.announce(firsts * self._width, counts * self._width)
         else:
-            self._placed().announce(wanted[groups(gaps > 0)[0]])
+            with reading_unmapped():
+                self._placed().announce(wanted[groups(gaps > 0)[0]])
 
     def _map(self, number: int, extent: Extent) -> None:
         if not self._memory:
@@ -143,7 +145,8 @@ class Column:
     def _read(self, addresses: np.ndarray, cold: bool) -> np.ndarray:
         out = np.empty((addresses.size, *self.row.shape), self.row.dtype)
         if addresses.size:
-            fetch(self._placed(), addresses.reshape(-1), out, cold)
+            with reading_unmapped():
+                fetch(self._placed(), addresses.reshape(-1), out, cold)
         return out.reshape(*addresses.shape, *self.row.shape)
 
     def _placed(self) -> Locator:

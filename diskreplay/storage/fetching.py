@@ -1,7 +1,8 @@
 """Reading rows that are not mapped: a system call for each stretch of neighbours, on several cores if that pays."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
 from itertools import pairwise
 from typing import Any
 
@@ -27,40 +28,48 @@ def fetch(locator: Locator, addresses: np.ndarray, out: np.ndarray, cold: bool) 
     for kind, places, homes in locator.by_kind(addresses):
         if kind == ABSENT:
             out[places] = 0
-        elif kind == RAW and width < WIDE:  # finding a narrow row's repeats does not pay
-            for stretches in locator.locate(addresses[places], homes, kind, cold):
-                _read_into(content, width, stretches, places)
-        else:
-            order = (own := addresses[places]).argsort(kind="stable")
-            own, places = own[order], places[order]
+            continue
+        own, numbers = addresses[places], np.arange(len(places))
+        if kind == CODED or width >= WIDE:  # finding a narrow row's repeats does not pay
+            own, places = own[order := own.argsort(kind="stable")], places[order]
             firsts, stops = groups(own[1:] != own[:-1])
-            numbers = np.arange(len(firsts)).repeat(stops - firsts)
-            for stretches in locator.locate(own[firsts], homes[order[firsts]], kind, cold):
-                if kind == CODED:
-                    _decode_into(content, width, stretches, places, numbers)
-                else:
-                    _read_into(content, width, stretches, places[firsts])
-            if kind == RAW and len(firsts) < len(own):
-                _copy(content, width, places[firsts][numbers], places)
+            own, homes, numbers = own[firsts], homes[order[firsts]], numbers[: len(firsts)].repeat(stops - firsts)
+        for stretches in locator.locate(own, homes, kind, cold):
+            some = slice(*numbers.searchsorted([stretches.edges[0], stretches.edges[-1]]).tolist())
+            (_read_into if kind == RAW else _decode_into)(content, width, stretches, places[some], numbers[some])
 
 
-def _read_into(content: memoryview, width: int, stretches: Stretches, places: np.ndarray) -> None:
-    """Straight into the result, with a target for each run of places."""
+def _read_into(content: memoryview, width: int, stretches: Stretches, places: np.ndarray, numbers: np.ndarray) -> None:
+    """`numbers` do not go down, and say for each of `places` which of the located rows it gets."""
     files, paths, offsets, sizes, edges, _ = stretches
-    places, cuts = places[edges[0] : edges[-1]], np.array(edges) - edges[0]
-    breaks = jumps(places)
-    breaks[cuts[1:-1] - 1] = True
-    starts, stops = groups(breaks)
-    bounds = (places[starts] * width).tolist(), ((places[stops - 1] + 1) * width).tolist()
-    views, shares = list(map(content.__getitem__, map(slice, *bounds))), starts.searchsorted(cuts).tolist()
-    targets = map(views.__getitem__, map(slice, shares, shares[1:]))
-    threads.share(_read, list(zip(files, paths, offsets, sizes, targets, strict=True)), sum(sizes))
+    homes = np.arange(len(files)).repeat(np.diff(edges))
+    copies: Iterable[list[list[int]]] = [[]] * len(files)
+    if len(places) > len(homes):
+        again = np.concatenate(([False], numbers[1:] == numbers[:-1]))
+        repeats, places, originals = places[again], places[~again], numbers[again] - edges[0]
+        copies = _runs(width, len(files), homes[originals], places[originals], repeats)
+
+    def fill(file: Descriptor, path: str, offset: int, size: int, runs: list[list[int]], copies: Any) -> None:
+        targets = [content[place : place + length] for length, place in runs]
+        if len(targets) > _MOST_TARGETS or os.preadv(file.number, targets, offset) < size:
+            _read_patiently(file, path, targets, offset)
+        for length, source, target in copies:  # now, while the processor's cache has them
+            content[target : target + length] = content[source : source + length]
+
+    calls = zip(files, paths, offsets, sizes, _runs(width, len(files), homes, places), copies, strict=True)
+    threads.share(fill, list(calls), sum(sizes))
 
 
-def _read(file: Descriptor, path: str, offset: int, size: int, targets: list[memoryview]) -> None:
+def _runs(width: int, count: int, homes: np.ndarray, *places: np.ndarray) -> Iterable[list[list[int]]]:
+    """For each of `count` stretches, the runs of its rows in which all `places` count up: their bytes, and offsets."""
+    starts, stops = groups(reduce(np.logical_or, map(jumps, places), homes[1:] != homes[:-1]))
+    runs = (np.array([stops - starts, *(own[starts] for own in places)]).T * width).tolist()
+    cuts = homes[starts].searchsorted(np.arange(count + 1)).tolist()
+    return map(runs.__getitem__, map(slice, cuts, cuts[1:]))
+
+
+def _read_patiently(file: Descriptor, path: str, targets: list[memoryview], offset: int) -> None:
     """A call may read less than it is asked to. Only one that reads nothing has met the file's end."""
-    if len(targets) <= _MOST_TARGETS and os.preadv(file.number, targets, offset) == size:
-        return
     for target in targets:
         while len(target):
             if not (done := os.preadv(file.number, [target], offset)):
@@ -68,17 +77,10 @@ def _read(file: Descriptor, path: str, offset: int, size: int, targets: list[mem
             target, offset = target[done:], offset + done
 
 
-def _copy(content: memoryview, width: int, sources: np.ndarray, targets: np.ndarray) -> None:
-    sources, targets = sources[apart := sources != targets], targets[apart]
-    starts, stops = groups(jumps(sources) | jumps(targets))
-    for source, target, size in (np.array([sources[starts], targets[starts], stops - starts]).T * width).tolist():
-        content[target : target + size] = content[source : source + size]
-
-
 def _decode_into(
     content: memoryview, width: int, stretches: Stretches, places: np.ndarray, numbers: np.ndarray
 ) -> None:
-    """`numbers` do not go down, and say for each of `places` which of the located rows it gets."""
+    """As `_read_into`, for compressed rows."""
     files, paths, offsets, sizes, edges, lengths = stretches
 
     def decoded(first: int, stop: int) -> Sequence[Any]:

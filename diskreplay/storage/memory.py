@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import os
-import resource
 import sys
 import weakref
 from contextlib import suppress
@@ -77,25 +76,3 @@ def _advise_many(vectors: np.ndarray) -> bool:
                     return False
             return True
     return False
-
-
-class Thermometer:
-    """Tells whether reads have lately gone to the disk. Announcing pages that are cached only costs time."""
-
-    _COLD_BLOCKS = 32  # of 512 bytes. Fewer misses than this are cheaper than announcing a batch
-    _PATIENCE = 2
-    _QUICK = 1e-3  # seconds. A read this quick had few misses, so the system need not be asked
-
-    def __init__(self) -> None:
-        self._blocks = self._quiet = 0
-        self.seconds = 0.0
-        """How long the last read took."""
-
-    def is_cold(self) -> bool:
-        """Call once a batch."""
-        if self._quiet <= self._PATIENCE or self.seconds > self._QUICK:
-            usage = resource.getrusage(resource.RUSAGE_SELF)
-            blocks = usage.ru_inblock + 8 * usage.ru_majflt
-            self._quiet = 0 if blocks - self._blocks >= self._COLD_BLOCKS else self._quiet + 1
-            self._blocks = blocks
-        return self._quiet <= self._PATIENCE

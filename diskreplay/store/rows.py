@@ -23,6 +23,8 @@ from diskreplay.tree import Key
 Ranges = list[tuple[int, int]]
 _FLAG_BITS = np.array(2)
 _NONE = np.zeros(0, np.int64)
+_THREAD_ROWS = 128
+"""Another thread pays once it has this many rows to fetch from the disk."""
 
 
 class Steps(NamedTuple):
@@ -87,8 +89,8 @@ class Rows:
         """Adds what an open transaction has written to each manifest that is read."""
         self.version = 0
         """Goes up whenever the visible steps change."""
-        self.cold = False
-        """Whether to announce rows before reading them."""
+        self.cold = self.cold_maps = False
+        """Whether to announce rows before reading them: those that are not mapped, and those that are."""
         self._uid: str | None = None
         self.reset()
 
@@ -150,10 +152,7 @@ class Rows:
         staged = self._staged_among(address)
         if self._shuffled:
             address += self.take(r.ORDER, address, staged=staged)
-        early = {}
-        for key in soon if self.cold else ():
-            if key in self._columns and self.is_mapped(key) and (job := threads.start(self._fetch, key, address)):
-                early[key] = job
+        early = self._start_fetching(soon, address) if self.cold_maps and len(ids) >= _THREAD_ROWS else {}
         word = self.take(r.WORDS, address, staged=staged)
         records = self.take(r.RUNS, (word >> _FLAG_BITS) + to_run, staged=staged)
         row, columns = address - to_step, records.T
@@ -221,7 +220,9 @@ class Rows:
         `staged` lists the negative addresses, if the caller knows them.
         """
         column = self._columns[key]
-        if self.cold and isinstance(key, str) and not scan:  # fields are announced by the caller, all before any read
+        if (
+            self.cold_maps and isinstance(key, str) and not scan
+        ):  # fields are announced by the caller, all before any read
             self.announce_if_cold([(key, addresses)])
         if scan:
             rows = column.scan(addresses)
@@ -242,12 +243,17 @@ class Rows:
 
     def announce_if_cold(self, reads: Iterable[tuple[Key | str, np.ndarray]]) -> None:
         """Rows that are not mapped are left out, since `take` announces those itself."""
-        if self.cold:
+        if self.cold_maps:
             self.announce(read for read in reads if self.is_mapped(read[0]))
 
-    def _fetch(self, key: Key, addresses: np.ndarray) -> np.ndarray:
-        self.announce([(key, addresses)])
-        return self.take(key, addresses)
+    def _start_fetching(self, keys: Iterable[Key], addresses: np.ndarray) -> dict[Key, Future[np.ndarray]]:
+        def fetch(key: Key) -> np.ndarray:
+            self.announce([(key, addresses)])
+            return self.take(key, addresses)
+
+        if keys := [key for key in keys if key in self._columns and self.is_mapped(key)]:
+            self.announce([(r.WORDS, addresses)])  # first in the disk's queue, since the observations wait for them
+        return {key: job for key in keys if (job := threads.start(fetch, key))}
 
     def _staged_among(self, addresses: np.ndarray) -> np.ndarray:
         if self.staged and addresses.size and addresses.item(addresses.argmin()) < 0:
