@@ -42,7 +42,7 @@ def fetch(locator: Locator, addresses: np.ndarray, out: np.ndarray, cold: bool) 
 def _read_into(content: memoryview, width: int, stretches: Stretches, places: np.ndarray, numbers: np.ndarray) -> None:
     """`numbers` do not go down, and say for each of `places` which of the located rows it gets."""
     files, paths, offsets, sizes, edges, _ = stretches
-    homes = np.arange(len(files)).repeat(np.diff(edges))
+    homes = np.arange(len(files)).repeat(np.subtract(edges[1:], edges[:-1]))
     copies: Iterable[list[list[int]]] = [[]] * len(files)
     if len(places) > len(homes):
         again = np.concatenate(([False], numbers[1:] == numbers[:-1]))
@@ -57,7 +57,7 @@ def _read_into(content: memoryview, width: int, stretches: Stretches, places: np
             content[target : target + length] = content[source : source + length]
 
     calls = zip(files, paths, offsets, sizes, _runs(width, len(files), homes, places), copies, strict=True)
-    threads.share(fill, list(calls), sum(sizes))
+    threads.share(fill, list(calls), sum(sizes) // 4)  # much of it holds the GIL
 
 
 def _runs(width: int, count: int, homes: np.ndarray, *places: np.ndarray) -> Iterable[list[list[int]]]:

@@ -99,7 +99,7 @@ def add_batch(
         leaves, nexts = ({key: rows[envs] for key, rows in own.items()} for own in (leaves, nexts))
     chosen = [] if info is None else [infos[env] for env in envs.tolist()]
     leaves, nexts, infos = _admit(writer, leaves, nexts, chosen, batched=True)
-    ends = (terminated + 2 * (truncated > terminated))[own := among(envs)]
+    ends = (terminated + np.uint8(2) * (truncated > terminated))[own := among(envs)]
 
     if not writer.buffer(expert, leaves, count).make_lanes(envs):
         writer.rotate()

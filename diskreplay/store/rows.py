@@ -296,7 +296,10 @@ class Rows:
             self.pieces[b.part].append(Piece(parts[b.part], b.seq, b.seq, b.run, b.id, b, *offsets))
             self._arena = b.arena.arrays
         pieces = [piece for own in self.pieces.values() for piece in own]
-        self._in_order = sorted(pieces, key=lambda piece: piece.id)
+        self._in_order = [
+            (p.id - p.seq, p.seq, p.stop, p.buffer, p.part.number, p.part.expert)
+            for p in sorted(pieces, key=lambda piece: piece.id)
+        ]
         self._by_id = _Lookup(pieces, lambda piece: piece.id)
         self._by_run = _Lookup(pieces, lambda piece: piece.part.number << r.RUN_BITS | piece.run)
         self._reordered = any(r.ORDER in part.arrays for part in parts.values())
@@ -323,11 +326,14 @@ class Rows:
                 self.floors[oldest] -= room
         self.visible: dict[bool | None, Ranges] = {None: [], False: [], True: []}
         """The ranges of visible ids, in order: all, the online ones, and the expert ones."""
-        for piece in self._in_order:
-            low = piece.id + max(0, self.floors[piece.part.number] - piece.seq)
-            high = piece.id + _stop(piece) - piece.seq
-            for found in (self.visible[None], self.visible[piece.part.expert]) if low < high else ():
-                found.append((found.pop()[0] if found and found[-1][1] == low else low, high))
+        for to_id, seq, stop, staged, number, expert in self._in_order:
+            floor = self.floors[number]
+            low, high = to_id + (floor if floor > seq else seq), to_id + (stop + staged.count if staged else stop)
+            for found in (self.visible[None], self.visible[expert]) if low < high else ():
+                if found and found[-1][1] == low:
+                    found[-1] = found[-1][0], high
+                else:
+                    found.append((low, high))
 
 
 def _stop(piece: Piece) -> int:

@@ -37,8 +37,8 @@ class Envs:
         """Each env's step number: 0 where it has no open episode, or its observation is not the one it left off at."""
         steps = self.steps[own := among(envs)].copy()
         for key, rows in observations.items():
-            differs = _as_words(rows) != self.last[key][own]
-            steps[np.flatnonzero(differs) // differs.shape[1]] = 0
+            if (differs := _as_words(rows) != self.last[key][own]).any():
+                steps[np.flatnonzero(differs) // differs.shape[1]] = 0
         return steps
 
     def remember(self, envs: np.ndarray, observations: dict[Key, np.ndarray]) -> None:
