@@ -67,13 +67,13 @@ class Priorities:
         self.tree.assign(slots, priorities)
 
     def slots(self, ids: np.ndarray) -> np.ndarray:
-        if len(self._shifts) == 1:
+        if not self._shifts.ndim:
             return ids + self._shifts
         return ids + self._shifts[self._edges.searchsorted(ids, "right") >> 1]
 
     def ids(self, slots: np.ndarray) -> np.ndarray:
         """Those of slots that were just drawn, which the next update is most likely to name."""
-        shifts = self._shifts if len(self._shifts) == 1 else self._shifts[self._firsts.searchsorted(slots, "right") - 1]
+        shifts = self._shifts[self._firsts.searchsorted(slots, "right") - 1] if self._shifts.ndim else self._shifts
         ids = slots - shifts
         self._drawn = ids.tobytes(), slots
         return ids
@@ -115,7 +115,7 @@ class Priorities:
         self._edges = np.array(self._regions, np.int64).reshape(-1)
         sizes = self._edges[1::2] - self._edges[::2]
         self._firsts = np.cumsum(sizes) - sizes
-        self._shifts = self._firsts - self._edges[::2]
+        self._shifts = (self._firsts - self._edges[::2]).squeeze()  # NumPy adds a lone one quicker with no axis
         weights = np.zeros(SumTree.room_for(int(sizes.sum())))
         for low, stretch in kept:
             weights[self.slots(np.array([low]))[0] :][: len(stretch)] = stretch

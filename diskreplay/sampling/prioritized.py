@@ -72,7 +72,7 @@ class PriorityChooser(Chooser):
             probability: Any = next(iter(draw.values())).probability
         else:
             probability = np.concatenate([items.probability for items in draw.values()])
-        return ((probability.item(probability.argmin()) / probability) ** self.options.beta).astype(np.float32)
+        return np.power(probability.item(probability.argmin()) / probability, self.options.beta).astype(np.float32)
 
     def priorities(self, errors: np.ndarray) -> np.ndarray:
         alpha, eps, sizes = self.options.alpha, self.options.eps, np.abs(errors)

@@ -7,11 +7,18 @@ import numpy as np
 from diskreplay.sampling.anchors import Anchors
 from diskreplay.sampling.contents import Contents, Read
 from diskreplay.sampling.shapes import Plan
+from diskreplay.storage import threads
 from diskreplay.store import records as r
 from diskreplay.store.episodes import info_column
+from diskreplay.store.rows import Rows
 from diskreplay.tree import Key
 
 _TERMINATED, _TRUNCATED = np.array(1), np.array(2)
+_FLAGS = np.array(False), np.array(True)
+_THREAD_ITEMS = 4096
+"""From so many items on, threads share out the mapped fields: each mostly waits for memory."""
+_MISS_BYTES = 128
+"""Taking a row from a random place is as slow as copying this many bytes."""
 
 
 def wanted(anchors: Anchors, plan: Plan, contents: Contents) -> Iterator[tuple[Key, np.ndarray]]:
@@ -22,7 +29,7 @@ def wanted(anchors: Anchors, plan: Plan, contents: Contents) -> Iterator[tuple[K
 
 
 def read(anchors: Anchors, plan: Plan, contents: Contents) -> dict[Key, np.ndarray]:
-    rows, early = anchors.rows, anchors.steps.early
+    rows, early, takes = anchors.rows, anchors.steps.early, []
     if rows.cold_maps:
         rows.announce_if_cold(wanted(anchors, plan, contents))
     batch = _about(anchors, plan, contents)
@@ -33,14 +40,19 @@ def read(anchors: Anchors, plan: Plan, contents: Contents) -> dict[Key, np.ndarr
             dtype, row = contents.stored[key]
             for read in reads:
                 batch[read.key] = np.zeros((*_addresses(plan, read).shape, *row), dtype)
+        elif len(plan.rows) >= _THREAD_ITEMS and rows.is_mapped(key):
+            takes += [(batch, rows, plan, key, read) for read in reads]
         elif len(reads) == 1 or rows.is_mapped(key):
             for read in reads:
-                batch[read.key] = rows.take(key, _addresses(plan, read), False, plan.broken, plan.staged)
+                _take(batch, rows, plan, key, read)
         else:  # in one read, a frame that both observations hold is fetched and decoded once
             now, then = (_addresses(plan, read) for read in reads)
             values = rows.take(key, np.concatenate([now, then], None))
             batch[reads[0].key] = values[: now.size].reshape(*now.shape, *values.shape[1:])
             batch[reads[1].key] = values[now.size :].reshape(*then.shape, *values.shape[1:])
+    if takes:
+        takes.sort(key=lambda own: own[3][0] != "observation")  # the longest first
+        threads.share(_take, takes, len(takes) * len(plan.rows) * _MISS_BYTES)
     for key, job in early.items():
         batch[key] = job.result()
     for key, dtype in contents.widened.items():
@@ -50,12 +62,17 @@ def read(anchors: Anchors, plan: Plan, contents: Contents) -> dict[Key, np.ndarr
     return batch
 
 
+def _take(batch: dict[Key, np.ndarray], rows: Rows, plan: Plan, key: Key, read: Read) -> None:
+    batch[read.key] = rows.take(key, _addresses(plan, read), False, plan.broken, plan.staged)
+
+
 def _about(anchors: Anchors, plan: Plan, contents: Contents) -> dict[Key, np.ndarray]:
     """Everything that comes from the index, and not from a field. Some of it may not be wanted."""
     steps, names, size = anchors.steps, contents.names, plan.steps.shape
     about: dict[Key, np.ndarray] = {("episode",): steps.episode}
     if "expert" in names:
-        about["expert",] = steps.expert.astype(bool) if steps.expert.ndim else steps.expert.astype(bool).repeat(size[0])
+        expert = steps.expert
+        about["expert",] = expert.astype(bool) if expert.ndim else _FLAGS[expert.item()].repeat(size[0])
     if contents.info:
         infos, which = anchors.pool.index.infos(anchors.places)
         about.update(((name,), info_column(infos, name, kind)[which]) for name, kind in contents.info.items())

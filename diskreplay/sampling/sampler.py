@@ -298,6 +298,8 @@ class Sampler:
         return sources.named(sources.in_order(flat)), found
 
     def _quotas(self, size: int, available: list[int]) -> list[int]:
+        if len(available) == 1 and available[0]:
+            return [size]
         counts = _quotas(size, self._weights, self.expert_ratio, tuple(map(bool, available)))
         if not any(counts):
             raise NotEnoughData(self._sources.why_empty())

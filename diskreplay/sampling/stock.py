@@ -11,7 +11,7 @@ from diskreplay.tree import Key
 
 MOST_BYTES, MOST_BATCHES = 4 << 20, 64
 _CAUTION = 4
-"""A change can waste the stock, which is therefore at most this fraction of the batches since one last did."""
+"""A change can waste the stock, which is therefore at most this fraction of a count of batches that changes halve."""
 
 Flat = dict[Key, np.ndarray]
 
@@ -39,7 +39,7 @@ class Stock:
             version += pool.version
         if settings != self._settings or version != self._version:
             if (now := basis()) != self._basis or settings != self._settings:
-                self.batches, self._streak, self._room = [], 0, 0
+                self.batches, self._streak, self._room = [], min(self._streak, _CAUTION * MOST_BATCHES) // 2, 0
             self._settings, self._basis, self._version, self.is_stale = settings, now, version, True
         self._streak += 1
         return self._room and min(self._room, self._streak // _CAUTION)
@@ -47,8 +47,8 @@ class Stock:
     def measure(self, batch: Flat) -> None:
         """Learn from a batch that was read alone how many there is room for."""
         # The width of text depends on the other rows.
-        if self._streak == _CAUTION and all(values.dtype.kind != "U" for values in batch.values()):
-            self._room = min(MOST_BATCHES, MOST_BYTES // sum(values.nbytes for values in batch.values()))
+        if self._streak >= _CAUTION and not self._room and all(own.dtype.kind != "U" for own in batch.values()):
+            self._room = max(1, min(MOST_BATCHES, MOST_BYTES // sum(own.nbytes for own in batch.values())))
 
     def fill(self, arrays: Iterable[np.ndarray], draw: Draw, firm: np.ndarray) -> None:
         """Split the rows of a batch for each flag of `firm`, which come pool by pool."""

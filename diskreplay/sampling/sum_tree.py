@@ -93,10 +93,11 @@ class SumTree:
         """Return about `count` slots: of `each` times as many random ones, those that reach a random height."""
         places = rng.random(int(count * each) + 1)
         places *= float(self.used)
-        slots = places.astype(np.int64)
-        places -= slots  # the fraction is a fresh share
+        whole = np.floor(places)
+        slots = whole.astype(np.int64)
+        places -= whole  # the fraction is a fresh share
         places *= self._ceiling
-        return slots.compress(self.weights.take(slots) > places)
+        return slots.compress(self.weights.take(slots, 0, None, "clip") > places)
 
     def _descend(self, count: int, rng: np.random.Generator) -> np.ndarray:
         if not self.total():
