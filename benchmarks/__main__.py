@@ -17,7 +17,7 @@ SAVED = ROOT / "benchmarks" / "results.json"
 @click.argument("suites", nargs=-1, type=click.Choice(SUITES))
 @click.option("--folder", type=click.Path(exists=True, path_type=Path), default=".", help="Where the big files go.")
 def main(suites: tuple[str, ...], folder: Path) -> None:
-    """Run these suites, or all, and print a table for each. Needs Linux, fio, and free disk of 1.5 times the RAM.
+    """Run these suites, or all, and print a table for each. Needs Linux, fio, and free disk of 1.7 times the RAM.
 
     Once every suite has a result, the latest of each are drawn to docs/speed.svg.
     """
