@@ -343,6 +343,18 @@ def test_batches_read_ahead_hold_while_steps_are_added_and_evicted(make_store, c
     assert newest
 
 
+def test_clearing_a_few_steps_drops_the_batches_read_ahead(store, tmp_path):
+    with dr.open(tmp_path / "demos", "a") as demos:
+        demos.add_episode(np.zeros((70_018, 64), np.float32), np.arange(70_017), expert=True)
+    store.link(dr.open(tmp_path / "demos"))  # so that the next ids follow with no gap
+    store.add_episode(np.zeros((31, 64), np.float32), np.full(30, -1))
+    sampler = dr.Sampler(store, 1024, seed=0, fields=["action"])
+    assert (drawn(sampler, 400) == -1).any()
+    assert sampler._stock.batches
+    store.clear()
+    assert (drawn(sampler, 64) >= 0).all()
+
+
 def test_the_newest_step_of_a_big_store_is_drawn_as_often_as_any(store):
     numbered(store, 70_000)
     sampler, ages = dr.Sampler(store, 4096, seed=0, fields=["action"]), []

@@ -48,6 +48,8 @@ class Pool:
         """Every visible step of the segments is an item, so the episode index is not needed."""
         self.ranges: Ranges = []
         """Of a plain pool: the ids of its items."""
+        self.shrinks = 0
+        """How often the newest of those have gone, as by `clear`."""
         self.version = -1
         self._generation: object = None
 
@@ -58,7 +60,9 @@ class Pool:
         loses_steps = self.needs_next and not rows.blind.isdisjoint(self.selection.segments)
         self.plain = self.selection.ids is None and not self.lag and not loses_steps
         if self.plain:
-            self.ranges = self.selection.ranges()
+            before, self.ranges = self.ranges, self.selection.ranges()
+            if before and self.ranges and self.ranges[-1][1] < before[-1][1]:
+                self.shrinks += 1
             self.count = sum([high - low for low, high in self.ranges])
             self._census: Census | None = None
         else:

@@ -57,7 +57,7 @@ class _Uniform(Chooser):
             generator.state = state
 
     def basis(self) -> object:
-        return [self._frame(pool) or (pool.ranges if pool.plain else pool.version) for pool in self.pools]
+        return [(self._frame(p) or (p.ranges if p.plain else p.version), p.shrinks) for p in self.pools]
 
     def skip(self, size: int) -> None:
         self.setting.rng.bit_generator.advance(size)  # type: ignore[attr-defined]
