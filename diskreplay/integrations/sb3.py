@@ -204,7 +204,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         return torch.as_tensor(values, device=self.device)
 
     def _column(self, values: np.ndarray) -> torch.Tensor:
-        return torch.as_tensor(values.astype(np.float32, copy=False)[:, None], device=self.device)
+        return self._tensor(values.astype(np.float32, copy=False)[:, None])
 
 
 class _NormalizedRewards(Transform):

@@ -56,11 +56,13 @@ class SumTree:
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """A slot of weight zero is never returned, and so none at all if the total is zero."""
+        if len(self.weights) <= _TOP:
+            return self._descend(count, rng)
         if self._due <= 0:
             self._ceiling, self._total = float(self.weights.max()), float(self.weights.sum())
             self._due = len(self.weights) // 8
         self._due -= count
-        if not self._total or len(self.weights) <= _TOP:
+        if not self._total:
             return self._descend(count, rng)
         each = self.used * self._ceiling / self._total
         if each * count > max(_MOST_TRIALS, _MOST_TRIALS_EACH * count):

@@ -220,10 +220,9 @@ class Rows:
         `staged` lists the negative addresses, if the caller knows them.
         """
         column = self._columns[key]
-        if (
-            self.cold_maps and isinstance(key, str) and not scan
-        ):  # fields are announced by the caller, all before any read
-            self.announce_if_cold([(key, addresses)])
+        # Fields are announced by the caller, all before any is read.
+        if self.cold_maps and isinstance(key, str) and not scan and column.mapped is not None:
+            column.announce(addresses)
         if scan:
             rows = column.scan(addresses)
         elif broken is None:
