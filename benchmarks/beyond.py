@@ -50,7 +50,7 @@ def _append_in_turns(parent: Path, frames: np.ndarray, episodes: int = 400) -> R
             "ours": lambda: data.write_images(path, frames, episodes),
             "plain": lambda: _write_plainly(path, frames, episodes),
         }
-        seconds = race(jobs, 1, 3, before=lambda: (disk.remove(path), os.sync()))
+        seconds = race(jobs, 1, 9, before=lambda: (disk.remove(path), os.sync()))
     return Result(
         "bulk append of images, 2.8 GB in turns", "s", seconds["ours"], "synced sequential write", seconds["plain"]
     )

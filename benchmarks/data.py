@@ -93,8 +93,9 @@ def write_images(path: Path, frames: np.ndarray, episodes: int, compress: bool |
     return path
 
 
-def stack_sampler(path: Path, size: int = 256, **options: Any) -> dr.Sampler:
-    return dr.Sampler(dr.open(path), size, seed=0, shape=dr.Transitions(frame_stack=4), **options)
+def stack_sampler(path: Path, size: int = 256) -> dr.Sampler:
+    """It has no seed: repeating an earlier sampler's draws would find their rows in the cache."""
+    return dr.Sampler(dr.open(path), size, shape=dr.Transitions(frame_stack=4))
 
 
 def check_stacks(batch: Mapping[str, Any], frames: np.ndarray) -> None:
