@@ -1,12 +1,16 @@
 """What rows hold, in the small cases where replay buffers are known to go wrong."""
 
 import itertools
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay.storage import threads
 from diskreplay.storage.column import Column
+from diskreplay.store import writer
+from diskreplay.store.rows import THREAD_ROWS
 
 
 def everything(source, **options):
@@ -102,6 +106,30 @@ def test_only_the_fields_and_rows_asked_for_are_read(make_store, monkeypatch):
     assert {name: count for name, count in rows.items() if name[0] != "_"} == {"observation.pixels": 1, "action": 16}
     assert list(batch) == ["observation", "action", "task", "mask"]
     assert (list(batch["observation"]), batch["task"].tolist()) == (["pixels"], [["lift"] * 16])
+
+
+@pytest.mark.parametrize("helped", [True, False])
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_a_big_batch_is_right_whether_or_not_other_threads_get_to_it(make_store, monkeypatch, n_step, helped):
+    if not helped:
+        monkeypatch.setattr(threads, "start", lambda *_: Future())
+    monkeypatch.setattr(writer, "COMMIT_SECONDS", 1e6)
+    store, firsts = make_store(), np.arange(8) * 100
+    for step in range(20):
+        store.add_batch(
+            firsts + step, firsts + step, firsts + step, firsts + step + 1, truncated=np.full(8, step == 19)
+        )
+        if step == 9:
+            store.flush()
+    sampler = dr.Sampler(store, THREAD_ROWS, seed=0, shape=dr.Transitions(n_step, gamma=1))
+    for _ in range(5):  # the first few count as cold
+        batch = sampler.sample()
+        numbers = batch["observation"]
+        stops = numbers + np.minimum(n_step, 20 - numbers % 100)
+        assert len(set(numbers)) == 160
+        assert np.array_equal(batch["action"], numbers)
+        assert np.array_equal(batch["next_observation"], stops)
+        assert batch["reward"].tolist() == [sum(range(*ends)) for ends in zip(numbers, stops, strict=True)]
 
 
 def test_batches_are_fresh_and_outlive_their_store(make_store):

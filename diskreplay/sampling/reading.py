@@ -10,13 +10,11 @@ from diskreplay.sampling.shapes import Plan
 from diskreplay.storage import threads
 from diskreplay.store import records as r
 from diskreplay.store.episodes import info_column
-from diskreplay.store.rows import Rows
+from diskreplay.store.rows import THREAD_ROWS, Rows
 from diskreplay.tree import Key
 
 _TERMINATED, _TRUNCATED = np.array(1), np.array(2)
 _FLAGS = np.array(False), np.array(True)
-_THREAD_ITEMS = 4096
-"""From so many items on, threads share out the mapped fields: each mostly waits for memory."""
 _MISS_BYTES = 128
 """Taking a row from a random place is as slow as copying this many bytes."""
 
@@ -40,7 +38,7 @@ def read(anchors: Anchors, plan: Plan, contents: Contents) -> dict[Key, np.ndarr
             dtype, row = contents.stored[key]
             for read in reads:
                 batch[read.key] = np.zeros((*_addresses(plan, read).shape, *row), dtype)
-        elif len(plan.rows) >= _THREAD_ITEMS and rows.is_mapped(key):
+        elif len(plan.rows) >= THREAD_ROWS and rows.is_mapped(key):
             takes += [(batch, rows, plan, key, read) for read in reads]
         elif len(reads) == 1 or rows.is_mapped(key):
             for read in reads:
@@ -54,7 +52,7 @@ def read(anchors: Anchors, plan: Plan, contents: Contents) -> dict[Key, np.ndarr
         takes.sort(key=lambda own: own[3][0] != "observation")  # the longest first
         threads.share(_take, takes, len(takes) * len(plan.rows) * _MISS_BYTES)
     for key, job in early.items():
-        batch[key] = job.result()
+        batch[key] = rows.take(key, anchors.steps.address) if job.cancel() else job.result()
     for key, dtype in contents.widened.items():
         batch[key] = batch[key].astype(dtype, copy=False)
     for key in contents.stacked_last:

@@ -23,8 +23,8 @@ from diskreplay.tree import Key
 Ranges = list[tuple[int, int]]
 _FLAG_BITS = np.array(2)
 _NONE = np.zeros(0, np.int64)
-_THREAD_ROWS = 128
-"""Another thread pays once it has this many rows to fetch from the disk."""
+_COLD_ROWS, THREAD_ROWS = 128, 4096
+"""Another thread pays once it has so many rows to fetch from the disk, or from memory."""
 
 
 class Steps(NamedTuple):
@@ -46,7 +46,7 @@ class Steps(NamedTuple):
     staged: np.ndarray
     """Which of them are not committed yet."""
     early: dict[Key, Future[np.ndarray]]
-    """Fields of theirs that other threads are fetching from the disk."""
+    """Fields of theirs that other threads are fetching."""
 
 
 class Piece(NamedTuple):
@@ -146,13 +146,14 @@ class Rows:
         return np.searchsorted(np.array(self.visible[None], np.int64).reshape(-1), ids, "right") % 2 == 1
 
     def find(self, ids: np.ndarray, soon: Iterable[Key] = ()) -> Steps:
-        """Locate steps that are kept. While reads are cold, other threads meanwhile fetch their fields `soon`."""
+        """Locate steps that are kept. Where it pays, other threads meanwhile fetch their fields `soon`."""
         to_step, to_observation, to_run, from_id, episode_offset, expert = self._by_id(ids)
         address = ids + from_id
         staged = self._staged_among(address)
         if self._shuffled:
             address += self.take(r.ORDER, address, staged=staged)
-        early = self._start_fetching(soon, address) if self.cold_maps and len(ids) >= _THREAD_ROWS else {}
+        many = len(ids) >= (_COLD_ROWS if self.cold_maps else THREAD_ROWS)
+        early = self._start_fetching(soon, address) if many else {}
         word = self.take(r.WORDS, address, staged=staged)
         records = self.take(r.RUNS, (word >> _FLAG_BITS) + to_run, staged=staged)
         row, columns = address - to_step, records.T
@@ -247,11 +248,11 @@ class Rows:
 
     def _start_fetching(self, keys: Iterable[Key], addresses: np.ndarray) -> dict[Key, Future[np.ndarray]]:
         def fetch(key: Key) -> np.ndarray:
-            self.announce([(key, addresses)])
+            self.announce_if_cold([(key, addresses)])
             return self.take(key, addresses)
 
         if keys := [key for key in keys if key in self._columns and self.is_mapped(key)]:
-            self.announce([(r.WORDS, addresses)])  # first in the disk's queue, since the observations wait for them
+            self.announce_if_cold([(r.WORDS, addresses)])  # first in the queue, since the observations wait for them
         return {key: job for key in keys if (job := threads.start(fetch, key))}
 
     def _staged_among(self, addresses: np.ndarray) -> np.ndarray:
