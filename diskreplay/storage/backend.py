@@ -2,14 +2,14 @@
 
 import os
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from math import gcd
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay.errors import CorruptStore, InvalidInput, NotFound
+from diskreplay.errors import CorruptStore, InvalidInput, NotFound, StorageError
 from diskreplay.storage import disk
 from diskreplay.storage.manifest import Array, Field, Manifest, Part
 
@@ -49,14 +49,22 @@ class Backend(ABC):
 
     def __init__(self, path: Path):
         self.path = path
+        self._uid: str | None = None
 
     @abstractmethod
     def prepare(self, manifest: Manifest) -> None:
         """Get ready to write. If there is no store yet, make an empty one with this manifest, atomically."""
 
-    @abstractmethod
     def read(self) -> Manifest:
-        """Return the latest published manifest."""
+        """Return the latest published manifest, unless the path has come to hold another store."""
+        manifest = self._read()
+        self._uid = self._uid or manifest.uid
+        if manifest.uid != self._uid:
+            raise replaced(self.path)
+        return manifest
+
+    @abstractmethod
+    def _read(self) -> Manifest: ...
 
     @abstractmethod
     def is_current(self, manifest: Manifest) -> bool:
@@ -69,6 +77,10 @@ class Backend(ABC):
     @abstractmethod
     def lock(self) -> AbstractContextManager[None]:
         """Keep other writers from publishing. Held around `publish`, `claim`, `evict`, `tidy` and `sweep`."""
+
+    def importing(self) -> AbstractContextManager[None]:
+        """Keep other writers, if there can be any, from importing: each has to know what the last one brought in."""
+        return nullcontext()
 
     @abstractmethod
     def publish(self, manifest: Manifest) -> None:
@@ -134,6 +146,10 @@ class Backend(ABC):
 
 def absent(path: Path) -> NotFound:
     return NotFound(f'{path}: no store is there. Check the path, or make one with diskreplay import or with mode "a".')
+
+
+def replaced(path: Path) -> StorageError:
+    return StorageError(f"{path} was replaced by another store while it was open. Open it again.")
 
 
 def foreign(path: Path) -> InvalidInput:

@@ -56,7 +56,7 @@ class Hdf5File(Backend):
                 f"appending would discard the changes. Append to a copy: diskreplay convert {self.path} NEW"
             )
 
-    def read(self) -> Manifest:
+    def _read(self) -> Manifest:
         file = self._open()
         head, state, copy = read_state(file.number, self.path)
         manifest = Manifest.from_json(state["manifest"], self.path)

@@ -13,7 +13,7 @@ import numpy as np
 
 from diskreplay.errors import NotFound
 from diskreplay.storage import disk, shard
-from diskreplay.storage.backend import Backend, Extent, absent, damaged, foreign
+from diskreplay.storage.backend import Backend, Extent, absent, damaged, foreign, replaced
 from diskreplay.storage.locks import Descriptor, Lock
 from diskreplay.storage.manifest import Array, Field, Manifest, Part, damaged_manifest
 
@@ -50,7 +50,7 @@ class ZarrFolder(Backend):
                     disk.sync_path(folder.parent)
                 self.publish(manifest)
 
-    def read(self) -> Manifest:
+    def _read(self) -> Manifest:
         try:
             file = Descriptor(self._manifest)
         except (FileNotFoundError, NotADirectoryError):
@@ -78,7 +78,13 @@ class ZarrFolder(Backend):
         return [_extent(f"{folder}/{chunk_name(array, n)}", array, n, rows.stop) for n in chunks(array, rows)]
 
     def lock(self) -> Lock:
+        self._check_claims()
         return Lock(self.path)
+
+    def importing(self) -> Lock:
+        disk.make_folder(self.path / "parts")
+        disk.sync_path(self.path)
+        return Lock(self.path / "parts")
 
     def publish(self, manifest: Manifest) -> None:
         disk.put(Path(self._manifest), encode({**GROUP, "attributes": {"diskreplay": manifest.to_json()}}))
@@ -116,6 +122,7 @@ class ZarrFolder(Backend):
 
     def write(self, part: Part, name: str, first: int, rows: np.ndarray) -> None:
         array, folder = part.arrays[name], self._folder(part.number, name)
+        self._check_claims()
         self._make_folder(folder)
         content, width = rows.reshape(-1).view(np.uint8).data, array.row.nbytes
         for chunk in chunks(array, range(first, first + len(rows))):
@@ -201,6 +208,12 @@ class ZarrFolder(Backend):
         except (KeyError, TypeError):
             raise self._foreign() from None
         return Manifest.from_json(content, self.path)
+
+    def _check_claims(self) -> None:
+        """A copy put in the store's place has the same `uid`, but not the folders that this writer has locked."""
+        for lock in self._claims.values():
+            if not os.path.samestat(os.fstat(lock.number), os.stat(lock.path)):
+                raise replaced(self.path)
 
     def _folder(self, number: int, *name: str) -> Path:
         """A part's, or one of its arrays'."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay.block import Info, ranges
-from diskreplay.errors import CorruptStore, StorageError
+from diskreplay.errors import CorruptStore
 from diskreplay.storage import disk, threads
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.column import Column, Layout
@@ -91,7 +91,6 @@ class Rows:
         """Goes up whenever the visible steps change."""
         self.cold = self.cold_maps = False
         """Whether to announce rows before reading them: those that are not mapped, and those that are."""
-        self._uid: str | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -108,8 +107,6 @@ class Rows:
 
     def adopt(self, manifest: Manifest) -> None:
         """Move to `manifest`, mapping its new chunks first. If they were evicted meanwhile, move to a later one."""
-        if self._uid not in (None, manifest.uid):
-            raise StorageError(f"{self.backend.path} was replaced by another store while it was open. Open it again.")
         while True:
             try:
                 layouts, columns = self._map(manifest)
@@ -121,7 +118,6 @@ class Rows:
         if layouts != self._layouts:
             self._files.clear()
         self.manifest, self._layouts, self._columns, self.loaded = manifest, layouts, columns, True
-        self._uid = manifest.uid
         for column in columns.values():
             for part in manifest.parts.values():
                 column.trim(part)
