@@ -47,3 +47,8 @@ def nest(leaves: Mapping[Key, Any]) -> Any:
 def name_of(key: Key) -> str:
     """Spell a path as users do: "observation/pixels"."""
     return "/".join(map(str, key))
+
+
+def spelled_out(name: Any) -> Any:
+    """Wherever a name is taken, so is a path, such as a key of `View.fields`."""
+    return name_of(name) if isinstance(name, tuple) else name

@@ -113,6 +113,7 @@ def test_no_reward_is_invented_on_the_way_back(format, make_store, tmp_path):
 
 
 @every_format
+@pytest.mark.filterwarnings("ignore:.* ends no episode")
 def test_extras_named_like_the_formats_own_arrays(format, make_store, tmp_path):
     store = make_store()
     names = ["state", "done", "dones", "timeouts", "obs", "observations", "diskreplay", "diskreplay_0", "größe x.y"]

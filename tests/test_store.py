@@ -1,6 +1,8 @@
 """The store's public behaviour, one rule at a time."""
 
 import json
+import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -75,7 +77,7 @@ def test_values_are_cast_within_their_kind(make_store):
         ({"observation": np.zeros(3, np.float32)}, "shape"),
         ({"next_observation": np.zeros(1, np.float32)}, "shape"),
         ({"next_observation": np.full(2, 1e300)}, "do not fit"),
-        ({"next_observation": None}, "None"),
+        ({"next_observation": None}, "next_observation is missing"),
         ({"observation": {"x": np.zeros(2)}}, "Nest it"),
         ({"reward": [1, 2]}, "one number"),
         ({"terminated": 0.5}, "0 and 1"),
@@ -180,3 +182,78 @@ def test_a_small_store_is_small_as_plain_file_sizes(make_store, tmp_path):
         for n in range(200):
             store.add(frames[n], n, 1.0, frames[n + 1])
     assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < frames.nbytes + 2**21
+
+
+@pytest.mark.parametrize("by", ["a new store", "an earlier copy"])
+@pytest.mark.parametrize("late", ["flush", "close", "update_attrs"])
+def test_a_writer_leaves_alone_the_store_that_took_its_place(make_store, kind, tmp_path, monkeypatch, by, late):
+    monkeypatch.setattr("diskreplay.store.writer.COMMIT_SECONDS", 1e6)
+    old = make_store()
+    episode(old, [0, 1])
+    old.flush()
+    other = tmp_path / f"other{kind.suffix}"
+    if by == "an earlier copy":
+        (shutil.copytree if old.path.is_dir() else shutil.copy)(old.path, other)
+    with dr.open(other, "a") as new:
+        episode(new, [7] * 101)
+        steps = len(new)
+    episode(old, [2, 3])
+    old.path.rename(tmp_path / "moved")
+    other.rename(old.path)
+    with pytest.raises(dr.StorageError, match="replaced"):
+        old.update_attrs({"by": "old"}) if late == "update_attrs" else getattr(old, late)()
+    with suppress(dr.StorageError), old:
+        pass
+    with dr.open(old.path) as new:
+        assert (len(new), new.attrs) == (steps, {})
+        assert set(new.episode(-1)["observation"]) == {7}
+    assert dr.verify(old.path)
+
+
+def test_an_idle_handle_does_not_clear_the_store_that_took_its_place(tmp_path):
+    with dr.open(path := tmp_path / "store.zarr", "a") as old:
+        shutil.rmtree(path)
+        with dr.open(path, "a") as new:
+            episode(new, [0, 1, 2])
+        with pytest.raises(dr.StorageError, match="replaced"), old:
+            old.clear()
+    assert len(dr.open(path)) == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda store: store.add_batch([0, 1], [0, 0], None, [1, 2], expert=[False, False]), "one flag"),
+        (lambda store: store.add(0, 0, None, 1, expert=np.array([True, False])), "one flag"),
+        (lambda store: store.add(0, 0, next_obs=1), "next_observation is missing"),
+        (lambda store: store.add_episode([0], [0], next_observation=[1]), "one observation more"),
+        (lambda store: store.add_block({}), "blocks"),
+        (lambda store: store.cut("a"), "rows of add_batch"),
+        (dr.verify, "path"),
+        (dr.repair, "path"),
+    ],
+)
+def test_likely_slips_are_named(tmp_path, call, reason):
+    with dr.open(tmp_path / "store.zarr", "a") as store:
+        with pytest.raises(dr.DiskReplayError, match=reason):
+            call(store)
+        assert not len(store)
+
+
+def test_an_extra_named_like_an_end_gives_a_warning(make_store):
+    with pytest.warns(UserWarning, match="done .* ends no episode") as caught:
+        make_store().add(0, 0, 0.0, 1, done=True)
+    assert caught[0].filename == __file__
+
+
+def test_the_keys_of_fields_serve_as_names(make_store):
+    store = make_store(dtypes={("observation", "x"): "float32"})
+    store.add({"x": 2.0}, 0, 1.0, {"x": 3.0})
+    assert store.fields["observation", "x"].dtype == np.float32
+    assert [store.stats(key)["max"] for key in store.fields] == [2, 0, 1]
+    assert dr.Sampler(store, 1, fields=store.fields).sample().keys() == {"observation", "action", "reward"}
+
+
+def test_every_public_name_imports():
+    assert all(getattr(dr, name).__name__ == name for name in dr.__all__)
+    assert {"open", "Sampler", "Block", "CorruptStore"} <= set(dir(dr))

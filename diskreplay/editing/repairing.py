@@ -32,7 +32,7 @@ def repair(path: str | os.PathLike[str], *, progress: Progress = silent) -> Verd
     Nothing is deleted: the store as it was gets the name in `Verdict.set_aside`. So the disk needs room for the intact
     episodes once more. They get new ids. The change is atomic, and is refused while the store has a writer.
     """
-    with disk.blaming(Path(path)), salvage(path).exclusive():
+    with disk.blaming(backend_for(path).path), salvage(path).exclusive():
         files = salvage(path)
         verdict, table = examine(files, progress)
         if not verdict.problems:

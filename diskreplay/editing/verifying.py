@@ -12,6 +12,7 @@ from diskreplay.editing.auditing import Runs, audit, commits_are_sound
 from diskreplay.editing.building import Meter
 from diskreplay.progress import Progress, silent
 from diskreplay.storage import disk
+from diskreplay.storage.kinds import backend_for
 from diskreplay.storage.manifest import Manifest, Part, array_name
 from diskreplay.storage.salvage import Finding, Salvage, salvage
 from diskreplay.store import records as r
@@ -40,13 +41,17 @@ class Verdict:
     set_aside: Path | None = None
     """Where `repair` put the store as it was."""
 
+    def __bool__(self) -> bool:
+        """Whether the store was sound, so that `assert dr.verify(path)` checks it."""
+        return not self.problems
+
 
 def verify(path: str | os.PathLike[str], *, progress: Progress = silent) -> Verdict:
     """Read a whole store and compare it with its checksums. It changes nothing, and writers may go on meanwhile.
 
     Damage is returned, not raised. Only a store that has lost its manifest and the spare raises `CorruptStore`.
     """
-    with disk.blaming(Path(path), "Check the path and its permissions."):
+    with disk.blaming(backend_for(path).path, "Check the path and its permissions."):
         return examine(salvage(path), progress)[0]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.store.fields import as_array
+from diskreplay.tree import spelled_out
 
 T = TypeVar("T")
 _INT64 = np.dtype(np.int64)
@@ -41,7 +42,7 @@ def instance(name: str, value: T, kind: type, example: str) -> T:
 def names(name: str, value: Any) -> tuple[str, ...] | None:
     if value is None:
         return None
-    listed = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    listed = tuple(map(spelled_out, value)) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not listed or not all(isinstance(entry, str) for entry in listed):
         raise InvalidType(f'{name} is {value!r}. Give a list of names, such as ["observation", "action"].')
     return listed

@@ -1,5 +1,6 @@
 """What may be written: field names, the casts that are allowed, flags and episode info."""
 
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,9 +9,7 @@ import numpy as np
 from diskreplay.block import Info
 from diskreplay.errors import InvalidInput, InvalidType, UnknownKey
 from diskreplay.storage.manifest import Field, Manifest
-from diskreplay.tree import Key, flatten, name_of
-
-__all__ = ["RESERVED", "Field"]
+from diskreplay.tree import Key, flatten, name_of, spelled_out
 
 OBSERVATION, ACTION, REWARD = ("observation",), ("action",), ("reward",)
 NO_REWARD = Field(np.dtype(np.float32), ())
@@ -22,6 +21,7 @@ RESERVED = frozenset(
 )
 """Names that samplers produce, so no extra may have one."""
 
+_FLAG_NAMES = frozenset({"done", "dones", "terminal", "terminals", "timeout", "timeouts"})
 _TAKES = {"b": "b", "i": "iu", "u": "iu", "f": "fiu", "c": "cfiu"}
 _INFO_TYPES = {bool: "bool", int: "int", float: "float", str: "str"}
 
@@ -30,12 +30,12 @@ def space_of(key: Key) -> str:
     return "observations" if key[0] == "observation" else "steps"
 
 
-def keys_named(fields: Collection[Key], name: Key | str) -> list[Key]:
+def keys_named(fields: Collection[Key], name: Key | str, where: str = "") -> list[Key]:
     """The arrays that a name stands for: "observation" is all of them, "observation/pixels" one."""
-    spelled = name if isinstance(name, str) else name_of(name)
+    spelled = spelled_out(name)
     if keys := [key for key in fields if any(name_of(key[: depth + 1]) == spelled for depth in range(len(key)))]:
         return [name] if name in fields and not isinstance(name, str) else keys
-    raise UnknownKey(f"there is no field {spelled!r}. Use one of: {', '.join(map(name_of, fields))}.")
+    raise UnknownKey(f"there is no field {spelled!r}{where}. Use one of: {', '.join(map(name_of, fields))}.")
 
 
 def leaves_of(observation: Any, action: Any, reward: Any, extras: Mapping[str, Any]) -> dict[Key, Any]:
@@ -48,6 +48,8 @@ def leaves_of(observation: Any, action: Any, reward: Any, extras: Mapping[str, A
     if reward is not None:
         leaves[REWARD] = reward
     for name, value in extras.items():
+        if name in _FLAG_NAMES:
+            warnings.warn(f"{name} is stored as an extra and ends no episode. Give terminated or truncated.", None, 3)
         if value is not None:
             leaves.update(flatten(value, (name,)))
     return leaves
@@ -127,6 +129,8 @@ def check_fields(fields: Mapping[Key, Field], new: Mapping[Key, Field], info_key
                     f"{fields[key].shape}. Convert it, or use another store."
                 )
             continue
+        if key[0] == "next_observation":
+            raise InvalidInput("an episode takes no next_observation. Give one observation more than actions.")
         if key[0] in RESERVED or key[0] in info_keys or not key[0]:
             owner = "episode info" if key[0] in info_keys else "samplers"
             raise InvalidInput(f"an extra cannot be named {key[0]!r}: the name is taken by {owner}. Rename it.")
@@ -153,6 +157,20 @@ def as_flags(name: str, value: Any, count: int) -> np.ndarray:
     if array.dtype.kind != "b" and ((array != 0) & (array != 1)).any():
         raise InvalidInput(f"{name} holds values other than 0 and 1. Give booleans.")
     return array.astype(bool).reshape(count) if array.ndim else np.full(count, bool(array))
+
+
+def as_segment(expert: Any) -> bool:
+    if type(expert) is not bool and np.ndim(expert):
+        raise InvalidInput("expert is one flag for the whole call. For a mix, call add_batch twice, each with a mask.")
+    return bool(expert)
+
+
+def as_rows(envs: Any) -> np.ndarray:
+    """The envs that a mask or a list of rows picks."""
+    array = np.atleast_1d(envs)
+    if array.size and array.dtype.kind not in "biu":
+        raise InvalidType(f"envs is {envs!r}. Give rows of add_batch, or a mask of them.")
+    return np.flatnonzero(array) if array.dtype == bool else array
 
 
 def as_info(info: Any, types: dict[str, str], fields: Mapping[Key, Field]) -> Info:
@@ -190,7 +208,7 @@ def as_dtypes(dtypes: Mapping[str, Any]) -> dict[str, str]:
     if not isinstance(dtypes, Mapping):
         raise InvalidType('dtypes maps fields to dtypes, such as {"observation": "float32"}. Give such a dict.')
     spelled = {}
-    for key, given in flatten(dtypes).items():
+    for key, given in flatten({spelled_out(name): given for name, given in dtypes.items()}).items():
         try:
             dtype = as_array(key, np.empty(0, given)).dtype
         except TypeError as error:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.block import Block, End, Info
-from diskreplay.errors import InvalidInput
+from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.store.fields import OBSERVATION, as_array, as_flags, as_info, cast, conform
 from diskreplay.store.stage import Buffer
 from diskreplay.store.streams import among
@@ -229,6 +229,8 @@ def _admit(
 
 
 def _checked(block: Block) -> Block:
+    if not isinstance(block, Block):
+        raise InvalidType(f"the block is {type(block).__name__}. Give one from `blocks()`, or use add_episode.")
     lengths, ends, final = np.asarray(block.lengths, np.int64), np.asarray(block.ends), np.asarray(block.final, bool)
     size, pieces = int(lengths.sum()), len(lengths)
     if not (
@@ -277,6 +279,8 @@ def _flag(name: str, value: Any) -> bool:
 
 
 def _flatten(next_observation: Any) -> Leaves:
+    if next_observation is None:
+        raise InvalidType("next_observation is missing. Give it with every step, or use add_episode.")
     leaves = flatten(next_observation, _next(OBSERVATION))
     return {("observation", *key[1:]): value for key, value in leaves.items()}
 

@@ -17,7 +17,7 @@ from diskreplay.storage.locks import release_entered
 from diskreplay.storage.manifest import Manifest
 from diskreplay.store import linking, parts, recording
 from diskreplay.store.commit import edit
-from diskreplay.store.fields import as_dtypes, check_dtypes, leaves_of
+from diskreplay.store.fields import as_dtypes, as_rows, as_segment, check_dtypes, leaves_of
 from diskreplay.store.handle import Handle
 from diskreplay.store.selection import Selection
 from diskreplay.store.view import View
@@ -49,7 +49,7 @@ def open(
     if capacity is not None:
         whole = isinstance(capacity, int | float | np.integer) and not isinstance(capacity, bool) and capacity % 1 == 0
         if not whole or capacity < 1:
-            raise InvalidInput(f"capacity is {capacity!r}. Give a positive whole number of steps, or None.")
+            raise InvalidInput(f"capacity is {capacity!r}. Give a positive whole number of steps, or leave it out.")
     if capacity or compress:
         _require_eviction(backend, "capacity" if capacity else "compress")
     try:
@@ -96,8 +96,8 @@ class Store(View):
         handle = self._handle
         with handle.lock:
             leaves = leaves_of(observation, action, reward, extras)
-            writer = handle.writer or handle.writing()
-            return recording.add_step(writer, leaves, next_observation, terminated, truncated, bool(expert), info)
+            writer, expert = handle.writer or handle.writing(), expert is not False and as_segment(expert)
+            return recording.add_step(writer, leaves, next_observation, terminated, truncated, expert, info)
 
     def add_batch(
         self,
@@ -119,8 +119,8 @@ class Store(View):
         """
         flags = {"terminated": terminated, "truncated": truncated, "mask": True if mask is None else mask}
         with self._handle.lock:
-            leaves = leaves_of(observation, action, reward, extras)
-            return recording.add_batch(self._handle.writing(), leaves, next_observation, flags, bool(expert), info)
+            writer, leaves = self._handle.writing(), leaves_of(observation, action, reward, extras)
+            return recording.add_batch(writer, leaves, next_observation, flags, as_segment(expert), info)
 
     def add_episode(
         self,
@@ -141,7 +141,7 @@ class Store(View):
         """
         with self._handle.lock:
             writer, leaves = self._handle.writing(), leaves_of(observation, action, reward, extras)
-            block = recording.episode_block(leaves, terminated, truncated, info, bool(expert))
+            block = recording.episode_block(leaves, terminated, truncated, info, as_segment(expert))
             return np.concatenate([np.arange(ids.start, ids.stop) for ids in recording.add_block(writer, block, False)])
 
     def add_block(self, block: Block) -> None:
@@ -160,8 +160,7 @@ class Store(View):
                 if envs is None:
                     streams.cut()
                 else:
-                    rows = np.flatnonzero(envs) if np.asarray(envs).dtype == bool else np.asarray(envs, np.int64)
-                    streams.envs.steps[np.isin(np.arange(len(streams.envs.steps)), rows)] = 0
+                    streams.envs.steps[np.isin(np.arange(len(streams.envs.steps)), as_rows(envs))] = 0
 
     def update_attrs(self, attrs: Mapping[str, Any]) -> None:
         """Durably merge JSON values into the store's attributes. None deletes one. Keep them small."""
@@ -181,12 +180,12 @@ class Store(View):
         with self._handle.lock:
             yield from self._handle.writing().transaction()
 
-    def can_link(self, other: View) -> bool:
-        """Whether `other` is big, whole segments of a Zarr store that `link` can take as they are."""
+    def _can_link(self, other: View) -> bool:
+        """Whether `other` is big, whole segments of a Zarr store that `_link` can take as they are."""
         with self._handle.lock:
             return linking.can_link(self._handle.writing(), other._selection)
 
-    def link(self, other: View, expert: bool = False) -> None:
+    def _link(self, other: View, expert: bool = False) -> None:
         """Append `other` by hard-linking its full chunks. The stores stay independent. `expert` marks all of it."""
         with self._handle.lock:
             linking.link(self._handle.writing(), other._selection, expert)

@@ -16,7 +16,7 @@ from diskreplay.store.fields import NO_REWARD, REWARD, keys_named
 from diskreplay.store.scanning import scan
 from diskreplay.store.selection import Selection
 from diskreplay.store.stats import STATISTICS, statistics
-from diskreplay.tree import Key, name_of, nest
+from diskreplay.tree import Key, name_of, nest, spelled_out
 
 
 class View:
@@ -125,7 +125,7 @@ class View:
 
         return self._handle.read(start)
 
-    def stats(self, name: str) -> dict[str, Any]:
+    def stats(self, name: Key | str) -> dict[str, Any]:
         """Return the float64 "mean", "std" (of the population), "min" and "max" of a field, element by element.
 
         Each step counts once, so final observations do not. For a nested field each of the four is nested the same
@@ -134,7 +134,7 @@ class View:
         """
         if not self._handle.read(self._selection.count_steps, refresh=True):
             raise NotEnoughData(f"{self.path} has no steps here, so it has no statistics. Add some first.")
-        if name == "reward" and REWARD not in self.fields:
+        if (name := spelled_out(name)) == "reward" and REWARD not in self.fields:
             return {statistic: np.zeros(()) for statistic in STATISTICS}
         keys = keys_named(self.fields, name)
         if any(self.fields[key].dtype.kind == "c" for key in keys):

@@ -11,7 +11,7 @@ from diskreplay.block import Info
 from diskreplay.errors import DiskReplayError, InvalidInput, ReadOnly, StorageError
 from diskreplay.optional import require
 from diskreplay.storage.kinds import backend_for
-from diskreplay.store.fields import OBSERVATION, as_array, as_flags, as_info, leaves_of
+from diskreplay.store.fields import OBSERVATION, as_array, as_flags, as_info, as_rows, as_segment, leaves_of
 from diskreplay.store.store import open
 from diskreplay.tree import Key, flatten, name_of, nest
 
@@ -74,7 +74,7 @@ class StoreWriter:
         """As `Store.add`."""
         step, following = _arrays(leaves_of(observation, action, reward, extras), next_observation)
         flags = as_flags("terminated", terminated, 1)[0], as_flags("truncated", truncated, 1)[0]
-        self._send(self._append((bool(expert), None), step, following, *flags, _plain(info)))
+        self._send(self._append((as_segment(expert), None), step, following, *flags, _plain(info)))
 
     def add_batch(
         self,
@@ -102,7 +102,7 @@ class StoreWriter:
         finished = []
         for env in np.flatnonzero(as_flags("mask", True if mask is None else mask, count)).tolist():
             step, then = ({key: rows[env, ...] for key, rows in own.items()} for own in (steps, following))
-            finished += self._append((bool(expert), env), step, then, stops[env], timeouts[env], infos[env])
+            finished += self._append((as_segment(expert), env), step, then, stops[env], timeouts[env], infos[env])
         self._send(finished)
 
     def add_episode(
@@ -119,13 +119,13 @@ class StoreWriter:
     ) -> None:
         """As `Store.add_episode`."""
         leaves = {key: as_array(key, rows) for key, rows in leaves_of(observation, action, reward, extras).items()}
-        settings = {"terminated": terminated, "truncated": truncated, "expert": expert, "info": info}
+        settings = {"terminated": terminated, "truncated": truncated, "expert": as_segment(expert), "info": info}
         self._call("add_episodes", [nest(leaves) | settings])
 
     def cut(self, envs: Any = None) -> None:
         """Send this copy's unfinished episodes as cut: all, or those of the listed rows of `add_batch`."""
         if envs is not None:
-            envs = (np.flatnonzero(envs) if np.asarray(envs).dtype == bool else np.atleast_1d(envs)).tolist()
+            envs = as_rows(envs).tolist()
         self._send([self._episodes.pop(own) for own in list(self._episodes) if envs is None or own[1] in envs])
 
     def flush(self) -> None:
