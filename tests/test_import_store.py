@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -34,6 +35,46 @@ def test_the_same_content_is_imported_once(demos, tmp_path, make_store):
     assert len(store) == 12
 
 
+def test_an_open_store_knows_what_another_handle_has_imported(demos, tmp_path):
+    other = npz(tmp_path / "other.npz", **transitions(reward=[1.0, 2, 3, 5]))
+    with dr.open(path := tmp_path / "store.zarr", "a") as store:
+        dr.import_data(demos, path)
+        assert dr.import_data([other, demos], store).repeats == 1
+    assert dr.import_data([other, demos], path).repeats == 2
+
+
+def test_imports_at_the_same_time_add_a_file_once(demos, tmp_path):
+    dr.open(path := tmp_path / "store.zarr", "a").close()
+    with ThreadPoolExecutor(4) as pool:
+        reports = pool.map(lambda _: dr.import_data(demos, path, progress=lambda *_: time.sleep(0.1)), range(4))
+        assert sorted(report.steps for report in reports) == [0, 0, 0, 4]
+
+
+def test_an_export_of_one_segment_does_not_claim_the_files_of_the_other(demos, tmp_path, make_store):
+    store, copy = make_store(), make_store("copy")
+    dr.import_data(demos, store, expert=True)
+    dr.import_data(npz(tmp_path / "other.npz", **transitions(reward=[1.0, 2, 3, 5])), store)
+    dr.export(store.online, tmp_path / "online.npz")
+    dr.import_data(tmp_path / "online.npz", copy)
+    assert dr.import_data(demos, copy, expert=True).steps == 4
+
+
+def test_stores_that_differ_only_in_their_info_are_both_imported(make_store):
+    target = make_store()
+    for task in "lift", "push":
+        with make_store(task) as source:
+            source.add_episode([0, 1], [0], info={"task": task})
+        dr.import_data(source.path, target)
+    assert target.episodes["task"].tolist() == ["lift", "push"]
+
+
+def test_a_failed_import_does_not_turn_on_compression(demos, tmp_path):
+    dr.import_data(demos, path := tmp_path / "store.zarr")
+    with pytest.raises(dr.InvalidInput):
+        dr.import_data(npz(tmp_path / "bad.npz", obs=np.zeros((3, 9)), act=[0, 1]), path, compress=True)
+    assert not dr.open(path).compress
+
+
 def test_a_growing_folder_adds_only_its_new_files(tmp_path, make_store):
     store = make_store()
     for count in (2, 3):
@@ -44,7 +85,7 @@ def test_a_growing_folder_adds_only_its_new_files(tmp_path, make_store):
         assert len(store) == 4 * count
     assert (report.datasets, report.repeats) == (1, 2)
     assert "progress.csv" in notes(report)
-    assert len(json.dumps(store.attrs["imported"])) <= 3 * 16
+    assert len(json.dumps(store.attrs["diskreplay_imported"])) <= 3 * 16
 
 
 def test_a_store_inside_its_source_folder_is_not_a_source(demos, tmp_path):

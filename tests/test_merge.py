@@ -71,6 +71,16 @@ def test_a_dataset_file_merges_with_a_store(make_store, out, tmp_path):
     assert any("observation is float32" in note and "stored as float64" in note for note in written.notes)
 
 
+def test_a_folder_whose_later_files_have_wider_floats_is_rounded_only_when_asked(out, tmp_path):
+    (folder := tmp_path / "episodes").mkdir()
+    for dtype in "float32", "float64":
+        np.savez(folder / f"{dtype}.npz", obs=np.full((3, 1), 0.1, dtype), action=[0, 1], done=[0, 1])
+    with pytest.raises(dr.InvalidInput, match="--dtype observation="):
+        dr.merge([folder], out)
+    dr.merge([folder], out, dtypes={"observation": "float64"})
+    assert dr.open(out).episode(1)["observation"].tolist() == [[0.1]] * 3
+
+
 def test_a_file_that_needs_options_is_sent_to_import(out, tmp_path):
     np.savez(tmp_path / "odd.npz", alpha=np.zeros((4, 2)), beta=np.zeros(4))
     with pytest.raises(dr.InvalidInput, match=r"(?s)odd\.npz.*--map.*import it, then merge"):
@@ -121,11 +131,11 @@ def test_missing_extras_read_as_zeros_and_dtypes_settle_a_conflict(make_store, o
 
 def test_attributes_are_joined(make_store, out):
     first, second = add(make_store("a")), add(make_store("b"))
-    first.update_attrs({"robot": "arm", "day": 1, "imported": ["x", "y"]})
-    second.update_attrs({"lab": "north", "day": 2, "imported": ["y", "z"]})
+    first.update_attrs({"robot": "arm", "day": 1, "diskreplay_imported": ["x", "y"]})
+    second.update_attrs({"lab": "north", "day": 2, "diskreplay_imported": ["y", "z"]})
     written = dr.merge([first, second], out)
     with dr.open(out) as store:
-        assert store.attrs == {"robot": "arm", "lab": "north", "day": 1, "imported": ["x", "y", "z"]}
+        assert store.attrs == {"robot": "arm", "lab": "north", "day": 1, "diskreplay_imported": ["x", "y", "z"]}
     assert len(written.notes) == 1 and "attribute day" in written.notes[0]
 
 
@@ -209,7 +219,7 @@ def test_convert_is_lossless(make_store, tmp_path, target):
             expert=number == 0,
             info={"task": f"täsk {number}", "success": number == 1},
         )
-    store.update_attrs({"robot": {"arms": 2}, "imported": ["x"]})
+    store.update_attrs({"robot": {"arms": 2}, "diskreplay_imported": ["x"]})
     out, compress = tmp_path / f"out{target.suffix}", target.options.get("compress", False)
     dr.convert(store, out, compress=compress)
     with dr.open(out) as copy:

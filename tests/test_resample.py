@@ -140,7 +140,7 @@ def test_fields_are_kept_or_dropped(make_store, out, options, expected):
     store = make_store()
     observation = {"arm": (np.zeros(3), np.ones(3)), "eye": np.zeros((3, 2))}
     store.add_episode(observation=observation, action=np.zeros(2), reward=np.ones(2), cost=np.ones(2))
-    store.update_attrs({"observation_space": "{}", "action_space": "{}", "imported": ["x"]})
+    store.update_attrs({"observation_space": "{}", "action_space": "{}", "diskreplay_imported": ["x"]})
     dr.resample(store, out, **options)
     summary = dr.describe(out)
     assert set(summary["fields"]) == expected

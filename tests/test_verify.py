@@ -43,7 +43,7 @@ def model(kind, tmp_path):
     model.add_episode(1, expert=True)
     model.add()
     model.add()
-    model.store.update_attrs({"robot": "arm", "imported": ["token"]})
+    model.store.update_attrs({"robot": "arm", "diskreplay_imported": ["token"]})
     model.close()
     with dr.open(model.path) as store:
         episodes = sorted({step.episode for step in model.visible()})
@@ -91,7 +91,7 @@ def check_repair(model, path):
     assert (verdict.steps, verdict.intact_steps) == (len(model.visible()), len(steps))
     with dr.open(path, "a") as store:
         check(store, steps, still_open=())
-        assert store.attrs == {"robot": "arm", **({} if lost else {"imported": ["token"]})}
+        assert store.attrs == {"robot": "arm", **({} if lost else {"diskreplay_imported": ["token"]})}
         assert (store.capacity, store.compress) == (model.capacity, bool(model.options))
         assert store.add(observe(0), 0, 0.0, observe(1)) not in model.ids
     assert not dr.verify(path).problems

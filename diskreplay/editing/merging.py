@@ -1,7 +1,7 @@
 """Join stores, views and dataset files into a new store, or rewrite one store as another kind."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,11 +12,12 @@ import numpy as np
 from diskreplay.block import Block
 from diskreplay.editing.building import BLOCK_BYTES, Meter, Written, compression, reading
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.casting import SPACES, cast, still_true, wanted_dtypes
+from diskreplay.formats.casting import IMPORTED, SPACES, cast, still_true, wanted_dtypes
 from diskreplay.formats.staging import PathLike, check_target, is_hdf5, new_stores
 from diskreplay.progress import Progress, silent
 from diskreplay.storage.kinds import is_store
-from diskreplay.store.fields import INDEX_COLUMNS, Field
+from diskreplay.storage.manifest import Field
+from diskreplay.store.fields import INDEX_COLUMNS
 from diskreplay.store.store import Store
 from diskreplay.store.view import View
 from diskreplay.tree import Key, name_of
@@ -73,7 +74,7 @@ def merge(
         meter = Meter(progress, sum(map(len, views)) if len(views) == len(inputs) else None)
         with new_stores([(out, {"compress": compression(out, compress, views)})]) as (store,):
             for each in inputs:
-                append(store, each, targets, meter)
+                append(store, each, targets, meter, wanted_dtypes(targets, dtypes, out))
                 notes += [f"The import of {each.name} {note}" for note in each.notes()]
             store.update_attrs(attrs)
     return Written.of(out, notes)
@@ -202,17 +203,30 @@ def joined_attrs(inputs: Sequence[Input], targets: Mapping[Key, np.dtype], notes
     attrs: dict[str, Any] = {}
     for each in inputs:
         for name, value in still_true(each.attrs, recast(each, targets), whole=True).items():
-            if name == "imported" and name in attrs:
+            if name == IMPORTED and name in attrs:
                 attrs[name] = attrs[name] + [item for item in value if item not in attrs[name]]
             elif attrs.setdefault(name, value) != value and name != "npz_columns":
                 notes.append(f"The attribute {name} of {each.name} differs from an earlier input's, which is kept.")
     return attrs
 
 
-def append(store: Store, each: Input, targets: Mapping[Key, np.dtype], meter: Meter) -> None:
-    if each.view is not None and not recast(each, targets) and store.can_link(each.view):
-        store.link(each.view, expert=each.expert)
+def append(
+    store: Store, each: Input, targets: Mapping[Key, np.dtype], meter: Meter, chosen: Collection[Key] = ()
+) -> None:
+    """Only the fields whose dtypes the user has `chosen` may be rounded."""
+    if each.view is not None and not recast(each, targets) and store._can_link(each.view):
+        store._link(each.view, expert=each.expert)
         meter.add(len(each.view))
         return
     for block in meter.count(each.blocks()):
+        for key, rows in block.data.items():  # `targets` knows only the first file of a folder
+            if (
+                rows.dtype.kind == "f"
+                and key not in chosen
+                and not np.can_cast(rows.dtype, targets.get(key, rows.dtype))
+            ):
+                raise InvalidInput(
+                    f"{name_of(key)} is {rows.dtype} in some files of {each.name} and {targets[key]} in others. "
+                    f"Choose with --dtype {name_of(key)}=DTYPE."
+                )
         store.add_block(replace(cast(block, targets, each.name), expert=block.expert or each.expert))

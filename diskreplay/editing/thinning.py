@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from diskreplay.block import Block, End, ranges
-
-REWARD = ("reward",)
+from diskreplay.store.fields import REWARD
 
 
 def thin(blocks: Iterable[Block], every: int) -> Iterator[Block]:

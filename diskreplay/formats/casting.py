@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from diskreplay.block import Block
-from diskreplay.errors import InvalidInput, UnknownKey
+from diskreplay.errors import InvalidInput
+from diskreplay.store.fields import keys_named
 from diskreplay.tree import Key, name_of
 
 SPACES = {"observation": "observation_space", "action": "action_space"}
 """The fields that every store has, and the attributes that describe them."""
+IMPORTED = "diskreplay_imported"
+"""The attribute that has a token for each file imported."""
 
 
 def named(fields: Collection[Key], names: Iterable[str], where: object) -> set[Key]:
     """The fields that `names` spell. A name such as "observation" stands for everything under it."""
     keys: set[Key] = set()
     for name in [names] if isinstance(names, str) else names:
-        found = {key for key in fields if any(name_of(key[: depth + 1]) == name for depth in range(len(key)))}
-        if not found:
-            raise UnknownKey(f"there is no field {name!r} in {where}. Use one of: {', '.join(map(name_of, fields))}.")
-        keys |= found
+        keys.update(keys_named(fields, name, f" in {where}"))
     return keys
 
 
@@ -66,5 +66,5 @@ def still_true(attrs: Mapping[str, Any], changed: Iterable[Key], *, whole: bool)
     tops = {key[0] for key in changed}
     stale = {attribute for top, attribute in SPACES.items() if top in tops}
     stale |= {"npz_columns"} if "reward" in tops else set()
-    stale |= set() if whole else {"imported"}
+    stale |= set() if whole else {IMPORTED}
     return {name: value for name, value in attrs.items() if name not in stale}

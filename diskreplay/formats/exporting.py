@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from diskreplay.errors import DiskReplayError, InvalidInput, StorageError
+from diskreplay.formats.casting import still_true
 from diskreplay.formats.sidecar import Recorder
 from diskreplay.formats.writers.job import Job
 from diskreplay.formats.writers.publishing import check_target, publishing
 from diskreplay.progress import Progress, silent
-from diskreplay.store.store import open
+from diskreplay.store.store import Store, open
 from diskreplay.store.view import View
 
 FORMATS = {
@@ -72,13 +73,14 @@ def export(
     target = Path(out).expanduser().resolve()
     with ExitStack() as stack:
         view = source if isinstance(source, View) else stack.enter_context(open(source))
+        attrs = still_true(view.attrs, (), whole=isinstance(view, Store))
         view = view.select(np.arange(view.num_episodes))
         if not len(view):
             raise InvalidInput(f"{view.path} has no steps to export in the chosen episodes. See: diskreplay info.")
         try:
             check_target(target, force)
             with publishing(target, force) as draft, closing(Recorder(draft.parent)) as sidecar:
-                job = Job(view, format, target, sidecar, progress)
+                job = Job(view, format, target, sidecar, progress, attrs)
                 write(job, draft)
         except DiskReplayError:
             raise

@@ -4,7 +4,7 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from diskreplay.block import Block, End
-from diskreplay.errors import InvalidInput
-from diskreplay.formats.casting import SPACES
+from diskreplay.errors import DiskReplayError, InvalidInput
+from diskreplay.formats.casting import IMPORTED, still_true
 from diskreplay.formats.readers import finding, reading
 from diskreplay.formats.readers.fitting import Fitter, coalesce
 from diskreplay.formats.readers.table import Job
 from diskreplay.formats.staging import PathLike, check_target, new_stores
 from diskreplay.progress import Progress, silent
+from diskreplay.storage import disk
 from diskreplay.storage.kinds import backend_for, is_store
 from diskreplay.store.store import Store, open
 from diskreplay.tree import name_of
@@ -83,6 +84,7 @@ def import_data(
     mapping: KeyMap | None = None,
     dtypes: Mapping[str, Any] | None = None,
     done: str | None = None,
+    layout: str | None = None,
     allow_pickle: bool = False,
     partial: bool = False,
     again: bool = False,
@@ -99,6 +101,7 @@ def import_data(
         mapping: The source's key, or keys, for a field: `{"observation": "obs_old", "skip": ["debug", "rgb"]}`.
         dtypes: Casts by field, such as `{"observation": "float32"}`. The name "floats" stands for every float field.
         done: "terminated" or "truncated": what an episode's end means where the source does not tell them apart.
+        layout: How the rows are arranged, where the source fits more than one way. The error then lists the choices.
         allow_pickle: Read pickled arrays, which can run any code.
         partial: Import what there is of a dataset whose files are not all there.
         again: Import content that this store has imported before, which is otherwise skipped.
@@ -109,14 +112,14 @@ def import_data(
     if done not in (None, "terminated", "truncated"):
         raise InvalidInput(f'done is {done!r}. Give "terminated" or "truncated".')
     pairs = [(to, key) for to, keys in (mapping or {}).items() for key in ([keys] if isinstance(keys, str) else keys)]
-    job = Job(pairs, done, allow_pickle, partial)
+    job = Job(pairs, done, allow_pickle, partial, layout)
     target = store.path if isinstance(store, Store) else _local(store)
     paths = _datasets([sources] if isinstance(sources, str | os.PathLike) else sources, target, job)
     report = Imported()
     with ExitStack() as stack:
         opened = _open_target(store, target, compress, dry_run, stack)
         attrs, was_empty = ({}, True) if opened is None else (opened.attrs, not opened.fields)
-        tokens = dict.fromkeys(attrs.get("imported", ()))
+        tokens = dict.fromkeys(attrs.get(IMPORTED, ()))
         fitter = Fitter({} if opened is None else opened.fields, dtypes or {}, expert, job)
         new = _not_yet_imported(paths, tokens, again, report, job)
         blocks = coalesce((path, block) for path in new for block in reading.blocks_of(path, job))
@@ -172,11 +175,17 @@ def _open_target(
             return stack.enter_context(open(path)) if is_store(path) else None
         if path.is_dir() and not any(path.iterdir()):
             stack.enter_context(_emptied_on_failure(path))
+        elif compress is not None and is_store(path):
+            stack.enter_context(_compress_restored_on_failure(path))
         store = stack.enter_context(open(path, "a", compress=compress))
     elif compress is not None and compress != bool(store.compress):
         raise InvalidInput(f"{path} is already open with compress={store.compress}. Give compress to `open` instead.")
     if not dry_run:
+        stack.enter_context(store._handle.lock)
+        with disk.blaming(path):
+            stack.enter_context(store._handle.writing().backend.importing())
         stack.enter_context(store.transaction())
+    store.refresh()
     return store
 
 
@@ -200,6 +209,17 @@ def _emptied_on_failure(folder: Path) -> Iterator[None]:
     except BaseException:
         for child in folder.iterdir():
             shutil.rmtree(child) if child.is_dir() else child.unlink()
+        raise
+
+
+@contextmanager
+def _compress_restored_on_failure(path: Path) -> Iterator[None]:
+    before = backend_for(path).read().compress
+    try:
+        yield
+    except BaseException:
+        with suppress(DiskReplayError):
+            open(path, "a", compress=before).close()
         raise
 
 
@@ -238,7 +258,6 @@ def _new_attrs(
     found: dict[str, Any], held: Mapping[str, Any], fitter: Fitter, was_empty: bool, tokens: dict[str, None]
 ) -> dict[str, Any]:
     """The store's own attributes win, and those that a cast or earlier steps would make false are left out."""
-    stale = {attribute for name, attribute in SPACES.items() if name in fitter.changed}
-    stale |= set() if was_empty and "reward" not in fitter.changed else {"npz_columns"}
-    attrs = {name: value for name, value in found.items() if value and name not in held and name not in stale}
-    return attrs | {"imported": list(tokens | dict.fromkeys(found.get("imported", ())))}
+    found = still_true(found, [(name,) for name in (*fitter.changed, *["reward"] * (not was_empty))], whole=True)
+    attrs = {name: value for name, value in found.items() if value and name not in held}
+    return attrs | {IMPORTED: list(tokens | dict.fromkeys(found.get(IMPORTED, ())))}

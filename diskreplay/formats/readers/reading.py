@@ -1,5 +1,6 @@
 """From one dataset's path to its blocks, with any failure turned into a message about that path."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -52,8 +53,9 @@ def fingerprint(path: Path) -> bytes:
         digest = xxhash.xxh3_128()
         with open(path) as store:
             for block in store.blocks():
-                for array in (block.lengths, block.ends, *block.data.values()):
+                for array in (block.lengths, block.ends, block.final, *block.flags(), *block.data.values()):
                     digest.update(np.ascontiguousarray(array).data)
+                digest.update(json.dumps([list(block.data), block.infos, bool(block.expert)]).encode())
         return digest.digest()
 
 

@@ -17,10 +17,10 @@ from diskreplay.formats.sidecar import Recorder
 from diskreplay.formats.writers.ahead import read_ahead
 from diskreplay.formats.writers.columns import PREFIX, Column, Part, Role, dangling
 from diskreplay.progress import Progress
+from diskreplay.store.fields import REWARD
 from diskreplay.store.view import View
 from diskreplay.tree import Key, name_of
 
-REWARD: Key = ("reward",)
 BLOCK_BYTES = 8 << 20
 _LONG_EPISODE = 50
 
@@ -37,10 +37,12 @@ class Episode:
 class Job:
     """One export. A writer adds its columns, then consumes `parts` or `episodes` once, then stores the sidecar."""
 
-    def __init__(self, view: View, format: str, out: Path, sidecar: Recorder, progress: Progress):
-        self.view, self.format, self.out, self.sidecar = view, format, out, sidecar
+    def __init__(
+        self, view: View, format: str, out: Path, sidecar: Recorder, progress: Progress, attrs: dict[str, Any]
+    ):
+        self.view, self.format, self.out, self.sidecar, self.attrs = view, format, out, sidecar, attrs
         with view._handle.lock:  # every pass must see the same steps, even while a thread extends an open episode
-            self.fields, self.attrs = view.fields, view.attrs
+            self.fields = view.fields
             survey, self._index, self._data = self.blocks([]), self.blocks([]), self.blocks(list(self.fields))
         self.columns: list[Column] = []
         self.notes: list[str] = []
