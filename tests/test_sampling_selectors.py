@@ -346,7 +346,7 @@ def test_batches_read_ahead_hold_while_steps_are_added_and_evicted(make_store, c
 def test_clearing_a_few_steps_drops_the_batches_read_ahead(store, tmp_path):
     with dr.open(tmp_path / "demos", "a") as demos:
         demos.add_episode(np.zeros((70_018, 64), np.float32), np.arange(70_017), expert=True)
-    store.link(dr.open(tmp_path / "demos"))  # so that the next ids follow with no gap
+    store._link(dr.open(tmp_path / "demos"))  # so that the next ids follow with no gap
     store.add_episode(np.zeros((31, 64), np.float32), np.full(30, -1))
     sampler = dr.Sampler(store, 1024, seed=0, fields=["action"])
     assert (drawn(sampler, 400) == -1).any()
@@ -452,7 +452,7 @@ def test_a_new_expert_ratio_holds_from_the_next_batch(store):
 def test_a_worker_without_a_batch_says_so(store):
     numbered(store, 4)
     sampler = dr.Sampler(store, 2, select=dr.Epochs())
-    sampler.as_worker(3, 4)
+    sampler._as_worker(3, 4)
     with pytest.raises(dr.NotEnoughData, match="fewer workers"):
         sampler.sample()
 
@@ -474,3 +474,20 @@ def test_get_never_gives_another_step_than_the_one_asked_for(store):
     with pytest.raises(dr.UnknownKey, match="no next observation"):
         dr.Sampler(store, 1).get(ids)
     assert dr.Sampler(store, 1, fields=["action"]).get(ids)["action"].tolist() == [0, 1, 2]
+
+
+def draw_ids(sampler):
+    return tuple(sampler.sample()["id"])
+
+
+def test_a_worker_that_is_sent_one_sampler_again_draws_afresh(store):
+    numbered(store, 100)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert len(set(pool.map(draw_ids, [dr.Sampler(store, 16, seed=0)] * 4, 1))) == 4
+
+
+def test_the_state_of_another_rank_is_refused(store):
+    numbered(store, 100)
+    first, second = (dr.Sampler(store, 4, seed=0, shard=(rank, 2)) for rank in range(2))
+    with pytest.raises(dr.InvalidInput, match="each rank"):
+        second.load_state_dict(first.state_dict())

@@ -76,7 +76,7 @@ class Passes:
             self._origin = _next_epoch(sampler)
         with self._arrivals.locked():
             turn = self._arrive(trainer, launch, worker)
-            sampler.as_worker(worker, workers, turn)
+            sampler._as_worker(worker, workers, turn)
             if self._origin is not None:
                 epoch = self._latest(trainer, turn) or self._begin(sampler, self._origin, trainer, turn)
                 chooser.load(epoch | {"batch": epoch["batch"] + worker})

@@ -1,5 +1,6 @@
 """The sampler: a selector chooses items, a shape says which rows they hold, and transforms change the batch."""
 
+import itertools
 import multiprocessing
 import os
 import zlib
@@ -20,9 +21,9 @@ from diskreplay.sampling.pool import Items
 from diskreplay.sampling.prioritized import PriorityChooser
 from diskreplay.sampling.selector import Draw, Selector, Setting
 from diskreplay.sampling.shapes import Shape, Transitions, Windows
-from diskreplay.sampling.sources import Found, Sources
+from diskreplay.sampling.sources import Sources
 from diskreplay.sampling.stock import Stock
-from diskreplay.sampling.transform import Batch, Transform, check_all
+from diskreplay.sampling.transform import Batch, Found, Transform, check_all
 from diskreplay.sampling.uniform import Uniform
 from diskreplay.store.view import View
 from diskreplay.tree import nest
@@ -30,6 +31,8 @@ from diskreplay.tree import nest
 STATE_VERSION = 1
 _STATE_KEYS = {"settings", "seed", "random", "selector", "queue"}
 _quotas = lru_cache(256)(quotas)
+_arrivals = itertools.count()
+"""A worker of a pool may be sent the same sampler many times."""
 
 
 class Sampler:
@@ -49,7 +52,7 @@ class Sampler:
         prefetch: Choose this many batches ahead, and have a thread fetch their rows from disk meanwhile. New steps
             and priorities then take effect that many batches later.
 
-    It pickles with its state. In a forked or `multiprocessing` child it reseeds, so that no two draw alike.
+    It pickles with its state. In a forked or `multiprocessing` child it reseeds its draws and transforms.
     """
 
     _queue: deque[Draw]
@@ -173,7 +176,7 @@ class Sampler:
         if state["settings"] != self._settings():
             raise InvalidInput(
                 f"the state is of a sampler with {state['settings']}, and this one has {self._settings()}. "
-                "Make the sampler with the same settings."
+                "Make the sampler with the same settings, and have each rank save its own state."
             )
 
         def load() -> None:
@@ -188,7 +191,7 @@ class Sampler:
         self._sources.hold(load)
         self._pid, self._resumed, self._fetcher, self._stock = os.getpid(), True, None, Stock()
 
-    def as_worker(self, worker: int, workers: int, turn: int = 0) -> None:
+    def _as_worker(self, worker: int, workers: int, turn: int = 0) -> None:
         """Make this copy of a sampler one of several that share its work, for the `turn`-th pass over the copies.
 
         They draw different batches and split each epoch, and the same turn repeats the same batches. Call it once on
@@ -253,7 +256,7 @@ class Sampler:
                 raise InvalidType(f"the transform {step!r} returned None. Have it return the batch.")
         return batch
 
-    def _take(self, size: int) -> tuple[Batch, Found] | None:
+    def _take(self, size: int) -> tuple[Batch, list[Found]] | None:
         sources, stock = self._sources, self._stock
         count = stock.review((size, self.expert_ratio), sources.pools, self._basis)
         if not stock.batches:
@@ -272,7 +275,7 @@ class Sampler:
     def _basis(self) -> object:
         return self._chooser.basis(), self._sources.basis()
 
-    def _take_one(self, size: int, cold: bool) -> tuple[Batch, Found] | None:
+    def _take_one(self, size: int, cold: bool) -> tuple[Batch, list[Found]] | None:
         """Read the batch at the head of the queue. It leaves the queue only then, so this can be run again."""
         sources, queue = self._sources, self._queue
         while True:
@@ -307,14 +310,15 @@ class Sampler:
 
     def _settings(self) -> str:
         """What must be the same for a state to make sense."""
-        return f"{type(self.select).__name__} over {len(self._sources.pools)} pools of {type(self.shape).__name__}"
+        kinds = f"{type(self.select).__name__} over {len(self._sources.pools)} pools of {type(self.shape).__name__}"
+        return f"{kinds}, as shard {self.shard or (0, 1)}"
 
     def _moved(self) -> None:
         """In a new process. A sampler unpickled by a program of its own goes on as it was."""
         if multiprocessing.parent_process():
-            self._reseed(zlib.crc32(multiprocessing.current_process().name.encode()))
+            self._reseed(zlib.crc32(multiprocessing.current_process().name.encode()), next(_arrivals))
         elif self._unpickled_in != os.getpid():
-            self._reseed(os.getpid())
+            self._reseed(os.getpid(), next(_arrivals))
         self._pid = os.getpid()
 
     def _reseed(self, *entropy: int) -> None:

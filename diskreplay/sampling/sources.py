@@ -14,15 +14,13 @@ from diskreplay.sampling.contents import Contents, contents_of
 from diskreplay.sampling.pool import Items, Pool
 from diskreplay.sampling.selector import Draw
 from diskreplay.sampling.shapes import Shape
-from diskreplay.sampling.transform import Batch, Transform
+from diskreplay.sampling.transform import Batch, Found, Transform
 from diskreplay.storage.thermometer import Thermometer
 from diskreplay.store.parts import ID_BITS
 from diskreplay.store.view import View
 from diskreplay.tree import Key, nest
 
 T = TypeVar("T")
-Found = list[dict[Any, np.ndarray]]
-"""What each built-in transform looked up."""
 
 
 class Sources:
@@ -84,7 +82,7 @@ class Sources:
 
     def read(
         self, draw: Draw, transforms: Sequence[Transform], rng: np.random.Generator
-    ) -> tuple[dict[Key, np.ndarray], Found]:
+    ) -> tuple[dict[Key, np.ndarray], list[Found]]:
         contents, pieces, looked, began = self.contents(), [], [], perf_counter()
         for position, items in (self._by_source(draw) if len(draw) > 1 else draw).items():
             anchors = Anchors(self.pools[position], items.ids, items.beyond, contents.at_anchors)
