@@ -5,12 +5,14 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from diskreplay_cli import import_command
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from import_support import TRANSITIONS, imported, notes, npz, outline, refused, transitions
 
 import diskreplay as dr
 from diskreplay.formats.readers import cutting
+from diskreplay.formats.readers.table import LAYOUTS
 
 
 @pytest.fixture
@@ -126,6 +128,20 @@ def test_done_is_termination_unless_something_says_otherwise(file):
     ]:
         found, _ = imported(npz(file, **transitions(**{"done": both} | changes)), **options)
         assert [each["end"] for each in found] == ends
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"terminated": [0, 0, 0, 1], "truncated": [0, 1, 0, 0]},
+        {"done": [0, 1, 0, 1], "timeouts": [0, 1, 0, 0]},
+        {"done": [0, 1, 0, 1], "not_done": [1, 1, 1, 0]},
+    ],
+)
+def test_done_truncated_keeps_the_terminations_that_a_file_tells_apart(file, flags):
+    found, report = imported(npz(file, **transitions(done=None) | flags), done="truncated")
+    assert [each["end"] for each in found] == ["truncated", "terminated"]
+    assert "--done truncated, where two flags" in notes(report)
 
 
 def test_an_end_without_a_reason_is_a_truncation(file):
@@ -324,8 +340,10 @@ class TestLayouts:
 
     def test_rlds_rows_are_not_shifted(self, file):
         flags = {"is_first": [1, 0, 0], "is_last": [0, 0, 1], "is_terminal": [0, 0, 1]}
-        (found,), _ = imported(npz(file, observation=[0, 1, 2], action=[5, 6, 0], reward=[0, 2, 0], **flags))
-        assert (found["action"], found["reward"], found["end"]) == ([5, 6], [0, 2], "terminated")
+        arrays = {"observation": [0, 1, 2], "action": [5, 6, 0], "reward": [0, 2, 0], **flags}
+        for more, options in [({"discount": [1, 0, 0]}, {}), ({}, {"layout": "aligned"})]:
+            (found,), _ = imported(npz(file, **arrays, **more), **options)
+            assert (found["action"], found["reward"], found["end"]) == ([5, 6], [0, 2], "terminated")
 
     def test_dreamer_v3_follows_successors(self, tmp_path):
         def chunk(name, image, terminal):
@@ -357,6 +375,175 @@ class TestLayouts:
         for name, values in transitions().items():
             np.save(tmp_path / f"buffers/Robust_Hopper_0_{name}", values)
         assert outline(imported(tmp_path / "buffers")[0]) == TRANSITIONS
+
+
+def rows(action, reward, **more):
+    """One episode under the keys that Dreamer and RLDS share, with a row for its final observation."""
+    steps = np.arange(len(action))
+    flags = {"is_first": steps == 0, "is_last": steps == steps[-1], "is_terminal": steps == steps[-1]}
+    return {"observation": steps, "action": action, "reward": reward, **flags, **more}
+
+
+def steps_of(source, **options):
+    return [(each["action"], each["reward"]) for each in imported(source, **options)[0]]
+
+
+class TestLateRows:
+    def test_a_discrete_zero_is_not_taken_for_a_dummy(self, tmp_path):
+        for first in (0, 1):
+            npz(tmp_path / f"rlds/{first}.npz", **rows([first, 2, 3, 0], [0, 0, 1, 0]))
+        refused(tmp_path / "rlds", "0.npz", "--layout aligned", "--layout late-action-reward")
+        assert steps_of(tmp_path / "rlds", layout="aligned") == [([0, 2, 3], [0, 0, 1]), ([1, 2, 3], [0, 0, 1])]
+
+    def test_a_last_reward_of_zero_does_not_show_rlds(self, file):
+        npz(file, **rows([1, 2, 3, 0], [0, 1, 0, 0]))
+        assert "late-action-reward" not in refused(file, "--layout aligned", "--layout late-reward")
+        assert steps_of(file, layout="late-reward") == [([1, 2, 3], [1, 0, 0])]
+
+    def test_last_rows_that_no_layout_would_drop(self, file):
+        refused(npz(file, **rows([1, 2, 3], [0, 0, 1])), "--layout aligned", "--layout late-reward")
+
+    @pytest.mark.parametrize(
+        ("arrays", "steps"),
+        [
+            (rows([0, 2, 0], [4, 0, 0]), ([0, 2], [4, 0])),
+            (rows([0, 2, 0], [0, 4, 0], discount=[1, 0, 0]), ([0, 2], [0, 4])),
+            (rows([0, 2, 0], [0, 4, 0], discount=[1, 1, 0], is_terminal=[0, 0, 0]), ([0, 2], [0, 4])),
+            (rows([1, 2, 0], [0, 0, 0]), ([1, 2], [0, 0])),
+            (rows([1, 2, 0], [0, 0, 4]), ([1, 2], [0, 4])),
+            (rows([1, 2, 0], [np.nan, 3, 4]), ([1, 2], [3, 4])),
+            (rows([0, 2, 0], [0, 4, 0], stepid=np.ones((3, 20), np.uint8)), ([0, 2], [4, 0])),
+            (rows([0, 0.5, 1], [0, 4, 0]), ([0.5, 1], [4, 0])),
+            (rows([[0, 0], [0, 1], [1, 0]], [0, 4, 0]), ([[0, 1], [1, 0]], [4, 0])),
+            (rows([[0.0, 0], [2, 1], [1, 3]], [0, 4, 0]), ([[2, 1], [1, 3]], [4, 0])),
+        ],
+    )
+    def test_signs_that_leave_one_reading(self, file, arrays, steps):
+        assert steps_of(npz(file, **arrays)) == [steps]
+
+    @pytest.mark.parametrize("action", [[0.0, 2, 1, 1], [[0, 0], [2, 1], [1, 1], [1, 0]], [0, 0, 0.5, 0.5]])
+    def test_zeros_that_a_policy_may_choose(self, file, action):
+        refused(npz(file, **rows(action, [0, 4, 0, 0])), "--layout late-action-reward")
+
+    @pytest.mark.parametrize("left_out", ["is_last", "is_terminal"])
+    def test_dreamer_v2s_file_name_is_a_sign(self, tmp_path, left_out):
+        arrays = rows([0, 2, 0], [0, 4, 0])
+        del arrays[left_out]
+        assert steps_of(npz(tmp_path / "20240131T120000-abc-2.npz", **arrays)) == [([2, 0], [4, 0])]
+
+    def test_every_episode_of_a_file_counts(self, file):
+        one, two = rows([0, 2, 0], [0, 1, 0]), rows([1, 2, 0], [3, 4, 0])
+        npz(file, **{key: np.concatenate([one[key], two[key]]) for key in one})
+        assert steps_of(file) == [([0, 2], [0, 1]), ([1, 2], [3, 4])]
+
+    def test_files_that_disagree(self, tmp_path):
+        npz(tmp_path / "mixed/0.npz", **rows([1, 2, 0], [3, 4, 0]))
+        npz(tmp_path / "mixed/1.npz", **rows([0, 2, 1], [0, 4, 5]))
+        refused(tmp_path / "mixed", "1.npz", "an earlier file", "--layout aligned", "separately")
+
+    def test_a_plain_table_with_drqs_keys(self, file):
+        npz(file, observation=[7, 8, 9], action=[0, 1, 2], reward=[0, 0, 1], discount=[1, 1, 1])
+        refused(file, "--layout aligned", "--layout late-action-reward")
+        assert steps_of(file, layout="aligned") == [([0, 1, 2], [0, 0, 1])]
+        assert steps_of(file, layout="late-action-reward") == [([1, 2], [0, 1])]
+
+    def test_drq_terminates_by_a_flat_discount(self, file):
+        (found,), report = imported(
+            npz(file, observation=[7, 8, 9], action=[0, 0.5, 1], reward=[0, 0, 1], discount=[1, 1, 0])
+        )
+        assert (found["action"], found["end"]) == ([0.5, 1], "terminated")
+        assert set(report.fields) == {"observation", "action", "reward", "source_discount"}
+
+    @pytest.mark.parametrize("layout", ["late-reward", "time-major"])
+    def test_a_layout_that_does_not_apply(self, file, layout):
+        refused(npz(file, **transitions()), f"--layout {layout} is for", layout=layout)
+
+    def test_the_command_offers_every_layout(self, file):
+        (option,) = (each for each in import_command.command.params if each.name == "layout")
+        assert tuple(option.type.choices) == LAYOUTS
+        with pytest.raises(dr.InvalidInput, match="Give one of aligned"):
+            dr.import_data(file, file.with_suffix(".zarr"), layout="rlds")
+
+
+def rollout(steps, envs, resets=False):
+    """Time-major arrays with scattered ends. Each action is its environment's number."""
+    rng = np.random.default_rng(0)
+    dones, obs = rng.random((steps, envs)) < 0.1, rng.normal(size=(steps, envs, 3))
+    for step in range(1, steps if resets else 0):
+        obs[step] = np.where(dones[step - 1, :, None], obs[step], obs[step - 1] + obs[step] / 20)
+    return {"obs": obs, "actions": np.tile(np.arange(envs), (steps, 1)), "rewards": obs[..., 0], "dones": dones}
+
+
+class TestAxes:
+    def check(self, file, arrays, time_major, **options):
+        saved = arrays if time_major else {name: array.swapaxes(0, 1) for name, array in arrays.items()}
+        found, _ = imported(npz(file, True, **saved), **options)
+        assert all(len(set(each["action"])) == 1 for each in found)
+        assert [reward for each in found for reward in each["reward"]] == pytest.approx(arrays["rewards"].T.ravel())
+
+    @pytest.mark.parametrize("shape", [(24, 64), (24, 24), (64, 24)])
+    @pytest.mark.parametrize("flagged", [True, False])
+    def test_the_longer_axis_is_no_sign(self, file, shape, flagged):
+        arrays = rollout(*shape)
+        arrays["dones"] &= flagged
+        refused(npz(file, **arrays), str(shape), "--layout time-major", "--layout batch-major")
+        self.check(file, arrays, True, layout="time-major")
+        self.check(file, arrays, False, layout="batch-major")
+
+    @pytest.mark.parametrize("shape", [(24, 64), (64, 4)])
+    @pytest.mark.parametrize("time_major", [True, False])
+    @pytest.mark.parametrize("sign", ["resets", "next", "starts", "lockstep"])
+    def test_signs_of_the_order(self, file, shape, time_major, sign):
+        arrays = rollout(*shape, resets=sign == "resets")
+        if sign == "next":
+            arrays["next_obs"] = np.roll(arrays["obs"], -1, 0)
+        elif sign == "starts":
+            arrays["episode_starts"] = np.vstack([np.ones(shape[1], bool), arrays.pop("dones")[:-1]])
+        elif sign == "lockstep":
+            arrays["dones"][:] = np.arange(shape[0])[:, None] % 8 == 7
+        self.check(file, arrays, time_major)
+
+    def test_the_option_unfolds_discrete_actions_without_rewards(self, file):
+        npz(file, obs=np.ones((3, 2, 4)), act=[[0, 1]] * 3)
+        assert [each["action"] for each in imported(file, layout="time-major")[0]] == [[0] * 3, [1] * 3]
+
+    def test_the_option_cannot_overrule_final_observations(self, file):
+        npz(file, obs=np.ones((4, 2)), act=np.ones((3, 2)), rew=np.ones((3, 2)))
+        refused(file, "the other axis", layout="batch-major")
+
+
+class TestRings:
+    WRAPPED = np.array([10, 11, 12, 3, 4, 5, 6, 7, 8, 9])
+
+    @pytest.mark.parametrize("compressed", [False, True])
+    @pytest.mark.parametrize("marks", [{"ptr": 3, "size": 10}, {"ptr": 3}, {"ptr": 13}])
+    def test_the_oldest_row_comes_first(self, file, compressed, marks, monkeypatch):
+        monkeypatch.setattr(cutting, "BLOCK_BYTES", 240)
+        npz(file, compressed, obs=self.WRAPPED, act=-self.WRAPPED, done=self.WRAPPED == 5, **marks)
+        found, _ = imported(file)
+        assert outline(found) == [([3, 4, 5], "terminated"), ([6, 7, 8, 9, 10, 11, 12], "cut")]
+        assert found[1]["action"] == [-6, -7, -8, -9, -10, -11, -12]
+        assert imported(file, mapping={"skip": "ptr"})[0][0]["observation"] == [10, 11, 12, 3, 4, 5]
+
+    def test_a_full_stable_baselines_buffer(self, file):
+        arrays = {"observations": self.WRAPPED, "actions": self.WRAPPED, "dones": [0] * 10, "pos": 3, "full": True}
+        assert outline(imported(npz(file, **arrays, next_observations=self.WRAPPED + 1))[0]) == [
+            (list(range(3, 14)), "cut")
+        ]
+        arrays["observations"] = np.where(self.WRAPPED == 3, 13, self.WRAPPED)  # optimize_memory_usage
+        assert outline(imported(npz(file, **arrays))[0]) == [(list(range(4, 13)), "cut")]
+
+    @pytest.mark.parametrize(
+        ("marks", "rest"), [({"pos": 4, "full": False}, 0), ({"ptr": 4, "size": 10}, 0), ({"ptr": 4, "size": 4}, 1)]
+    )
+    def test_unfilled_rows(self, file, marks, rest):
+        arrays = {name: np.pad(array, (0, 6), constant_values=rest) for name, array in transitions().items()}
+        found, report = imported(npz(file, **arrays, **marks))
+        assert outline(found) == TRANSITIONS
+        assert "never filled" in notes(report)
+
+    def test_a_list_of_episodes_cannot_be_turned(self, file):
+        refused(npz(file, obs=self.WRAPPED, act=self.WRAPPED, episode_ends=[6, 10], ptr=3), "--map skip=ptr")
 
 
 def objects(*values):

@@ -50,6 +50,13 @@ def read_dtypes(ctx: click.Context, param: click.Parameter, texts: Sequence[str]
     type=click.Choice(["terminated", "truncated"]),
     help="What an episode's end means, where the file does not tell the two apart.",
 )
+@click.option(
+    "--layout",
+    type=click.Choice(["aligned", "late-reward", "late-action-reward", "time-major", "batch-major"]),
+    metavar="LAYOUT",
+    help="How rows are arranged, where a file fits more than one way: aligned (as RLDS), late-reward (DreamerV3) or "
+    "late-action-reward (DreamerV2, DrQ); time-major (steps, envs) or batch-major (episodes or envs, steps).",
+)
 @click.option("--allow-pickle", is_flag=True, help="Read pickled arrays. They can run code, so trust the file first.")
 @click.option("--partial", is_flag=True, help="Import what there is of an incomplete download.")
 @click.option("--again", is_flag=True, help="Add content even if this store has imported it before.")

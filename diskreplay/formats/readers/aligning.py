@@ -12,10 +12,9 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.readers.arrays import MAX_STEP_BYTES, Array, Lazy, Shape, chunks_of, mapped, reshaped, row_bytes
 from diskreplay.formats.readers.naming import FLAGS, NESTED, PICKLE_ADVICE, ROLES, Named, listing, map_option, plain
 from diskreplay.formats.readers.table import Job
-from diskreplay.store.fields import RESERVED
+from diskreplay.store.fields import INDEX_COLUMNS, RESERVED
 from diskreplay.tree import Key, name_of
 
-_INDEX_COLUMNS = ("id", "length", "return", "end", "expert", "final")
 _COUNTERS = ("step", "steps", "t", "timestep", "timesteps", "stepindex", "stepid", "frameindex")
 _ENVIRONMENTS = ("env", "envid", "envidx", "envindex", "worker", "workerid")
 _TEXT = "SUT"
@@ -47,6 +46,8 @@ class Steps:
     """An episode ends where one of these fails to rise."""
     inner: bool = False
     """Terminations do not end episodes."""
+    all_truncated: bool = False
+    """The user says that the only end flag marks time limits, whatever its name."""
     info: Info = field(default_factory=dict)
     episode_info: dict[str, np.ndarray] = field(default_factory=dict)
     step_info: dict[str, Column] = field(default_factory=dict)
@@ -62,7 +63,7 @@ def align(named: Named, job: Job) -> Steps:
     lengths = np.array([count]) if table.lengths is None and is_one else table.lengths
     steps = Steps(count if lengths is None else int(lengths.sum()), lengths, job.done or table.done)
     steps.inner = lengths is not None
-    taken = {*_INDEX_COLUMNS, *RESERVED, *ROLES}
+    taken = {*INDEX_COLUMNS, *RESERVED, *ROLES}
 
     def free(name: str) -> str:
         return f"source_{name}" if name in taken else name
@@ -265,6 +266,12 @@ def _check_ends(steps: Steps, named: Named, job: Job) -> None:
     """Say what the flags are taken to mean, and refuse a table whose episode ends may hide under an unknown name."""
     if not steps.following and steps.lengths is None:
         _find_hints(steps, named, job)
+    if job.done == "truncated":
+        ends = [role for role in ("terminated", "truncated", "done") if role in steps.flags]
+        steps.all_truncated = len(ends) < 2
+        if not steps.all_truncated:
+            steps.done = named.table.done
+            job.skip("--done truncated, where two flags tell terminations from time limits")
     if "done" in steps.flags and not {"terminated", "truncated"} & set(steps.flags) and not job.done:
         other = "truncated" if steps.done == "terminated" else "terminated"
         job.assume(f"an episode flagged as done is {steps.done} (otherwise pass --done {other})")

@@ -56,6 +56,24 @@ def window(array: Array, start: int, stop: int) -> Array:
     return Lazy((stop - start, *array.shape[1:]), array.dtype, lambda a, b: array[start + a : start + b])
 
 
+def rotated(array: Array, first: int) -> Array:
+    """The rows from `first` on, and then those before it."""
+    tail, head = window(array, first, array.shape[0]), window(array, 0, first)
+    seam = tail.shape[0]
+    return Lazy(
+        array.shape, array.dtype, lambda a, b: np.concatenate([tail[a:b], head[max(0, a - seam) : max(0, b - seam)]])
+    )
+
+
+def nonzero(array: Array, axes: int = 1) -> np.ndarray:
+    """Flag each place along the leading `axes` that holds anything but zeros and NaNs."""
+    found = [np.zeros((0, *array.shape[1:axes]), bool)]
+    for chunk in chunks_of(array):
+        values = np.array(chunk.tolist()) if chunk.dtype.kind == "O" else chunk
+        found.append(((values != 0) & (values == values)).any(tuple(range(axes, values.ndim))))
+    return np.concatenate(found)
+
+
 def mapped(array: Array, change: Callable[[np.ndarray], np.ndarray], row: Shape = (), dtype: Any = None) -> Array:
     """Pass rows through `change`, which returns rows of shape `row`."""
     return Lazy((array.shape[0], *row), np.dtype(dtype or array.dtype), lambda a, b: change(array[a:b]))

@@ -116,7 +116,7 @@ def _ends(steps: Steps, span: Span, job: Job) -> tuple[np.ndarray, np.ndarray]:
     terminated, truncated, done = (flags.get(role, none) for role in ("terminated", "truncated", "done"))
     if "terminated" not in flags:
         terminated = done & ~truncated if steps.done == "terminated" else none
-    if job.done == "truncated":
+    if steps.all_truncated:
         terminated, done = none, done | terminated
     flagged = truncated | done & ~terminated
 

@@ -1,21 +1,24 @@
 """.npz files and folders of .npy files, in the layouts that their keys give away."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.readers import dreamer, pickled, unfolding
-from diskreplay.formats.readers.arrays import MAX_ARRAYS, Array, chunks_of, mapped, reshaped, window
-from diskreplay.formats.readers.naming import FLAGS, usual_field
+from diskreplay.formats.readers import dreamer, pickled, shifting, unfolding
+from diskreplay.formats.readers.arrays import MAX_ARRAYS, Array, chunks_of, mapped, nonzero, reshaped, rotated, window
+from diskreplay.formats.readers.naming import FLAGS, map_option, usual_field
 from diskreplay.formats.readers.npy import open_npz, read_npy
 from diskreplay.formats.readers.table import Job, Table
 
 _OGBENCH = {"observations", "actions", "terminals"}
-_FILL_MARKS = ("size", "crt_size", "current_size", "ptr")
+_DRQ = ("observation", "action", "reward", "discount")
+_SIZES = ("size", "crt_size", "current_size")
 
 
 def recognises(path: Path, head: bytes) -> bool:
@@ -38,7 +41,7 @@ def read(path: Path, job: Job) -> Iterator[Table]:
                 job.skip(f"{other.name}: not a NumPy array")
         else:
             arrays = stack.enter_context(open_npz(path, job))
-        table = _layout(arrays, job)
+        table = _layout(path.name, arrays, job)
         has_objects = job.allow_pickle and any(array.dtype.kind == "O" for array in arrays.values())
         for unpacked in pickled.unpack(table, job) if has_objects else [table]:
             yield from unfolding.by_name(unpacked, job)
@@ -48,10 +51,11 @@ def _npy_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("[!.]*.npy"))
 
 
-def _layout(arrays: dict[str, Array], job: Job) -> Table:
+def _layout(file: str, arrays: dict[str, Array], job: Job) -> Table:
     keys = {name for name, array in arrays.items() if array.shape}
-    if {"is_first", "is_last", "action", "reward"} <= keys and "next_observation" not in map(usual_field, keys):
-        return dreamer.episode_file(arrays, job)
+    is_dreamers = "is_last" in keys or dreamer.EPISODE.fullmatch(file)
+    if is_dreamers and {"is_first", "action", "reward"} <= keys and "next_observation" not in map(usual_field, keys):
+        return dreamer.episode_file(file, arrays, job)
     if {"indices", "acts", "obs"} <= keys:
         return _imitation(arrays)
     if {"episode_starts", "obs", "actions"} <= keys and "observations" not in keys:
@@ -59,11 +63,8 @@ def _layout(arrays: dict[str, Array], job: Job) -> Table:
             arrays["actions"] = reshaped(arrays["actions"], ())
             job.assume("actions are discrete: one number a step, not a vector of one")
         return Table("stable-baselines GAIL .npz", arrays)
-    if {"observation", "action", "reward", "discount"} <= keys and _starts_with_dummy(arrays):
-        job.assume("row 0 holds only an observation, and each later row the action and reward that led to it")
-        arrays["discount == 0"] = mapped(arrays["discount"], lambda rows: rows == 0, arrays["discount"].shape[1:], bool)
-        late, lengths = ("action", "reward", "discount", "discount == 0"), np.array([arrays["action"].shape[0] - 1])
-        return Table("DrQ / ExORL .npz", arrays, {"discount == 0": "terminated"}, lengths=lengths, late=late)
+    if set(_DRQ) <= keys and (table := _drq(file, arrays, job)):
+        return table
     if _OGBENCH <= keys <= _OGBENCH | {"qpos", "qvel", "button_states"} and (table := _ogbench(arrays, job)):
         return table
     if {"masks", "dones_float"} <= keys:
@@ -84,13 +85,26 @@ def _imitation(arrays: dict[str, Array]) -> Table:
     return Table("imitation .npz", arrays, {"terminal": "done"}, lengths=lengths, done="truncated")
 
 
-def _starts_with_dummy(arrays: dict[str, Array]) -> bool:
+def _drq(file: str, arrays: dict[str, Array], job: Job) -> Table | None:
+    """DrQ's first row is a dummy. A plain table has the same keys, and its first step may hold zeros as well."""
+    rows = arrays["action"].shape[0]
+    if not rows or any(arrays[name].shape[0] != rows for name in _DRQ):
+        return None
     if any(
         usual_field(name) in (*FLAGS, "next_observation") or array.dtype.kind == "O" for name, array in arrays.items()
     ):
-        return False
-    same = len({arrays[name].shape[0] for name in ("observation", "action", "reward", "discount")}) == 1
-    return same and arrays["action"].shape[0] > 0 and not (arrays["action"][:1].any() or arrays["reward"][:1].any())
+        return None
+    fits = ["aligned", "late-action-reward"]
+    if any(nonzero(arrays[name][:1]).any() for name in ("action", "reward")):
+        fits = ["aligned"]
+    elif re.fullmatch(rf".+_\d+_{rows - 1}\.npz", file) or shifting.are_dummies(arrays["action"], np.arange(rows) == 0):
+        fits = ["late-action-reward"]
+    if not (late := shifting.LATE.get(job.layout or shifting.choose(fits, arrays, job))):
+        return None
+    job.assume(f"the last row holds the final observation, and a row the {' and '.join(late[:-1])} that led to it")
+    flag = "discount is zero"
+    arrays[flag] = mapped(arrays["discount"], lambda values: values == 0, arrays["discount"].shape[1:], bool)
+    return Table("DrQ / ExORL .npz", arrays, {flag: "terminated"}, lengths=np.array([rows - 1]), late=(*late, flag))
 
 
 def _ogbench(arrays: dict[str, Array], job: Job) -> Table | None:
@@ -110,19 +124,57 @@ def _ogbench(arrays: dict[str, Array], job: Job) -> Table | None:
 
 
 def _filled_part(arrays: dict[str, Array], job: Job) -> dict[str, Array]:
-    """A buffer that saved its whole allocation also saved how much was in use. The rest is zeros."""
-    marks = [name for name in _FILL_MARKS if name in arrays and arrays[name].shape == ()]
-    observations = [array for name, array in arrays.items() if usual_field(name) == "observation" and array.shape]
-    if not marks or not observations or arrays[marks[0]].dtype.kind not in "iu":
+    """A ring buffer that saved its whole allocation also saved how much was in use, or where it would write next."""
+    mentioned = {side for pair in job.mapping for side in pair}
+    marks = {
+        name: int(np.asarray(arrays[name]))
+        for name in (*_SIZES, "ptr", *("pos", "full") * ("full" in arrays and not {"ptr", "pos"}.isdisjoint(arrays)))
+        if name in arrays and name not in mentioned and not arrays[name].shape and arrays[name].dtype.kind in "biu"
+    }
+    roles = {name: (usual_field(name) or "").split("/")[0] for name, array in arrays.items() if array.shape}
+    main = [arrays[name] for name, role in roles.items() if role and role not in FLAGS]
+    main = main or [arrays[name] for name in roles]
+    if not marks or not main:
         return arrays
-    size, rows = int(np.asarray(arrays[marks[0]])), observations[0].shape[0]
     for name in marks:
         job.skip(f"{name}: the buffer's own bookkeeping")
     arrays = {name: array for name, array in arrays.items() if name not in marks}
-    if not 0 <= size < rows or any(chunk.any() for chunk in chunks_of(window(observations[0], size, rows))):
+    rows = max(array.shape[0] for array in main)
+    pointer = next((name for name in ("ptr", "pos") if name in marks), "")
+    head, size = marks.get(pointer), next((marks[name] for name in _SIZES if name in marks), None)
+
+    def is_blank(start: int) -> bool:
+        tails = (window(array, start, rows) for array in main if array.shape[0] == rows)
+        return not any(nonzero(chunk).any() for tail in tails for chunk in chunks_of(tail))
+
+    def each(change: Callable[[Array], Array]) -> dict[str, Array]:
+        changed = {name: change(array) for name, array in arrays.items() if array.shape[:1] == (rows,)}
+        return arrays | {name: array[:] if array.dtype.kind == "O" else array for name, array in changed.items()}
+
+    if not marks.get("full"):
+        is_sure = head is not None and ("full" in marks or head == size)  # then the rest may be uninitialised
+        for stop in (head, size) if size is None or size >= rows or is_sure else (size,):
+            if stop is not None and 0 <= stop < rows and (is_sure or is_blank(stop)):
+                job.skip("the rows that the buffer never filled")
+                return each(partial(window, start=0, stop=stop))
+    if head is None or head == rows or not rows or size not in (None, rows):
         return arrays
-    job.skip(f"the rows past {marks[0]}, which are zeros that the buffer never filled")
-    return {name: window(array, 0, size) if array.shape[:1] == (rows,) else array for name, array in arrays.items()}
+    # To save memory, Stable-Baselines3 keeps the newest next observation in place of the oldest observation.
+    stale = pointer == "pos" and "next_observation" not in roles.values()
+    if not head % rows and not stale:
+        return arrays
+    for name, role in roles.items():
+        if arrays[name].shape[0] != rows and (role or unfolding.lists_episodes(name)):
+            raise InvalidInput(
+                f"{pointer} says that the buffer wrapped round at row {head % rows:,}, but {name} {arrays[name].shape} "
+                f"cannot be turned with its {rows:,} rows. If they are in order, pass {map_option('skip', pointer)}."
+            )
+    job.assume(
+        f"the buffer wrapped round, so its oldest row is at {pointer} (otherwise pass {map_option('skip', pointer)})"
+    )
+    if stale:
+        job.skip("the row at pos, whose observation may have been overwritten by the newest step's next one")
+    return each(lambda array: window(rotated(array, head % rows), int(stale), rows))
 
 
 def _columns(arrays: dict[str, Array]) -> dict[str, dict[str, object]]:

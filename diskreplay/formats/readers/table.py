@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.errors import InvalidInput
 from diskreplay.formats.readers.arrays import Array
 
 MAX_NOTES = 200
+LAYOUTS = ("aligned", "late-reward", "late-action-reward", "time-major", "batch-major")
 
 
 @dataclass
@@ -40,12 +42,19 @@ class Job:
     done: str | None = None
     allow_pickle: bool = False
     partial: bool = False
+    layout: str | None = None
     listed_steps: int = 0
     """The steps in the whole-file tables met so far, from which a progress bar's total is estimated."""
+    fitting: dict[frozenset[str], list[str]] = field(default_factory=dict)
+    """For each set of keys, the layouts of rows that fit every file so far."""
     attrs: dict[str, Any] = field(default_factory=dict)
     notes: dict[str, dict[str, None]] = field(
         default_factory=lambda: {"found": {}, "mapped": {}, "assumed": {}, "skipped": {}}
     )
+
+    def __post_init__(self) -> None:
+        if self.layout not in (None, *LAYOUTS):
+            raise InvalidInput(f"layout is {self.layout!r}. Give one of {', '.join(LAYOUTS)}.")
 
     def note(self, kind: str, text: str) -> None:
         notes = self.notes[kind]

@@ -9,12 +9,14 @@ from typing import cast
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.readers.arrays import MAX_CHUNK_BYTES, Array, Lazy, reshaped, row_bytes, spooled, window
+from diskreplay.formats.readers.arrays import BLOCK_BYTES, Array, Lazy, nonzero, reshaped, row_bytes, spooled, window
 from diskreplay.formats.readers.naming import Named, is_wanted, map_option, plain
+from diskreplay.formats.readers.shifting import LATE
 from diskreplay.formats.readers.table import Job, Table
 from diskreplay.tree import Key
 
 _ENDS = ("terminated", "truncated", "done")
+_ORDERS = ("time-major", "batch-major")
 _LENGTHS = re.compile(r"(episodes?|eps?|traj|trajectory|paths?)?(len|length)s?")
 _TOTALS = ("lengths", "episodelengths", "eplengths", "eplens", "trajlens", "trajlengths", "eprets", "episodereturns")
 _STOPS = re.compile(r"(episodes?|eps?|traj|trajectory|paths?)ends")
@@ -49,7 +51,17 @@ def by_name(table: Table, job: Job) -> Iterator[Table]:
 def by_axis(named: Named, job: Job) -> Iterator[Named]:
     """Split arrays shaped (episodes, steps, ...) or (steps, environments, ...). Pass any other table through."""
     lead = _leading_axes(named, job)
+    if job.layout and LATE.get(job.layout) and not named.table.late:
+        raise InvalidInput(
+            f"--layout {job.layout} is for .npz files with Dreamer's keys (is_first, is_last, action, reward) or "
+            "DrQ's (observation, action, reward, discount). Import this one without it."
+        )
     if lead is None:
+        if job.layout in _ORDERS:
+            raise InvalidInput(
+                f"--layout {job.layout} is for arrays that share two leading axes, of steps and of episodes or "
+                "environments. Import this one without it."
+            )
         yield _with_listed_episodes(named, job)
         return
     first, second = lead
@@ -58,10 +70,10 @@ def by_axis(named: Named, job: Job) -> Iterator[Named]:
         for key, array in named.arrays.items()
         if array.shape[:2] in (lead, (first + 1, second), (first, second + 1)) and array.dtype.kind in "biuf"
     }
-    if second == 1 and all(array.shape[1] == 1 for array in grids.values()):
+    if second == 1 and job.layout != "batch-major" and all(array.shape[1] == 1 for array in grids.values()):
         job.assume("the second axis, of length 1, counts environments; it is removed")
         yield replace(named, arrays=named.arrays | {key: reshaped(a, a.shape[2:]) for key, a in grids.items()})
-    elif _is_time_major(named, lead):
+    elif _is_time_major(named, lead, job):
         job.assume("arrays are shaped (steps, environments, ...)")
         columns = {key: spooled(array) for key, array in grids.items()}
         for env in range(second):
@@ -69,6 +81,10 @@ def by_axis(named: Named, job: Job) -> Iterator[Named]:
     else:
         job.assume("arrays are shaped (episodes, steps, ...)")
         yield from _episodes(named, grids, lead, job)
+
+
+def lists_episodes(name: str) -> bool:
+    return bool(_LENGTHS.fullmatch(plain(name)) or _STOPS.fullmatch(plain(name)))
 
 
 def _with_listed_episodes(named: Named, job: Job) -> Named:
@@ -115,13 +131,13 @@ def _leading_axes(named: Named, job: Job) -> tuple[int, int] | None:
         return None
     if singles and not any(shape in (lead, (*lead, 1)) for shape in singles):
         return None
-    if lead[1] == 1 or not singles:  # these may as well be columns and vectors
+    if (lead[1] == 1 or not singles) and job.layout not in _ORDERS:  # these may as well be columns and vectors
         deep = len(actions[0]) > 2 or (lead[1] == 1 and len(observations[0]) == 3 and not _is_own_layout(named))
         if not (deep and all(len(shape) > 2 for shape in observations)) and not _has_episode_totals(named, lead):
             if lead[1] > 1 and len(observations[0]) > 2:
                 job.assume(
                     f"the first axis counts steps, so an action is {lead[1]:,} numbers "
-                    "(if it counts episodes, save their lengths in an array named lengths)"
+                    "(if the first two count steps, pass --layout time-major or --layout batch-major)"
                 )
             return None
     return lead[0], lead[1]
@@ -137,23 +153,91 @@ def _is_own_layout(named: Named) -> bool:
     return {"state", "next_state"} <= set(named.names.values())
 
 
-def _is_time_major(named: Named, lead: tuple[int, int]) -> bool:
+def _is_time_major(named: Named, lead: tuple[int, int], job: Job) -> bool:
+    """Which axis is longer says nothing: a simulator on a GPU has more environments than a rollout has steps."""
     key, observation = next(iter(named.under("observation").items()))
     if observation.shape[:2] != lead:
-        return observation.shape[0] > lead[0]
-    if lead[0] < 2 or 2 * row_bytes(observation) > MAX_CHUNK_BYTES:
+        is_time_major = observation.shape[0] > lead[0]
+        if job.layout == _ORDERS[is_time_major]:
+            raise InvalidInput(
+                f"{named.names[key]} {observation.shape} has its final observations along the other axis than "
+                f"--layout {job.layout} says. Leave the option out."
+            )
+        return is_time_major
+    if job.layout in _ORDERS:
+        return job.layout == "time-major"
+    listed = (plain(named.names[key]) for key, array in named.arrays.items() if array.shape == lead[:1])
+    if lead[0] < 2 or not lead[1] or _has_episode_totals(named, lead) or any(map(_LENGTHS.fullmatch, listed)):
         return False
-    if (following := named.arrays.get(("next_observation", *key[1:]))) and following.shape == observation.shape:
-        now, then = observation[:2], following[:1][0]
-        down, across = (np.equal(a, b).reshape(len(a), -1).all(1) for a, b in ((then, now[1]), (then[:-1], now[0, 1:])))
-        return bool(down.mean() > across.mean())
-    # An episode that fills its row, or is padded to it, is flagged in the last column or once at most.
-    for role in _ENDS:
-        if (flags := named.arrays.get((role,))) is not None and flags.shape[:2] == lead:
-            head = flags[: max(1, (1 << 20) // lead[1])].reshape(-1, lead[1]) != 0
-            if head.any() and (head.any(1).mean() < 0.5 or (head[:, 1:] < head[:, :-1]).sum(1).max() > 1):
-                return bool(head[:, :-1].any() and lead[0] > lead[1])
-    return False
+    for signs in (_by_next_observations, _by_flags, _by_resets):
+        down, across = signs(named, lead)
+        if down != across:
+            return down
+    raise InvalidInput(
+        f"its arrays start with the axes {lead}, and nothing shows which of them counts steps. Pass --layout "
+        "time-major for (steps, environments, ...), or --layout batch-major for (episodes or environments, steps, ...)."
+    )
+
+
+def _by_next_observations(named: Named, lead: tuple[int, int]) -> tuple[bool, bool]:
+    """Whether the next observations are found one row down, and whether one column across."""
+    down = across = 0
+    for key, observation in named.under("observation").items():
+        following = named.arrays.get(("next_observation", *key[1:]))
+        if following is not None and following.shape == observation.shape and observation.dtype.kind in "biuf":
+            now = _flattened(observation)
+            count = min(lead[1] - 1, max(1, BLOCK_BYTES // max(1, row_bytes(now))))
+            then = _flattened(following)[:count]
+            across += int(np.sum(~nonzero(then != now[1 : count + 1])))
+            down += int(np.sum(~nonzero(then != now[lead[1] : lead[1] + count])))
+    return down > across, across > down
+
+
+def _by_flags(named: Named, lead: tuple[int, int]) -> tuple[bool, bool]:
+    """Whether the flags are as they would be if each column were a run of steps, and whether if each row were."""
+    starts, ends = _any_of(named, lead, ("episode_start",)), _any_of(named, lead, _ENDS)
+    if starts[0].all() != starts[:, 0].all():
+        return bool(starts[0].all()), bool(starts[:, 0].all())
+    if not ends.any():
+        return False, False
+    busy = _any_of(named, lead, ("action", "reward"))
+
+    def are_runs(ends: np.ndarray, busy: np.ndarray) -> bool:
+        """The rows all end at the same steps, or most hold one flagged episode and then only padding."""
+        after = np.cumsum(ends, 1, np.int32) > ends
+        is_padded = ~(after & ~ends).any(1) | ~(after & busy).any(1)
+        return bool((ends == ends[0]).all() or (is_padded.all() and ends.any(1).mean() > 0.5))
+
+    return are_runs(ends.T, busy.T), are_runs(ends, busy)
+
+
+def _by_resets(named: Named, lead: tuple[int, int]) -> tuple[bool, bool]:
+    """Whether observations change little but jump after each end, going down, and whether going across."""
+    observation = min(named.under("observation").values(), key=row_bytes)
+    rows = BLOCK_BYTES // 4 // max(1, row_bytes(observation))
+    ends = _any_of(named, lead, _ENDS)[:rows]
+    if observation.shape[:2] != lead or observation.dtype.kind not in "biuf" or len(ends) < 2:
+        return False, False
+    values = observation[: len(ends)].reshape(*ends.shape, -1)
+    usual, jump = [], []
+    with np.errstate(all="ignore"):
+        for axis, ended in enumerate((ends[:-1], ends[:, :-1])):
+            if min(np.count_nonzero(ended), np.count_nonzero(~ended)) < 3:
+                return False, False
+            change = np.abs(np.diff(values.astype(np.float32), axis=axis)).sum(2)
+            usual.append(change[~ended].mean())
+            jump.append(np.median(change[ended]) / usual[-1])
+    down, across = (bool(usual[a] < usual[b] and jump[a] > max(3, 2 * jump[b])) for a, b in ((0, 1), (1, 0)))
+    return down, across
+
+
+def _any_of(named: Named, lead: tuple[int, int], roles: tuple[str, ...]) -> np.ndarray:
+    """Flag the steps, among the first million or so, at which an array with one of the roles is not zero."""
+    found = np.zeros((min(lead[0], max(2, (1 << 20) // lead[1])), lead[1]), bool)
+    for key, array in named.arrays.items():
+        if key[0] in roles and array.shape[:2] == lead and array.dtype.kind in "biuf":
+            found |= nonzero(window(array, 0, len(found)), 2)
+    return found
 
 
 def _episodes(named: Named, grids: dict[Key, Array], lead: tuple[int, int], job: Job) -> Iterator[Named]:
