@@ -13,8 +13,8 @@ from diskreplay.formats.casting import SPACES, cast, wanted_dtypes
 from diskreplay.formats.readers.arrays import BLOCK_BYTES
 from diskreplay.formats.readers.naming import usual_field
 from diskreplay.formats.readers.table import Job
+from diskreplay.storage.manifest import Field
 from diskreplay.store import fields
-from diskreplay.store.fields import Field
 from diskreplay.tree import Key, name_of
 
 FLOATS = "floats"
