@@ -195,6 +195,28 @@ def test_an_empty_folder_stays_empty_after_a_failure(demos, tmp_path):
     assert dr.import_data(demos, folder).steps == 4
 
 
+def test_a_failure_keeps_what_another_writer_has_put_in_the_empty_folder(demos, tmp_path):
+    def write_and_fail(*_):
+        with dr.open(folder, "a") as store:
+            store.add_episode([7.0, 8.0], [0])
+        raise KeyboardInterrupt
+
+    (folder := tmp_path / "store").mkdir()
+    with pytest.raises(KeyboardInterrupt):
+        dr.import_data(demos, folder, progress=write_and_fail)
+    assert dr.open(folder).episode(0)["observation"].tolist() == [7, 8]
+    assert dr.import_data(demos, folder).steps == 4  # the interrupted import has let go of its lock
+
+
+def test_an_import_inside_a_transaction_through_a_symlink(demos, make_store, tmp_path):
+    make_store().close()
+    (target,) = tmp_path.glob("store.*")
+    (link := tmp_path / f"link{target.suffix}").symlink_to(target)
+    with dr.open(link, "a") as store, store.transaction():
+        assert [dr.import_data(demos, store).steps for _ in range(2)] == [4, 0]
+    assert outline(episodes(target)) == TRANSITIONS
+
+
 def test_a_source_can_be_read_twice(demos):
     source = read_source(demos)
     assert [block.lengths.tolist() for _ in range(2) for block in source.blocks()] == [[2, 2]] * 2

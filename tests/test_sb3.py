@@ -1,3 +1,4 @@
+import gc
 import pickle
 import re
 import shutil
@@ -9,6 +10,7 @@ import pytest
 from pages import ROOT, run_page
 
 import diskreplay as dr
+from diskreplay.storage import disk
 
 sb3 = pytest.importorskip("stable_baselines3")
 
@@ -324,6 +326,16 @@ def test_another_tasks_store_is_refused_untouched(path, held, space):
 def test_bad_settings_are_refused_at_construction(path, options, message):
     with pytest.raises(dr.InvalidInput, match=message):
         make_model(path, options=options)
+
+
+def test_a_new_model_starts_afresh_where_the_store_was_deleted(tmp_path, kind):
+    path = tmp_path / f"buffer{kind.suffix}"
+    old = make_model(path).learn(30)
+    disk.remove(path)
+    assert len(make_model(path).learn(20).replay_buffer.store) == 20
+    with pytest.warns(UserWarning, match="left open"):
+        del old
+        gc.collect()
 
 
 def test_sampling_says_what_is_missing(path):

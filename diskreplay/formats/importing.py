@@ -112,7 +112,7 @@ def import_data(
     if done not in (None, "terminated", "truncated"):
         raise InvalidInput(f'done is {done!r}. Give "terminated" or "truncated".')
     pairs = [(to, key) for to, keys in (mapping or {}).items() for key in ([keys] if isinstance(keys, str) else keys)]
-    job = Job(pairs, done, allow_pickle, partial, layout)
+    job = Job(pairs, done=done, allow_pickle=allow_pickle, partial=partial, layout=layout)
     target = store.path if isinstance(store, Store) else _local(store)
     paths = _datasets([sources] if isinstance(sources, str | os.PathLike) else sources, target, job)
     report = Imported()
@@ -207,8 +207,12 @@ def _emptied_on_failure(folder: Path) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        for child in folder.iterdir():
-            shutil.rmtree(child) if child.is_dir() else child.unlink()
+        backend = backend_for(folder)
+        with backend.lock():
+            parts = backend.read().parts.values() if is_store(folder) else ()
+            if not any(part.visible or backend.is_claimed(part.number) for part in parts):  # another writer's
+                for child in folder.iterdir():
+                    shutil.rmtree(child) if child.is_dir() else child.unlink()
         raise
 
 

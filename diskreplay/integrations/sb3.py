@@ -151,7 +151,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         if self._was_opened and not self._path.exists():
             raise NotFound(f"{self._path} is gone, and a saved buffer only points to its store. Put the store back.")
         if is_hdf5(self._path):
-            _hdf5_writers.pop(self._path, self).close()
+            if self._path.exists():  # a deleted file's writer is not in the way, and can no longer commit
+                _hdf5_writers.pop(self._path, self).close()
             _hdf5_writers[self._path] = self
         store = open(self._path, "a")
         try:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -107,6 +108,8 @@ def _close_dropped(writer: Writer) -> None:
         with writer.lock:
             try:
                 writer.close()
+            except DiskReplayError as error:
+                warnings.warn(f"a store was left open, and may have lost its last steps: {error}", stacklevel=1)
             finally:
                 writer.abandon()
 
