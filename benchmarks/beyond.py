@@ -44,16 +44,22 @@ def _compression(compressed: Path, raw: Path, frames: np.ndarray) -> Iterator[Re
 
 def _append_in_turns(parent: Path, frames: np.ndarray, episodes: int = 400) -> Result:
     """A disk's speed can drift between two long writes, so shorter ones take turns as well."""
-    with workspace(parent, episodes * data.LENGTH * data.FRAME) as folder:
+    size = episodes * data.LENGTH * data.FRAME
+    with workspace(parent, size) as folder:
         path = folder / "written"
         jobs = {
             "ours": lambda: data.write_images(path, frames, episodes),
             "plain": lambda: _write_plainly(path, frames, episodes),
         }
-        seconds = race(jobs, 1, 9, before=lambda: (disk.remove(path), os.sync()))
+        seconds = race(jobs, 1, 9, before=lambda: (disk.remove(path), os.sync(), _claim_memory(size)))
     return Result(
         "bulk append of images, 2.8 GB in turns", "s", seconds["ours"], "synced sequential write", seconds["plain"]
     )
+
+
+def _claim_memory(size: int) -> None:
+    """A virtual machine may return free pages to its host, and whichever contender touched them next would pay."""
+    np.ones(size * 3 // 2, np.uint8)
 
 
 def _write_plainly(path: Path, frames: np.ndarray, episodes: int) -> None:
