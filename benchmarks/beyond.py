@@ -28,6 +28,7 @@ def run(parent: Path) -> Iterator[Result]:
         yield Result("heap while sampling it", "B", heap)
         small = data.write_images(folder / "small.zarr", frames, episodes, compress=True)
         yield from _compression(small, folder / "store.zarr", frames)
+        yield from _compression_in_less_ram(small, folder / "store.zarr", frames)
     with workspace(parent, size) as folder:
         yield Result(WORK, "s", raw, "TorchRL", run_apart(_sample_torchrl, folder, frames, episodes)[0])
 
@@ -40,6 +41,20 @@ def _compression(compressed: Path, raw: Path, frames: np.ndarray) -> Iterator[Re
         yield Result(
             f"{WORK}, compressed, {size} stacks", "s", seconds[compressed.name], "raw store", seconds[raw.name]
         )
+
+
+def _compression_in_less_ram(compressed: Path, raw: Path, frames: np.ndarray) -> Iterator[Result]:
+    """Hold half the RAM. Each store has the rest to itself, since in turns they would evict each other."""
+    held, seconds = np.ones(ram() // 2, np.uint8), {}
+    for path in compressed, raw:
+        samplers = {size: data.stack_sampler(path, size).sample for size in (256, 32)}
+        _settle([samplers[256]], frames, 60)
+        for size, sample in samplers.items():
+            seconds[path, size] = race({"sample": sample}, 5120 // size, 15)["sample"]
+    del held
+    for size in samplers:
+        work = f"a store 3 times RAM, compressed, {size} stacks"
+        yield Result(work, "s", seconds[compressed, size], "raw store", seconds[raw, size])
 
 
 def _append_in_turns(parent: Path, frames: np.ndarray, episodes: int = 400) -> Result:

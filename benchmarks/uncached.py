@@ -35,12 +35,14 @@ def run(parent: Path) -> Iterator[Result]:
 
 
 def _compare(rows: str, folder: Path, jobs: dict[str, Job], sizes: str) -> Iterator[Result]:
+    """HDF5 has its turns first: fio reads only the Zarr store, which the disk's own cache may then favour."""
     os.sync()
+    kinds = race({"Zarr": jobs["diskreplay"], "HDF5": jobs.pop("HDF5")}, 1, 100, before=lambda: evict(folder))
+    yield Result(f"HDF5 store, uncached, {rows}", "s", kinds["HDF5"], "Zarr store", kinds["Zarr"])
     turns = [
         race(jobs, 1, 6, before=lambda: evict(folder)) | {"fio": _fio(folder / "store.zarr", sizes)} for _ in range(7)
     ]
     seconds = {name: statistics.median(turn[name] for turn in turns) for name in turns[0]}
-    yield Result(f"HDF5 store, uncached, {rows}", "s", seconds.pop("HDF5"), "Zarr store", seconds["diskreplay"])
     yield from against(f"uncached, {rows}", seconds)
 
 
