@@ -1,7 +1,6 @@
 """Append dataset files to a store, all or nothing."""
 
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -212,7 +211,7 @@ def _emptied_on_failure(folder: Path) -> Iterator[None]:
             parts = backend.read().parts.values() if is_store(folder) else ()
             if not any(part.visible or backend.is_claimed(part.number) for part in parts):  # another writer's
                 for child in folder.iterdir():
-                    shutil.rmtree(child) if child.is_dir() else child.unlink()
+                    disk.remove(child)
         raise
 
 
