@@ -8,6 +8,8 @@ import numpy as np
 from diskreplay.block import End
 from diskreplay.compiling import inlined, kernel
 from diskreplay.sampling.copying import DamagedIndex, copy_rows
+from diskreplay.storage.read.pointers import prefetch
+from diskreplay.storage.read.searching import last_at_most
 from diskreplay.storage.records import BLIND, EPISODE, INDEX, LENGTH, RUNS, SHIFT, START, STEP
 from diskreplay.store.read.episode_table import (
     END,
@@ -31,19 +33,6 @@ ADDRESS, ENTRY, OBSERVATION, EPISODE_ID, STEP_NUMBER, RUN_ADDRESS, _SPAN, FOUND_
 _RECORD_COLUMNS = INDEX[RUNS][1].shape[0]
 _NO_NEXT = BLIND + int(End.TRUNCATED)
 """An episode with this end or a higher one did not terminate, and its last step has no next observation."""
-
-
-@inlined
-def last_at_most(values: np.ndarray, wanted: int) -> int:
-    """The position of the last of the sorted `values` that is at most `wanted`, or 0 if none is."""
-    position = 0
-    size = len(values)
-    while size > 1:
-        half = size >> 1
-        # Arithmetic in place of an `if`, which the processor would guess wrong half of the time.
-        position += half * (values[position + half] <= wanted)
-        size -= half
-    return position
 
 
 @kernel
@@ -202,6 +191,10 @@ def find_ids(
     ids = np.empty(len(places), np.int64)
     addresses = np.empty(len(places), np.int64)
     first_runs = spans["first_run"]
+    for place in places:  # in a large table, each of these loads would otherwise wait for the one before
+        _prefetch_column(episodes, (LIST_START, LIST_LENGTH, KEY_BASE), place)
+    for place in places:
+        _prefetch_column(entries, (KEY, RUN, ROW_SHIFT), episodes[LIST_START, place])
     for item in range(len(places)):
         entry, _, _ = _find_run(episodes, entries, places[item], steps[item])
         span = spans[last_at_most(first_runs, entries[RUN, entry])]
@@ -209,6 +202,12 @@ def find_ids(
         ids[item] = row - span["first_step"] + span["first_id"]
         addresses[item] = row + span["step_offset"]
     return ids, addresses
+
+
+@inlined
+def _prefetch_column(table: np.ndarray, rows: tuple[int, ...], column: int) -> None:
+    for row in rows:
+        prefetch(np.int64(table.ctypes.data) + row * table.strides[0] + column * table.strides[1])
 
 
 @inlined

@@ -8,6 +8,7 @@ from diskreplay.sampling import addressing
 from diskreplay.sampling.chains import Chains
 from diskreplay.sampling.row_reader import RowReader
 from diskreplay.storage import records as r
+from diskreplay.storage.read.searching import search
 from diskreplay.store.read.episode_index import EpisodeIndex
 
 _HERE = np.zeros(1, np.int64)
@@ -23,7 +24,7 @@ class Neighbours(NamedTuple):
     """The addresses of their observations. A next observation is at the address after."""
 
 
-class Extents(NamedTuple):
+class Bounds(NamedTuple):
     """The anchors' episodes."""
 
     places: np.ndarray
@@ -63,40 +64,40 @@ class Anchors:
         self.index = index
         self.id = ids
         self._needs_next = needs_next
-        self._extents: Extents | None = None
+        self._bounds: Bounds | None = None
 
         rows = reader.rows
         found = np.empty((addressing.FOUND_ROWS, len(ids)), np.int64)
         self.expert = np.empty(len(ids), bool)
         pointers = None if reader.maps_miss else rows.index_pointers()
         if pointers is None:
-            self._locate_in_rounds(rows.packed_ids(ids), found)
+            self._locate_in_rounds(rows.packed_ids(ids, search), found)
         else:
-            addressing.locate(rows.spans, pointers, rows.reordered, rows.packed_ids(ids), found, self.expert)
+            addressing.locate(rows.spans, pointers, rows.reordered, rows.packed_ids(ids, search), found, self.expert)
         self.address = found[addressing.ADDRESS]
         self.entry = found[addressing.ENTRY]
         self.observation = found[addressing.OBSERVATION]
         self.episode = found[addressing.EPISODE_ID]
         self.step = found[addressing.STEP_NUMBER]
 
-    def extents(self) -> Extents:
+    def bounds(self) -> Bounds:
         """Where the anchors' episodes start and end. Only this needs the table of episodes."""
-        if self._extents is None:
+        if self._bounds is None:
             self.index.sync()
             found = np.empty((3, len(self.id)), np.int64)
             addressing.find_episodes(self.index.episodes, self.index.size, self.episode, self._needs_next, found)
-            self._extents = Extents(found[0], found[1], found[2])
-        return self._extents
+            self._bounds = Bounds(found[0], found[1], found[2])
+        return self._bounds
 
     def around(self, centres: np.ndarray, offsets: np.ndarray) -> Neighbours:
         """The steps at these offsets from a centre in each anchor's episode. Beyond its ends, the edge repeats."""
-        places, first, last = self.extents()
+        places, first, last = self.bounds()
         return self._walk(places, centres, offsets, first, last)
 
     def at(self, steps: np.ndarray, places: np.ndarray | None = None) -> Neighbours:
         """Any visible steps, given as (anchors, steps): of the anchors' episodes, or of those at `places`."""
         if places is None:
-            places = self.extents().places[:, None]
+            places = self.bounds().places[:, None]
         places = np.broadcast_to(places, steps.shape).flatten()
         flat = steps.ravel()
         found = self._walk(places, flat, _HERE, flat, flat)
@@ -128,4 +129,4 @@ def ids_at(reader: RowReader, index: EpisodeIndex, places: np.ndarray, steps: np
     ids, addresses = addressing.find_ids(reader.rows.spans_by_run, index.episodes, index.entries, places, steps)
     if reader.rows.reordered:
         ids += reader.fetch(r.PLACE, addresses)
-    return reader.rows.real_ids(ids)
+    return reader.rows.real_ids(ids, search)

@@ -83,14 +83,14 @@ class _ChoosingGoals(Transform):
         is_future = luck < options.future
         elsewhere = np.flatnonzero(luck >= 1 - options.random)
 
-        places, firsts, _ = anchors.extents()
+        places, firsts, _ = anchors.bounds()
         distances = np.where(is_future, self._distances(anchors, rng), 0)
         places = places.copy()
         firsts = firsts.copy()
         targets = anchors.step + distances
         if len(elsewhere):
             others = self._random_steps(anchors, len(elsewhere), rng)
-            places[elsewhere], firsts[elsewhere], _ = others.extents()
+            places[elsewhere], firsts[elsewhere], _ = others.bounds()
             targets[elsewhere] = others.step
             distances[elsewhere] = np.where(others.id == anchors.id[elsewhere], 0, -1)
 
@@ -110,7 +110,7 @@ class _ChoosingGoals(Transform):
 
     def _distances(self, anchors: Anchors, rng: np.random.Generator) -> np.ndarray:
         """How far ahead each anchor's future goal would lie."""
-        places = anchors.extents().places
+        places = anchors.bounds().places
         farthest = anchors.index.stop[places] - (anchors.index.end[places] >= BLIND) - anchors.step
         if self._options.geometric is None:
             return np.minimum(1 + (rng.random(len(places)) * farthest).astype(np.int64), farthest)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from diskreplay.compiling import kernel
-from diskreplay.sampling.addressing import last_at_most
+from diskreplay.storage.read.searching import last_at_most
 from diskreplay.store.read import spill
 from diskreplay.store.read.rows import Ranges
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from diskreplay.block import End
 from diskreplay.compiling import kernel
 
-TERMINATED = 1
-TRUNCATED = 2
+TERMINATED = int(End.TERMINATED)
+TRUNCATED = int(End.TRUNCATED)
 """The two lowest bits of a row of `_steps`."""
 
 COUNT, LAST_STEP, NEXT_OBSERVATION, END_ROWS = range(4)

@@ -53,7 +53,7 @@ class NewItems:
         if pool.rule.stride == WHOLE_EPISODES:  # an episode is an item from its first step on, and new once it ends
             anchors = pool.locate(arrived[pool.rows.is_visible(arrived)])
             has_ended = anchors.entry & (TERMINATED | TRUNCATED) != 0
-            return pool.first_items(pool.steps_of(np.unique(anchors.extents().places[has_ended]))).ids
+            return pool.first_items(pool.steps_of(np.unique(anchors.bounds().places[has_ended]))).ids
         ids = pool.completed_by(arrived)
         return self._without_overlaps(ids) if pool.rule.length > 1 and len(ids) else ids
 
@@ -69,7 +69,7 @@ class NewItems:
             kept.append(item)
             self._next_anchors[episode] = step + length
             if pool.chains is not None:
-                rows = pool.chains.rows(anchors.extents().places[item : item + 1], np.array([step]), 0, length)
+                rows = pool.chains.rows(anchors.bounds().places[item : item + 1], np.array([step]), 0, length)
                 self._next_anchors.update(zip(rows.episodes[0].tolist(), (rows.steps[0] + 1).tolist(), strict=True))
         if len(self._next_anchors) > 2 * _MOST_EPISODES:
             self._next_anchors = dict(sorted(self._next_anchors.items())[-_MOST_EPISODES:])

@@ -3,10 +3,11 @@
 import numpy as np
 
 from diskreplay.compiling import inlined, kernel
-from diskreplay.sampling.addressing import last_at_most, last_step
+from diskreplay.sampling.addressing import last_step
 from diskreplay.sampling.chains import Chains
 from diskreplay.sampling.items import ItemRule
 from diskreplay.sampling.randomness import next_double
+from diskreplay.storage.read.searching import last_at_most, search, search_from
 from diskreplay.store.read import episode_table, spill
 from diskreplay.store.read.episode_index import EpisodeIndex
 from diskreplay.store.read.episode_table import EXPERT, FIRST, ORIGIN
@@ -160,13 +161,14 @@ def _pick_items(
     block_starts: np.ndarray,
     numbers: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    places = np.empty(len(numbers), np.int64)
-    steps = np.empty(len(numbers), np.int64)
+    places = search(block_starts, numbers)
+    in_block = np.empty(len(numbers), np.int64)
     for item in range(len(numbers)):
-        block = last_at_most(block_starts, numbers[item])
-        number = numbers[item] - block_starts[block]
-        start = block * block_size
-        place = start + last_at_most(items_before[start : start + block_size], number)
-        places[item] = place
-        steps[item] = first_anchor(episodes, place, stride) + (number - items_before[place]) * stride
+        in_block[item] = numbers[item] - block_starts[places[item]]
+        places[item] *= block_size
+    search_from(items_before, block_size, in_block, places)
+
+    steps = np.empty(len(numbers), np.int64)
+    for item, place in enumerate(places):
+        steps[item] = first_anchor(episodes, place, stride) + (in_block[item] - items_before[place]) * stride
     return places, steps

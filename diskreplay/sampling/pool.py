@@ -11,6 +11,7 @@ from diskreplay.sampling.id_list import IdList
 from diskreplay.sampling.id_ranges import ids_in, without
 from diskreplay.sampling.items import WHOLE_EPISODES, ItemRule, Items, ItemSnapshot
 from diskreplay.sampling.row_reader import RowReader
+from diskreplay.storage.read.searching import search
 from diskreplay.store.conditions import Tests
 from diskreplay.store.read.matches import Revisions
 from diskreplay.store.read.rows import Ranges
@@ -47,6 +48,8 @@ class Pool:
         self.is_every_step = True
 
         self._rule_allows_every_step = selection.ids is None and rule.lag == 0 and rule.stride == 1 and not rule.across
+        self._spans_are_items = True
+        """Whether each packed id of the spans stands for an item."""
         self._only_step_tests_exclude = True
         """Whether every visible step that passes `_step_tests` is an item."""
         self._segments = np.array([False in selection.segments, True in selection.segments])
@@ -77,8 +80,11 @@ class Pool:
 
         segments = self.selection.segments
         loses_steps = rows.edits.hides_steps or (self.rule.needs_next and not rows.unknown_finals.isdisjoint(segments))
-        self._only_step_tests_exclude = self._rule_allows_every_step and not loses_steps and not chooses_episodes
-        self.is_every_step = self._only_step_tests_exclude and self._step_tests is None
+        takes_stored_steps = self._rule_allows_every_step and not loses_steps and not chooses_episodes
+        self._spans_are_items = takes_stored_steps and self._step_tests is None
+        # After `compact`, a range of real ids includes some whose steps are gone.
+        self._only_step_tests_exclude = takes_stored_steps and rows.edits.gaps is None
+        self.is_every_step = self._spans_are_items and rows.edits.gaps is None
         if self.is_every_step:
             self.count = rows.count(segments)
         elif self._step_tests is not None:
@@ -103,8 +109,8 @@ class Pool:
         return has
 
     def pick(self, numbers: np.ndarray) -> Items:
-        if self.is_every_step:
-            return Items(numbering.pick_steps(self.rows.spans, self._segments, numbers))
+        if self._spans_are_items:
+            return Items(self.rows.real_ids(numbering.pick_steps(self.rows.spans, self._segments, numbers), search))
         if self._step_tests is not None:
             return Items(self._list.pick(numbers))
         return self._items_at(*self._by_episode.pick(numbers, self.rule.stride))
@@ -156,7 +162,7 @@ class Pool:
             return items
         anchors = self.locate(items.ids)
         steps = anchors.step if items.beyond is None else anchors.step + items.beyond
-        places, _, lasts = anchors.extents()
+        places, _, lasts = anchors.bounds()
         return items.keep(self._anchors_item(places, steps) & (anchors.step <= lasts) & self._pass_tests(anchors))
 
     def first_items(self, ids: np.ndarray) -> Items:
@@ -164,7 +170,7 @@ class Pool:
         if self.rule.lag >= 0:
             return self.still_offered(Items(ids))
         anchors = self.locate(ids[self.rows.is_visible(ids)])
-        items = Items(anchors.id, self.steps_to_anchor(anchors.extents().places, anchors.step))
+        items = Items(anchors.id, self.steps_to_anchor(anchors.bounds().places, anchors.step))
         return self.still_offered(items.keep(self.items_sharing(anchors) > 0))
 
     def completed_by(self, ids: np.ndarray) -> np.ndarray:
@@ -180,7 +186,7 @@ class Pool:
         if self.rule.lag >= 0 or self.rule.stride == 1:
             return _NONE
         anchors = self.locate(ids[self.rows.is_visible(ids)])
-        places, firsts, lasts = anchors.extents()
+        places, firsts, lasts = anchors.bounds()
         earlier = anchors.step - 1
         is_displaced = (earlier >= firsts) & (earlier < lasts) & (self.steps_to_anchor(places, earlier) > 0)
         return ids_at(self.reader, self.index, places[is_displaced], earlier[is_displaced])
@@ -215,7 +221,7 @@ class Pool:
 
     def items_sharing(self, anchors: Anchors) -> np.ndarray:
         """How many items go by each of these steps' ids. An episode's last step stands for the anchors past it."""
-        places, _, lasts = anchors.extents()
+        places, _, lasts = anchors.bounds()
         steps = anchors.step - self.index.origin[places]
         latest = steps + (anchors.step == lasts) * max(-self.rule.lag, 0)
         return latest // self.rule.stride - (steps - 1) // self.rule.stride
@@ -269,7 +275,7 @@ class Pool:
 
     def _anchors_completed_by(self, ids: np.ndarray) -> np.ndarray:
         anchors = self.locate(ids)
-        places, firsts, lasts = anchors.extents()
+        places, firsts, lasts = anchors.bounds()
         counts = self.has(places) & (anchors.step >= firsts) & (anchors.step <= lasts)
         if self.rule.lag < 0:
             return ids[counts & (self.items_sharing(anchors) > 0)]

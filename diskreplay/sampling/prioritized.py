@@ -129,7 +129,7 @@ class PriorityState(SelectorState):
     def _draw_from(self, position: int, count: int) -> Items:
         table = self._tables[position]
         pool = table.pool
-        slots = table.draw(count, self.context.random_source)
+        slots = table.tree.draw(count, self.context.random_source)
         if not len(slots):
             raise NotEnoughData(f"every item of {pool.rows.backend.path} has priority 0. Use a positive eps.")
         if not self.options.replace:
@@ -145,7 +145,7 @@ class PriorityState(SelectorState):
         # Windows that go by the same id share its priority.
         anchors = pool.locate(ids)
         sharing = pool.items_sharing(anchors)
-        beyond = pool.steps_to_anchor(anchors.extents().places, anchors.step)
+        beyond = pool.steps_to_anchor(anchors.bounds().places, anchors.step)
         beyond += self.context.rng.integers(sharing) * pool.rule.stride
         return Items(ids, beyond, probability / sharing)
 
@@ -190,7 +190,7 @@ class PriorityState(SelectorState):
                     return np.append(slots, drawn)
                 slots, weights = np.append(slots, drawn), np.append(weights, tree.weights[drawn])
                 tree.assign(drawn, 0.0)
-                drawn = tree.draw(count - len(slots), self.context.rng)
+                drawn = tree.draw(count - len(slots), self.context.random_source)
             raise too_few(table.pool, len(slots), count)
         finally:
             tree.assign(slots, weights)

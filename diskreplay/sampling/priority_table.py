@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from diskreplay.compiling import kernel
-from diskreplay.sampling.addressing import last_at_most
 from diskreplay.sampling.copying import DamagedIndex
 from diskreplay.sampling.id_ranges import deal, ids_in, in_both, without
 from diskreplay.sampling.pool import Pool
-from diskreplay.sampling.randomness import RandomSource, next_double
 from diskreplay.sampling.state import pack, unpack
-from diskreplay.sampling.sum_tree import SumTree, descend, update_ancestors
+from diskreplay.sampling.sum_tree import SumTree, update_ancestors
+from diskreplay.storage.read.searching import last_at_most
 from diskreplay.store.read.rows import Ranges
 
 FirstPriority = Callable[[Pool, np.ndarray], np.ndarray | float]
@@ -72,11 +71,6 @@ class PriorityTable:
     def update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         """Ids of anything but this pool's items are ignored. A priority of zero must be -0.0."""
         _update(self._regions_table, *self.tree.arrays, ids, priorities)
-
-    def draw(self, count: int, source: RandomSource) -> np.ndarray:
-        """Return slots, or none if every priority is zero."""
-        sums, _, starts = self.tree.arrays
-        return _draw(*source, count if self.tree.total() else 0, sums, starts)
 
     def items_at(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ids in the slots of one batch, and how often each is expected to come in such a batch."""
@@ -158,14 +152,6 @@ def _with_room(ranges: Ranges) -> Ranges:
         room = max((high - low) // 4, _LEAST_ROOM)
         regions.append((low, min(high + room, limit)))
     return regions
-
-
-@kernel
-def _draw(function: int, state: int, count: int, sums: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    shares = np.empty(count)
-    for item in range(count):
-        shares[item] = next_double(function, state)
-    return descend(sums, starts, shares)
 
 
 @kernel

@@ -9,6 +9,7 @@ from diskreplay.sampling.decode_ahead import DecodeAhead
 from diskreplay.storage import threads
 from diskreplay.storage.images import resize_rows
 from diskreplay.storage.manifest import Field
+from diskreplay.storage.read.searching import search
 from diskreplay.store.read.rows import Rows
 from diskreplay.tree import Key
 
@@ -43,7 +44,7 @@ class RowReader:
         return self._take_stored(key, addresses)
 
     def _take_edited(self, key: Key | str, addresses: np.ndarray) -> np.ndarray:
-        values = self.rows.read_edited(key, addresses, self._take_stored, in_order=False)
+        values = self.rows.read_edited(key, addresses, self._take_stored, in_order=False, search=search)
         if key not in self.resized:
             return values
         dtype, shape = self.resized[key]

@@ -45,7 +45,7 @@ class Plan(NamedTuple):
         """The places of the rows' episodes, in a shape that broadcasts against `steps`."""
         if self.chain is not None:
             return self.chain.places
-        places = anchors.extents().places
+        places = anchors.bounds().places
         return places[:, None] if self.steps.ndim > 1 else places
 
 
@@ -295,7 +295,7 @@ class Windows(Shape):
 
     def _plan_across(self, anchors: Anchors, wanted: Collection[str]) -> Plan:
         assert anchors.chains is not None
-        rows = anchors.chains.rows(anchors.extents().places, anchors.step, int(self.pad_before), int(self.length))
+        rows = anchors.chains.rows(anchors.bounds().places, anchors.step, int(self.pad_before), int(self.length))
         next_observations = rows.observations + ~rows.is_last if "next_observation" in wanted else None
         computed = {"mask": rows.is_real, "is_first": rows.is_first, "is_last": rows.is_last}
         return Plan(rows.addresses, rows.observations, next_observations, rows.steps, rows.steps, None, computed, rows)
@@ -328,7 +328,7 @@ class Episodes(Shape):
         return ("mask",)
 
     def fitted(self, located: Iterable[Anchors]) -> Shape:
-        longest = 1 + max(int((anchors.extents().last - anchors.step).max(initial=0)) for anchors in located)
+        longest = 1 + max(int((anchors.bounds().last - anchors.step).max(initial=0)) for anchors in located)
         return Windows(min(longest, self.max_length or longest))
 
     def plan(self, anchors: Anchors, beyond: np.ndarray | None, wanted: Collection[str]) -> Plan:

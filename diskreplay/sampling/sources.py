@@ -194,7 +194,7 @@ class Sources:
             own_ids = ids - self.id_offsets[pool.source]
             rows = np.flatnonzero(is_left & pool.rows.is_visible(own_ids))
             anchors = pool.locate(own_ids[rows])
-            places, first, last = anchors.extents()
+            places, first, last = anchors.bounds()
             has = pool.has(places) & (last >= first)
             has &= (anchors.step <= last) | (offsets[rows] != 0)  # else it would silently be the step before
             has &= (anchors.step >= first) & (anchors.step < pool.index.stop[places])  # it is not trimmed away

@@ -3,6 +3,7 @@
 import numpy as np
 
 from diskreplay.compiling import kernel
+from diskreplay.sampling.randomness import RandomSource, next_double
 from diskreplay.storage.read.pointers import prefetch
 
 FAN = 8
@@ -38,13 +39,9 @@ class SumTree:
         self.weights[slots] = weights
         update_ancestors(*self.arrays, slots)
 
-    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+    def draw(self, count: int, source: RandomSource) -> np.ndarray:
         """A slot of weight zero is never returned, and so none at all if the total is zero."""
-        return self.locate(rng.random(count if self.total() else 0))
-
-    def locate(self, shares: np.ndarray) -> np.ndarray:
-        """The slots at these shares of the total, each of which is from 0 to 1."""
-        return descend(self._sums, self.arrays[2], shares)
+        return _draw(*source, count if self.total() else 0, self._sums, self.arrays[2])
 
 
 def _families_for(nodes: int) -> int:
@@ -79,8 +76,19 @@ def update_ancestors(sums: np.ndarray, peaks: np.ndarray, starts: np.ndarray, sl
 
 
 @kernel
+def _draw(function: int, state: int, count: int, sums: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    shares = np.empty(count)
+    for item in range(count):
+        shares[item] = next_double(function, state)
+    return descend(sums, starts, shares)
+
+
+@kernel
 def descend(sums: np.ndarray, starts: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """All targets go down a level together, so that the processor can wait for several cache misses at once."""
+    """The slots at these shares of the total, each of which is from 0 to 1.
+
+    All targets go down a level together, so that the processor can wait for several cache misses at once.
+    """
     nodes = np.zeros(len(shares), np.int64)
     targets = np.empty(len(shares))
     for item in range(len(shares)):

@@ -1,11 +1,12 @@
 """The conditions of `where`: what they name in a store, and whether an episode or a step meets them."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.block import Block, Info, ranges
+from diskreplay.block import Block, End, Info, ranges
 from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.storage.manifest import TEXT, Manifest
 from diskreplay.storage.records import WORDS
@@ -18,7 +19,7 @@ Reader = Callable[[Key | str, np.ndarray], np.ndarray]
 """Gives the rows of a field or an index array at some addresses."""
 
 _STEPS_AT_ONCE = 1 << 18
-_FLAG_BITS = {"terminated": 1, "truncated": 2}
+_FLAG_BITS = {"terminated": int(End.TERMINATED), "truncated": int(End.TRUNCATED)}
 
 
 class Condition(NamedTuple):
@@ -123,10 +124,10 @@ def _is_any_of(found: np.ndarray, values: tuple[Any, ...]) -> np.ndarray:
     is_text = found.dtype == TEXT
     if is_text:
         found = found["hash"]
-    matches = np.zeros(len(found), bool)
+    matches = []
     for value in values:
         if is_text and isinstance(value, str):
-            matches |= found == np.uint64(hash_of(value))
+            matches.append(found == np.uint64(hash_of(value)))
         elif not is_text and not isinstance(value, str):
-            matches |= found == (found.dtype.type(value) if found.dtype.kind == "f" else value)
-    return matches
+            matches.append(found == (found.dtype.type(value) if found.dtype.kind == "f" else value))
+    return reduce(np.logical_or, matches) if matches else np.zeros(len(found), bool)

@@ -13,8 +13,9 @@ from counting import assert_frequencies, drawn, numbered
 
 import diskreplay as dr
 from diskreplay.sampling.permutation import Permutation
+from diskreplay.sampling.randomness import source_of
 from diskreplay.sampling.sampler import stream_of
-from diskreplay.sampling.sum_tree import SumTree
+from diskreplay.sampling.sum_tree import SumTree, descend
 
 
 @pytest.mark.parametrize("select", [dr.Uniform(), dr.Uniform(replace=False), dr.Prioritized(), dr.Epochs()])
@@ -107,7 +108,8 @@ def tree_of(weights):
 
 def test_the_extreme_draws_never_land_on_an_empty_slot():
     tree = tree_of(np.array([0.1, 0, 0.3, 0, 0, 0, 0, 0]))
-    assert tree.locate(np.array([0, np.nextafter(1, 0)])).tolist() == [0, 2]
+    sums, _, starts = tree.arrays
+    assert descend(sums, starts, np.array([0, np.nextafter(1, 0)])).tolist() == [0, 2]
 
 
 def test_a_small_update_is_not_swallowed_by_a_huge_total():
@@ -115,7 +117,8 @@ def test_a_small_update_is_not_swallowed_by_a_huge_total():
     tree.assign(np.arange(len(tree.weights)), 0.0)
     tree.assign(np.array([77]), 1e-9)
     assert (tree.total(), tree.peak()) == (1e-9, 1e-9)
-    assert set(tree.draw(100, np.random.default_rng(0))) == {77}
+    rng = np.random.default_rng(0)
+    assert set(tree.draw(100, source_of(rng))) == {77}
 
 
 def test_new_steps_get_the_current_maximum_and_not_an_old_peak(tmp_path):
@@ -340,12 +343,12 @@ def test_a_tree_follows_its_weights_whatever_they_change_to(change):
     rng = np.random.default_rng(0)
     classes = np.arange(100_000) % 5
     tree = tree_of(np.array([0, 1, 2, 3, -0.0])[classes])
-    tree.draw(1, rng)
+    tree.draw(1, source_of(rng))
     if change == "an outlier":
         tree.assign(np.array([4]), 50_000.0)
     elif change == "a collapse":
         tree.assign(np.flatnonzero(classes == 3), 0.1)
-    slots = np.concatenate([tree.draw(500, rng) for _ in range(20)])
+    slots = np.concatenate([tree.draw(500, source_of(rng)) for _ in range(20)])
     assert len(slots) == 10_000
     assert_frequencies(classes[slots], np.bincount(classes, tree.weights))
 
@@ -370,7 +373,7 @@ def test_a_deep_tree_draws_in_proportion():
     slots = np.sort(np.append(rng.choice(2_000_000, 30, replace=False), 2_500_000 + np.arange(0, 300, 7)))
     tree = SumTree(3_000_000)
     tree.assign(slots, own := rng.uniform(1, 5, len(slots)))
-    drawn = tree.draw(50_000, rng)
+    drawn = tree.draw(50_000, source_of(rng))
     assert np.isin(drawn, slots).all()
     assert_frequencies(slots.searchsorted(drawn), own)
     assert tree.peak() == own.max()

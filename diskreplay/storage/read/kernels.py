@@ -11,6 +11,7 @@ import numpy as np
 
 from diskreplay.compiling import kernel
 from diskreplay.storage.read.pointers import copy_bytes, fill_bytes, load_8, load_16, load_32, load_64
+from diskreplay.storage.read.searching import last_at_most
 
 
 class ChunkRow(NamedTuple):
@@ -55,6 +56,7 @@ CRC32C_TABLES = _crc32c_tables()
 def read_rows(chunks: np.ndarray, addresses: np.ndarray, order: np.ndarray, out: np.ndarray) -> bool:
     """Fill the rows `order` of the contiguous bytes `out`. Their addresses must not go down."""
     width = out.shape[1]
+    starts = chunks[:, START]
     first_target = np.int64(out.ctypes.data)
     for turn in range(len(order)):
         address = addresses[order[turn]]
@@ -62,7 +64,7 @@ def read_rows(chunks: np.ndarray, addresses: np.ndarray, order: np.ndarray, out:
         if turn > 0 and address == addresses[order[turn - 1]]:
             copy_bytes(target, first_target + order[turn - 1] * width, width)
             continue
-        chunk = chunks[_last_chunk_from(chunks, address)]
+        chunk = chunks[last_at_most(starts, address)]
         if not chunk[START] <= address < chunk[STOP]:
             fill_bytes(target, 0, width)
         elif not chunk[IS_LZ4]:
@@ -70,20 +72,6 @@ def read_rows(chunks: np.ndarray, addresses: np.ndarray, order: np.ndarray, out:
         elif not _read_packet(chunk, address - chunk[ORIGIN], target, width):
             return False
     return True
-
-
-@kernel
-def _last_chunk_from(chunks: np.ndarray, address: int) -> int:
-    """The last chunk that starts at or before `address`, or else the first."""
-    low = 0
-    high = len(chunks)
-    while high - low > 1:
-        middle = (low + high) // 2
-        if chunks[middle, START] <= address:
-            low = middle
-        else:
-            high = middle
-    return low
 
 
 @kernel

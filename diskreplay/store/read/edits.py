@@ -47,8 +47,8 @@ class Edits:
 
     @property
     def hides_steps(self) -> bool:
-        """Whether the spans may count ids that are not visible, so that only the table of episodes can tell."""
-        return self.gaps is not None or len(self.trims.ids) > 0
+        """Whether the spans may count steps that are not visible, so that only the table of episodes can tell."""
+        return len(self.trims.ids) > 0
 
     def entries(self) -> list[Entry]:
         """A short log that says the same as the store's."""

@@ -105,6 +105,8 @@ class EpisodeIndex(EpisodeTable):
         self.clock += 1
 
         if self._layout != rows.layout:
+            if rows.backend.is_remote and not self._progress:
+                self._request_runs()
             for part in rows.manifest.parts.values():
                 self._follow_commits(part)
         for buffer in rows.staged:
@@ -185,6 +187,13 @@ class EpisodeIndex(EpisodeTable):
             if part is None or progress.committed < part.start["runs"] or self.rows.floors[number] < progress.floor:
                 return True
         return 2 * self._evicted_runs > max(self.run_count, 2048)
+
+    def _request_runs(self) -> None:
+        """Ask for every part's first runs at once. Otherwise each part would wait for a round trip of its own."""
+        snapshot = self.rows.snapshot
+        for part in self.rows.manifest.parts.values():
+            runs = np.arange(part.start["runs"], min(part.stop["runs"], part.start["runs"] + _BATCH))
+            snapshot.columns[r.RUNS].prefetch_pages(runs + snapshot.offset("runs", part.number))
 
     def _follow_commits(self, part: Part) -> None:
         kept = part.start["runs"]

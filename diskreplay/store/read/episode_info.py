@@ -26,10 +26,9 @@ def read_infos(index: EpisodeIndex, places: np.ndarray) -> tuple[list[Info], np.
         raise damaged_index(rows) from None
 
     for buffer in rows.staged:
-        staged_runs = runs - (buffer.part << r.RUN_BITS | buffer.run)
-        for position in np.flatnonzero((staged_runs >= 0) & (staged_runs < buffer.runs)).tolist():
-            which[position] = len(infos)
-            infos.append(buffer.infos.get(int(staged_runs[position]), {}))
+        positions, records = buffer.find_runs(runs)
+        which[positions] = len(infos) + np.arange(len(positions))
+        infos += map(buffer.infos.of, records[:, r.EPISODE].tolist())
     if len(rows.edits.labels.ids):
         return rows.edits.labels.applied(index.id[places], infos, which)
     return infos, which

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from diskreplay.storage import records as r
 from diskreplay.storage import run_text
 from diskreplay.store.read.episode_index import EpisodeIndex
 from diskreplay.store.read.episode_info import read_run_texts
@@ -24,9 +23,8 @@ def previous_episodes(index: EpisodeIndex, places: np.ndarray) -> np.ndarray:
     texts, which = read_run_texts(rows, runs, run_text.LONGEST_DISTANCE)
     found = np.array([run_text.distance_of(text) for text in texts], np.int64)[which]
     for buffer in rows.staged:
-        staged_runs = runs - (buffer.part << r.RUN_BITS | buffer.run)
-        is_here = (staged_runs >= 0) & (staged_runs < buffer.runs)
-        found[is_here] = buffer.records[staged_runs[is_here], DISTANCE]
+        positions, records = buffer.find_runs(runs)
+        found[positions] = records[:, DISTANCE]
 
     distances = np.zeros(len(places), np.int64)
     distances[kept] = found

@@ -6,7 +6,6 @@ from weakref import WeakSet
 import numpy as np
 
 from diskreplay.compiling import kernel
-from diskreplay.storage import records as r
 from diskreplay.store.conditions import Condition, Tests, matching_steps, sort_conditions
 from diskreplay.store.read import episode_table, spill
 from diskreplay.store.read.episode_index import EpisodeIndex
@@ -23,7 +22,6 @@ _LAST_MATCH = 2  # its last step that meets the conditions, or NEVER
 _UNTIL = 3
 
 _EPISODES_AT_ONCE = 1 << 14
-_FEW = 64
 
 
 class Revisions(set[int]):
@@ -55,6 +53,7 @@ class Matches:
         self._layout = -1
         self._basis: Any = None
         self._clock = 0
+        self._tested_news: list[int] = []
         self.generation = 0
         self.tests = Tests()
 
@@ -65,7 +64,8 @@ class Matches:
         index = self._index
         index.sync()
         self.follow_the_store()
-        if self._clock == index.clock:
+        news = self._news()
+        if self._clock >= 0 and news == self._tested_news:
             return
         basis = self._basis
         self._basis = None  # if this is interrupted, the next call starts over
@@ -78,6 +78,7 @@ class Matches:
         for first in range(0, len(changed), _EPISODES_AT_ONCE):
             self._test(changed[first : first + _EPISODES_AT_ONCE])
         self._clock = index.clock
+        self._tested_news = news
         self._basis = basis
 
     def follow_the_store(self) -> None:
@@ -95,6 +96,13 @@ class Matches:
             self._clock = -1
             self.generation += 1
             self._basis = basis
+
+    def _news(self) -> list[int]:
+        """Something that differs when a test may give another result. Most adds bring no episode and no info."""
+        index = self._index
+        if self._by_steps and self.tests.of_steps:
+            return [index.clock]
+        return [index.size, index.rows.layout, *[buffer.infos.count_changes() for buffer in index.rows.staged]]
 
     def _test(self, places: np.ndarray) -> None:
         """Test episodes that are new, have grown, or have moved to another place."""
@@ -114,19 +122,7 @@ class Matches:
                 revisions.update(revised.tolist())
 
     def _infos_match(self, places: np.ndarray) -> np.ndarray:
-        """After an add, only a few staged episodes have changed, and their info is at hand."""
         index = self._index
-        rows = index.rows
-        matches = []
-        if len(places) <= _FEW and not len(rows.edits.labels.ids):
-            for run in index.last_runs(places).tolist():
-                for buffer in rows.staged:
-                    staged_run = run - (buffer.part << r.RUN_BITS | buffer.run)
-                    if 0 <= staged_run < buffer.runs:
-                        matches.append(self.tests.info_matches(buffer.infos.get(staged_run, {})))
-        if len(matches) == len(places):
-            return np.array(matches)
-
         found = np.zeros(len(places), bool)
         is_visible = index.stop[places] > index.first[places]
         infos, which = read_infos(index, places[is_visible])

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -177,27 +179,38 @@ class UpdatedValues(_StoredValues):
         self._table[self._slots(pages), ids % (1 << _PAGE_BITS)] = ranges(records[:, TARGET], records[:, COUNT])
 
 
+class _Share(NamedTuple):
+    """The rows of a result that come from one source."""
+
+    positions: np.ndarray
+    rows: np.ndarray
+    read: Callable[[np.ndarray], np.ndarray]
+
+
 def read_through(
     overlays: list[Overlay], ids: np.ndarray, read_stored: Callable[[np.ndarray], np.ndarray], in_order: bool
 ) -> np.ndarray:
     """Give each id the value of the first overlay that has one. `read_stored` gets the positions of the others."""
-    pieces = []
+    shares: list[_Share] = []
     left = np.arange(len(ids))
     for overlay in overlays:
         rows = overlay.rows_of(ids[left])
         found = rows >= 0
         if found.any():
-            pieces.append((left[found], overlay.read(rows[found], in_order)))
+            shares.append(_Share(left[found], rows[found], partial(overlay.read, in_order=in_order)))
             left = left[~found]
-    if len(left) or not pieces:
-        pieces.append((left, read_stored(left)))
+    if len(left) or not shares:
+        shares.append(_Share(left, left, read_stored))
 
-    first = pieces[0][1]
-    if len(pieces) == 1:
-        return first
-    values = np.empty((len(ids), *first.shape[1:]), first.dtype)
-    for positions, piece in pieces:
-        values[positions] = piece
+    # The largest share is read straight into the result, with its first row standing in for the others' rows.
+    largest, *others = sorted(shares, key=lambda share: -len(share.rows))
+    if not others:
+        return largest.read(largest.rows)
+    rows = np.full(len(ids), largest.rows[0])
+    rows[largest.positions] = largest.rows
+    values = largest.read(rows)
+    for share in others:
+        values[share.positions] = share.read(share.rows)
     return values
 
 

@@ -14,6 +14,7 @@ from diskreplay.storage.read.snapshot import Snapshot
 from diskreplay.storage.records import ORDER, PLACE, RUN_MASK, RUNS, WORDS
 from diskreplay.store.eviction import Eviction
 from diskreplay.store.read.edits import Edits, StagedEdit
+from diskreplay.store.read.gaps import Search, plain_search
 from diskreplay.store.read.overlays import read_through
 from diskreplay.store.read.spans import ids_by_address, span_table
 from diskreplay.store.write.buffer import Buffer
@@ -159,12 +160,12 @@ class Rows:
         spans = np.maximum(self.spans["first_id"].searchsorted(ids, "right") - 1, 0)
         return (self._lows[spans] <= ids) & (ids < self._highs[spans])
 
-    def packed_ids(self, ids: np.ndarray) -> np.ndarray:
+    def packed_ids(self, ids: np.ndarray, search: Search = plain_search) -> np.ndarray:
         """The numbers by which the spans know these stored steps."""
-        return ids if self.edits.gaps is None else self.edits.gaps.packed(ids)
+        return ids if self.edits.gaps is None else self.edits.gaps.packed(ids, search)
 
-    def real_ids(self, packed_ids: np.ndarray) -> np.ndarray:
-        return packed_ids if self.edits.gaps is None else self.edits.gaps.real(packed_ids)
+    def real_ids(self, packed_ids: np.ndarray, search: Search = plain_search) -> np.ndarray:
+        return packed_ids if self.edits.gaps is None else self.edits.gaps.real(packed_ids, search)
 
     def spans_of(self, runs: np.ndarray) -> np.ndarray:
         """The position in `spans_by_run` of each run's span."""
@@ -181,14 +182,22 @@ class Rows:
             return self.read_edited(key, addresses, self._scan_stored, in_order=True)
         return self._scan_stored(key, addresses)
 
-    def read_edited(self, key: Key | str, addresses: np.ndarray, read_stored: ReadRows, in_order: bool) -> np.ndarray:
+    def read_edited(
+        self,
+        key: Key | str,
+        addresses: np.ndarray,
+        read_stored: ReadRows,
+        in_order: bool,
+        search: Search = plain_search,
+    ) -> np.ndarray:
         """Read a field that has overlays. `read_stored` reads any array as the parts hold it."""
         flat = addresses.ravel()
         ids = flat + self._id_shifts[self._first_addresses.searchsorted(flat, "right") - 1]
         if self.reordered:
             ids += read_stored(PLACE, flat)
+        ids = self.real_ids(ids, search)
         overlays = self.edits.overlays[key]
-        values = read_through(overlays, self.real_ids(ids), lambda left: read_stored(key, flat[left]), in_order)
+        values = read_through(overlays, ids, lambda left: read_stored(key, flat[left]), in_order)
         return values.reshape(addresses.shape + values.shape[1:])
 
     def bytes_of(self, key: Key | str) -> RowBytes:

@@ -6,7 +6,9 @@ none from a file. Numba's cache does not notice a change to the constants import
 
 import numpy as np
 
-from diskreplay.compiling import copy_slice, kernel
+from diskreplay.block import End
+from diskreplay.compiling import inlined, kernel
+from diskreplay.storage.read.pointers import copy_bytes
 from diskreplay.storage.records import END, EPISODE, LENGTH, SHIFT, START, STEP
 from diskreplay.store.write.buffer import (
     COUNT,
@@ -23,7 +25,7 @@ from diskreplay.store.write.buffer import (
 )
 from diskreplay.store.write.streams import ENV_EPISODE, ENV_STEP, NEXT_ID
 
-_TERMINATED, _TRUNCATED = 1, 2
+_TERMINATED, _TRUNCATED = int(End.TERMINATED), int(End.TRUNCATED)
 
 
 @kernel
@@ -81,7 +83,7 @@ def stage_batch(
             if layout[field, 3] >= 0:
                 if _differ(last, remembered, inbox, layout[field, 2] + given * size, size):
                     step = 0
-                copy_slice(last, remembered, inbox, layout[field, 3] + given * size, size)
+                _copy(last, remembered, inbox, layout[field, 3] + given * size, size)
                 remembered += size
         distance = 0
         if step == 0:
@@ -110,11 +112,11 @@ def stage_batch(
             array = layout[field, 1] + first_row * size
             value = layout[field, 2] + given * size
             if layout[field, 3] < 0:
-                copy_slice(memory, array + row * size, inbox, value, size)
+                _copy(memory, array + row * size, inbox, value, size)
                 continue
             if is_new_run:
-                copy_slice(memory, array + (observation_row - 1) * size, inbox, value, size)
-            copy_slice(memory, array + observation_row * size, inbox, layout[field, 3] + given * size, size)
+                _copy(memory, array + (observation_row - 1) * size, inbox, value, size)
+            _copy(memory, array + observation_row * size, inbox, layout[field, 3] + given * size, size)
 
         end = _TERMINATED if flags[0, given] else _TRUNCATED if flags[1, given] else 0
         count = counters[COUNT]
@@ -161,6 +163,14 @@ def _give_lanes(added: np.ndarray, first_env: int, slots: int, counters: np.ndar
     counters[STEPS_TOP] = top
     counters[OBSERVATIONS_TOP] = top
     return True
+
+
+@inlined
+def _copy(target: np.ndarray, target_start: int, source: np.ndarray, source_start: int, size: int) -> None:
+    """Copy between flat arrays of bytes. Numba would compile an assignment of slices to a loop over single bytes."""
+    assert 0 <= target_start <= target_start + size <= len(target)
+    assert 0 <= source_start <= source_start + size <= len(source)
+    copy_bytes(np.int64(target.ctypes.data) + target_start, np.int64(source.ctypes.data) + source_start, size)
 
 
 @kernel

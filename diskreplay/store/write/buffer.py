@@ -19,7 +19,7 @@ from diskreplay.block import Info
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.codecs.lossy import Frames
 from diskreplay.storage.manifest import Part
-from diskreplay.storage.records import END, EPISODE, INFO_START, LENGTH, ORDER, PLACE, RUNS, WORDS
+from diskreplay.storage.records import END, EPISODE, INFO_START, LENGTH, ORDER, PLACE, RUN_BITS, RUNS, WORDS
 from diskreplay.store.write.arena import Arena
 from diskreplay.store.write.staged_strings import StagedStrings
 from diskreplay.tree import Key
@@ -140,6 +140,12 @@ class Buffer:
         """Take no more steps."""
         self.numbers[IS_OPEN] = 0
 
+    def find_runs(self, runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For runs named by their part and their number there: the positions of those it has, and their records."""
+        numbers = runs - (self.part << RUN_BITS | self.run)
+        positions = np.flatnonzero((numbers >= 0) & (numbers < self.runs))
+        return positions, self.records[numbers[positions]]
+
     def first_growing(self) -> int:
         """The part's number for the first run here that may still grow."""
         single_goes_on = self.single_top == self.numbers[OBSERVATIONS_TOP]
@@ -176,9 +182,15 @@ class StagedInfos:
         while self._notes and self._notes[-1][0] >= self._counters[COUNT]:
             self._notes.pop()
 
-    def get(self, run: int, default: Info) -> Info:
-        """The info of the episode of the buffer's n-th run. It must not be changed."""
-        return self._up_to_date().get(int(self._data[RUNS][run, EPISODE]), default)
+    def count_changes(self) -> int:
+        """How many steps have brought info."""
+        if self._merged < len(self._notes):
+            self._up_to_date()
+        return self._merged
+
+    def of(self, episode: int) -> Info:
+        """It must not be changed."""
+        return self._up_to_date().get(episode, {})
 
     def by_episode(self) -> dict[int, Info]:
         return dict(self._up_to_date())
