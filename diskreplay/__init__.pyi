@@ -24,6 +24,7 @@ from .integrations.remote import copy as copy
 from .sampling.batch_transforms import GaussianNoise as GaussianNoise
 from .sampling.batch_transforms import ScaleReward as ScaleReward
 from .sampling.epochs import Epochs as Epochs
+from .sampling.goals import Goals as Goals
 from .sampling.hindsight import Hindsight as Hindsight
 from .sampling.mix import Mix as Mix
 from .sampling.normalize import Normalize as Normalize
@@ -52,4 +53,3 @@ from .tools.verify.verdict import Verdict as Verdict
 from .tools.verify.verdict import verify as verify
 
 __version__: str
-from .sampling.goals import Goals as Goals

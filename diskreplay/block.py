@@ -83,20 +83,23 @@ class Block:
         stops = np.cumsum(self.lengths)
         first, last = (int(piece) for piece in np.searchsorted(stops, [start, stop - 1], "right"))
         pieces = slice(first, last + 1)
-        ends, final = self.ends[pieces].copy(), self.final[pieces].copy()
+        ends = self.ends[pieces].copy()
+        final = self.final[pieces].copy()
         if stop < stops[last]:
-            ends[-1], final[-1] = End.OPEN, True
+            ends[-1] = End.OPEN
+            final[-1] = True
         links = None if self.links is None else self.links[pieces].copy()
         if links is not None and start > self.starts[first]:
             links[:1, 1] = -1  # without its head, the piece follows nothing
-        rows: dict[Any, slice] = {True: slice(start + first, stop + last + 1), False: slice(start, stop)}
+        steps = slice(start, stop)
+        observations = slice(start + first, stop + last + 1)
         return replace(
             self,
-            data={key: array[rows[key[0] == "observation"]] for key, array in self.data.items()},
+            data={key: array[observations if key[0] == "observation" else steps] for key, array in self.data.items()},
             lengths=np.diff(np.minimum(stops[pieces], stop), prepend=start),
             ends=ends,
             final=final,
-            terminated=None if self.terminated is None else self.terminated[start:stop],
+            terminated=None if self.terminated is None else self.terminated[steps],
             infos=None if self.infos is None else self.infos[pieces],
             links=links,
         )
@@ -104,7 +107,8 @@ class Block:
     def pieces(self) -> Iterator["Block"]:
         """Yield each piece as a block of its own, without copying."""
         for piece, (start, length) in enumerate(zip(self.starts.tolist(), self.lengths.tolist(), strict=True)):
-            one, steps = slice(piece, piece + 1), slice(start, start + length)
+            one = slice(piece, piece + 1)
+            steps = slice(start, start + length)
             observations = slice(start + piece, start + piece + length + 1)
             yield Block(
                 {key: array[observations if key[0] == "observation" else steps] for key, array in self.data.items()},

@@ -56,5 +56,5 @@ def covers(outer: str, inner: str) -> bool:
 
 
 def spelled_out(name: Any) -> Any:
-    """Wherever a name is taken, so is a path, such as a key of `View.fields`."""
+    """Turn a path, such as a key of `View.fields`, into its name. Anything else is returned as it is."""
     return name_of(name) if isinstance(name, tuple) else name

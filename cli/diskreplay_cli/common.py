@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from diskreplay.text import counted
-from diskreplay_cli.terminal import print_notes
-from diskreplay_cli.terminal import printable as printable
-from diskreplay_cli.terminal import progress_bar as progress_bar
+from diskreplay_cli.terminal import print_notes, printable
 
 if TYPE_CHECKING:
     from diskreplay.tools.output import Written
@@ -27,10 +25,20 @@ def read_pairs(ctx: click.Context, param: click.Parameter, texts: Sequence[str])
     return dict(map(split_pair, texts))
 
 
+def read_choices(ctx: click.Context, param: click.Parameter, texts: Sequence[str]) -> dict[str, list[str]]:
+    """Read a repeated KEY=VALUE option, in which a key may have several values."""
+    values: dict[str, list[str]] = {}
+    for name, value in map(split_pair, texts):
+        values.setdefault(name, []).append(value)
+    return values
+
+
 def read_codecs(ctx: click.Context, param: click.Parameter, texts: Sequence[str]) -> str | dict[str, str] | None:
     """Read a repeated [FIELD=]CODEC option into the `codecs` argument of `open`."""
     by_field = dict(split_pair(text) if "=" in text else ("*", text) for text in texts)
-    return by_field["*"] if list(by_field) == ["*"] else by_field or None
+    if list(by_field) == ["*"]:
+        return by_field["*"]
+    return by_field or None
 
 
 codec_option = click.option(

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from diskreplay.text import counted
-from diskreplay_cli.common import printable, progress_bar
+from diskreplay_cli.terminal import printable, progress_bar
 
 
 @click.command("compact")

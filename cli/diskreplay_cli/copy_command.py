@@ -4,7 +4,7 @@ import re
 
 import click
 
-from diskreplay_cli.common import printable, progress_bar
+from diskreplay_cli.terminal import printable, progress_bar
 
 
 def rank_and_world(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, int] | None:

@@ -5,21 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from diskreplay.text import counted
-from diskreplay_cli.common import printable, progress_bar, read_pairs, split_pair
+from diskreplay.text import counted, first_few
+from diskreplay_cli.common import read_choices, read_pairs, split_pair
+from diskreplay_cli.terminal import printable, progress_bar
 
 if TYPE_CHECKING:
     from diskreplay import Store, View
 
 OF_EPISODES = ("--set", "--unset", "--delete", "--trim", "--trim-idle", "--mark-expert")
-SHOWN = 10
-
-
-def read_choices(ctx: click.Context, param: click.Parameter, texts: Sequence[str]) -> dict[str, list[str]]:
-    values: dict[str, list[str]] = {}
-    for name, value in map(split_pair, texts):
-        values.setdefault(name, []).append(value)
-    return values
 
 
 def read_slice(ctx: click.Context, param: click.Parameter, text: str | None) -> slice | None:
@@ -108,8 +101,7 @@ def delete_episodes(store: "Store", chosen: "View") -> None:
     size = _size(chosen)
     if store.writable:
         store.delete(chosen)
-    more = f" and {len(ids) - SHOWN:,} more" if len(ids) > SHOWN else ""
-    say(store, "Deleted", "delete", f"{size}. Ids for --restore: {', '.join(map(str, ids[:SHOWN]))}{more}.")
+    say(store, "Deleted", "delete", f"{size}. Ids for --restore: {first_few(ids)}.")
 
 
 def mark_episodes(store: "Store", chosen: "View") -> None:
@@ -135,13 +127,15 @@ def trim_episodes(store: "Store", chosen: "View", steps: slice | None) -> None:
     losses = [lengths[id] - len(kept_steps(id, range(lengths[id]), own)) for id, own in slices.items()]
     if store.writable:
         trim_each(store, slices)
-    say(store, "Trimmed", "trim", f"{counted(sum(losses), 'step')} from {counted(sum(map(bool, losses)), 'episode')}.")
+    trimmed = [loss for loss in losses if loss]
+    say(store, "Trimmed", "trim", f"{counted(sum(trimmed), 'step')} from {counted(len(trimmed), 'episode')}.")
 
 
 def edit_store(store: "Store", restore: Sequence[int], rename: str | None, drop: Sequence[str]) -> None:
     from diskreplay.store.edit import episodes, fields
     from diskreplay.store.view import handle_of
 
+    # Each edit is tried on a copy first, so that a dry run refuses what a real one would.
     rehearsal = handle_of(store).rows.manifest.copy()
     if rename:
         old, new = split_pair(rename)
@@ -163,7 +157,9 @@ def edit_store(store: "Store", restore: Sequence[int], rename: str | None, drop:
 
 
 def say(store: "Store", did: str, would: str, what: str) -> None:
-    click.echo(f"{did if store.writable else f'Would {would}'} {printable(what)}")
+    """Report an edit. In a dry run the store is open only for reading."""
+    verb = did if store.writable else f"Would {would}"
+    click.echo(f"{verb} {printable(what)}")
 
 
 def _size(view: "View") -> str:

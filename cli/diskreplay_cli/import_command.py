@@ -1,11 +1,13 @@
-"""diskreplay import"""
+"""diskreplay import."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from diskreplay_cli.common import codec_option, compress_option, printable, progress_bar, split_pair
+from diskreplay.text import counted
+from diskreplay_cli.common import codec_option, compress_option, split_pair
+from diskreplay_cli.terminal import printable, progress_bar
 
 if TYPE_CHECKING:
     from diskreplay.formats.import_data import Imported
@@ -96,11 +98,14 @@ def print_report(report: "Imported", store: str, dry_run: bool) -> None:
     ends = [f"{count:,} {end}" for end, count in report.ends.items() if count]
     if report.without_final:
         ends.append(f"{report.without_final:,} without a final observation")
+    skipped = list(report.skipped)
+    if report.repeats > 3:
+        skipped.append(f"{report.repeats:,} already imported in all")
     sections = {
         "Found": report.found,
         "Mapped": report.mapped,
         "Assumed": report.assumed,
-        "Skipped": report.skipped + [f"{report.repeats:,} already imported in all"] * (report.repeats > 3),
+        "Skipped": skipped,
         "Fields": [f"{name} {spelled}" for name, spelled in report.fields.items()],
         "Ends": [", ".join(ends)] if ends else [],
     }
@@ -108,8 +113,10 @@ def print_report(report: "Imported", store: str, dry_run: bool) -> None:
         for number, line in enumerate(lines):
             click.echo(f"{'' if number else title:9}{printable(line)}")
     files = f" from {report.datasets:,} sources" if report.datasets > 1 else ""
-    amount = f"{report.steps:,} steps in {report.episodes:,} episode{'s' * (report.episodes != 1)}{files}"
+    amount = f"{report.steps:,} steps in {counted(report.episodes, 'episode')}{files}"
     if not report.datasets:
         click.echo(f"Nothing new for {store}.")
+    elif dry_run:
+        click.echo(f"Would import {amount}. Nothing was written.")
     else:
-        click.echo(f"Would import {amount}. Nothing was written." if dry_run else f"Imported {amount} into {store}.")
+        click.echo(f"Imported {amount} into {store}.")

@@ -19,9 +19,8 @@ def command(sources: tuple[str, ...], out: str, **options: Any) -> None:
     """Join stores and dataset files into a new store.
 
     Each SOURCE is a store, or a file or folder that `diskreplay import` reads with no options. OUT must not exist yet,
-    and appears whole or not at all. It has new ids and no capacity, and is compressed if a source is.
-    Expert marks, episode info and attributes are
-    kept; where attributes disagree, the first source's wins.
+    and appears whole or not at all. It has new ids and no capacity, and is compressed if a source is. Expert marks,
+    episode info and attributes are kept; where attributes disagree, the first source's wins.
 
     Observations and actions must have the same keys and shapes everywhere. Other fields read as zeros where they are
     absent. A field takes the widest of its floats or of its integers, and needs --dtype if it has both. All conflicts

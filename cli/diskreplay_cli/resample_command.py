@@ -5,16 +5,8 @@ from typing import Any
 
 import click
 
-from diskreplay_cli.common import codec_option, compress_option, dtype_option, out_option, print_written, split_pair
+from diskreplay_cli.common import codec_option, compress_option, dtype_option, out_option, print_written, read_choices
 from diskreplay_cli.terminal import progress_bar
-
-
-def read_choices(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[Any]]:
-    """Read a repeated KEY=VALUE option, in which a key may have several values."""
-    values: dict[str, list[Any]] = {}
-    for name, value in map(split_pair, texts):
-        values.setdefault(name, []).append(value)
-    return values
 
 
 def read_sizes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> Any:

@@ -4,7 +4,7 @@ import shlex
 
 import click
 
-from diskreplay_cli.common import printable, progress_bar
+from diskreplay_cli.terminal import printable, progress_bar
 
 SHOWN = 20
 

@@ -1,1 +1,1 @@
-"""Whole-store jobs: merge, resample, convert, verify, describe, flag and report."""
+"""Whole-store jobs: merge, resample, convert, verify, repair, describe, flag and report, and the viewer."""

@@ -4,21 +4,19 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from diskreplay.errors import InvalidInput, UnknownKey
+from diskreplay.errors import InvalidInput
 from diskreplay.progress import Progress
 from diskreplay.store.view import View, handle_of
 from diskreplay.tools.flags import rules
 from diskreplay.tools.flags.find import motion_keys
 from diskreplay.tools.flags.reading import real, whole_episodes
-from diskreplay.tools.resample.filters import matching
+from diskreplay.tools.resample.filters import check_columns, matching
 
 
 def choose(view: View, positions: Collection[int], where: Mapping[str, list[str]]) -> View:
     """The episodes at these positions, or all, whose info or index columns hold one of the values in `where`."""
     chosen = view.select(list(positions)) if positions else view
-    for name in where:
-        if name not in view.episodes:
-            raise UnknownKey(f"{view.path} has no episode info {name!r}. Use one of: {', '.join(view.episodes)}.")
+    check_columns(view, where)
     index = chosen.episodes.columns(["id", *where])
     chosen = view.select_ids(index["id"][matching(index, {}, where)])
     for name in where:
@@ -47,13 +45,14 @@ def without_pauses(view: View, progress: Progress) -> dict[int, slice]:
     if not motion:
         raise InvalidInput(f"{view.path} has no observation or action of floats, so nothing tells when it is idle.")
     index = view.episodes.columns(["id", "length"])
-    rows_of = {episode: row for row, episode in enumerate(index["id"].tolist())}
+    lengths = dict(zip(index["id"].tolist(), index["length"].tolist(), strict=True))
     kept = {}
     for done, (episode, rows) in enumerate(whole_episodes(view, index["id"], motion), start=1):
-        progress(done, len(rows_of))
-        length = int(index["length"][rows_of[episode]])
+        progress(done, len(lengths))
+        length = lengths[episode]
         at_start, at_end = rules.idle_steps([real(rows[key][:length]) for key in motion])
-        if length < rules.LEAST_STEPS or at_start + at_end > length:  # nothing ever moves
+        never_moves = at_start + at_end > length
+        if length < rules.LEAST_STEPS or never_moves:
             continue
         start = at_start - 1 if rules.is_long_pause(at_start, length) else 0
         stop = length - at_end + 1 if rules.is_long_pause(at_end, length) else length

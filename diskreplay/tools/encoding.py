@@ -51,7 +51,7 @@ class Encoding:
         if compress is False:
             inherited_codecs = None
         self._compress = (inherited_compress if compress is None else compress) or None
-        self._inherited = _that_name(fields, inherited_codecs)
+        self._inherited = _only_for(fields, inherited_codecs)
 
     def options(self) -> dict[str, Any]:
         """The arguments for `open`, while the job writes."""
@@ -115,7 +115,7 @@ def _pixels(rows: np.ndarray | Encoded, row: Field) -> np.ndarray:
     return out
 
 
-def _that_name(fields: Collection[Key], codecs: CodecSetting) -> CodecSetting:
+def _only_for(fields: Collection[Key], codecs: CodecSetting) -> CodecSetting:
     """Leave out the codecs of fields that the new store lacks."""
     if not isinstance(codecs, dict):
         return codecs

@@ -98,10 +98,9 @@ def convert(
 ) -> Written:
     """Write a store or view to a new store of another kind.
 
-    Unless `codecs` names a lossy one, values are the same bit for bit,
-    as are episode ends, expert marks, info and attributes. Ids are new. A capacity
-    carries over to a Zarr store. Steps are written episode by episode, so a ring goes on to evict whole old episodes
-    first, even ones that parallel envs recorded side by side.
+    Unless `codecs` names a lossy one, values are the same bit for bit, as are episode ends, expert marks, info and
+    attributes. Ids are new. A capacity carries over to a Zarr store. Steps are written episode by episode, so a ring
+    goes on to evict whole old episodes first, even ones that parallel envs recorded side by side.
 
     Args:
         source: A store, a view or the path of a store.

@@ -1,4 +1,4 @@
-"""What the jobs that build a new store share: their source, settings, progress and result."""
+"""What the jobs that build a new store share: their source, progress and result."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

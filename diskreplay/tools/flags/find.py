@@ -97,7 +97,7 @@ def _check_steps(view: View, index: Index, found: Findings) -> None:
         if names:
             broken[position] = names
         if motion:
-            length = min(len(rows[key]) for key in motion)  # the actions', since observations may have one more
+            length = min(len(rows[key]) for key in motion)  # observations may have one more row than there are steps
             found.flags += _idle_flags(position, [real(rows[key][:length]) for key in motion])
     for position, names in broken.items():
         found.flags.append(Flag(position, "not finite", f"NaN or infinity in {', '.join(names)}"))

@@ -63,7 +63,7 @@ def blocks_of(view: View, ids: np.ndarray, keys: Sequence[Key]) -> Iterator[tupl
 
 
 def _untouched(view: View, ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Return the episodes that have lost no step since they had `lengths`, if any can be told to have."""
+    """Return the episodes that have surely lost no step since they had `lengths`."""
     now = view.select_ids(ids).episodes.columns(["id", "length", "end"])
     whole = now["length"] >= lengths[np.isin(ids, now["id"])]
     if view.capacity:  # an episode that grows may have lost as many steps at its start

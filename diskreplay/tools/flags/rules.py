@@ -71,7 +71,7 @@ def unusual_lengths(lengths: np.ndarray) -> np.ndarray:
 
 
 def _tolerance(rows: np.ndarray) -> float:
-    """One tolerance for all dimensions, or one that holds only noise would never seem still."""
+    """All dimensions share one tolerance. With its own, a dimension that holds only noise would never seem still."""
     with np.errstate(all="ignore"):
         ranges = np.fmax.reduce(rows).astype(np.float64) - np.fmin.reduce(rows)
     return STILL * float(np.max(ranges, initial=0, where=np.isfinite(ranges)))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.new_store import PathLike
 from diskreplay.storage.atomic import published
 from diskreplay.store.view import View
-from diskreplay.text import counted
+from diskreplay.text import counted, first_few
 from diskreplay.tools.describe import describe
 from diskreplay.tools.flags.find import COLUMNS, SUSPECTED_EPISODES, Findings, Index, find_flags
 from diskreplay.tools.output import reading
@@ -158,31 +158,26 @@ def _field_warnings(ranges: dict[Key, Ranges]) -> Iterator[str]:
         if each.constant == ["all"]:
             yield f"{name} is constant{scope}: always {_number(each.low[0])}."
         elif each.constant:
-            yield f"{name} has constant dimensions{scope}: {_first_few(each.constant)}."
+            yield f"{name} has constant dimensions{scope}: {first_few(each.constant)}."
 
 
 def _episode_warnings(returns: np.ndarray, findings: Findings) -> Iterator[str]:
-    broken = np.flatnonzero(~np.isfinite(returns))
-    if len(broken):
-        yield f"Episodes with a NaN or infinite return: {_first_few(broken)}."
+    broken = np.flatnonzero(~np.isfinite(returns)).tolist()
+    if broken:
+        yield f"Episodes with a NaN or infinite return: {first_few(broken)}."
     for kind, title in _FLAG_WARNINGS.items():
         positions = sorted({flag.position for flag in findings.flags if flag.kind == kind})
         if positions:
-            yield f"{title}: {_first_few(positions)}."
+            yield f"{title}: {first_few(positions)}."
     if findings.duplicates:
         groups = [
             " = ".join(map(str, group if len(group) <= 4 else [*group[:4], "..."])) for group in findings.duplicates
         ]
         copies = sum(len(group) - 1 for group in findings.duplicates)
-        yield f"{counted(copies, 'duplicate episode')}, by position: {_first_few(groups)}."
+        yield f"{counted(copies, 'duplicate episode')}, by position: {first_few(groups)}."
 
 
 def _number(value: float | None) -> str:
     if value is None or not np.isfinite(value):
         return "not finite"
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:,.4g}"
-
-
-def _first_few(items: Sequence[Any] | np.ndarray) -> str:
-    listed = ", ".join(map(str, items[:10]))
-    return f"{listed} and {len(items) - 10:,} more" if len(items) > 10 else listed

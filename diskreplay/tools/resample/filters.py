@@ -7,11 +7,19 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput, NotEnoughData, OutOfRange, UnknownKey
+from diskreplay.store.view import View
 
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 Index = Mapping[str, np.ndarray]
 """Columns of `View.episodes`, all read at one moment."""
+
+
+def check_columns(view: View, names: Collection[str]) -> None:
+    """Refuse a name that is neither a column of the index nor a key of episode info."""
+    for name in names:
+        if name not in view.episodes:
+            raise UnknownKey(f"{view.path} has no episode info {name!r}. Use one of: {', '.join(view.episodes)}.")
 
 
 def matching(

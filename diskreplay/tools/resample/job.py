@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import InvalidInput, NotEnoughData, UnknownKey
+from diskreplay.errors import InvalidInput, NotEnoughData
 from diskreplay.formats.dtypes import SPACES, cast, named, still_true, wanted_dtypes
 from diskreplay.formats.new_store import PathLike, new_stores, takes_settings
 from diskreplay.progress import Progress, silent
@@ -218,9 +218,7 @@ def _read_index(view: View, where: Collection[str]) -> tuple[filters.Index, np.n
 
     All are read at one moment, since positions shift while a ring is recorded.
     """
-    for name in where:
-        if name not in view.episodes:
-            raise UnknownKey(f"{view.path} has no episode info {name!r}. Use one of: {', '.join(view.episodes)}.")
+    filters.check_columns(view, where)
 
     def read() -> tuple[filters.Index, np.ndarray]:
         index = view.episodes.columns({"id", "length", "return", "expert", *where})

@@ -16,6 +16,7 @@ from diskreplay.storage.checking.checksums import check_part, commit_records_are
 from diskreplay.storage.manifest import Manifest, Part
 from diskreplay.storage.read.commit import Finding, StoredCommit
 from diskreplay.storage.registry import backend_to_read
+from diskreplay.text import counted, first_few
 from diskreplay.tools.output import Meter
 from diskreplay.tools.verify.damage import RunTable, assess
 from diskreplay.tools.verify.edits import StoredEdits
@@ -98,7 +99,7 @@ def examine(backend: Backend, progress: Progress) -> Examination:
         table = table.still_in(latest)
         problems += [finding.text for finding in commit.findings.values() if finding.matters(latest)]
         for number, count in Counter(table.part[table.mismatch != 0].tolist()).items():
-            problems.append(f"{backend.path}: part {number} has {_counted(count, 'wrong checksum')}.")
+            problems.append(f"{backend.path}: part {number} has {counted(count, 'wrong checksum')}.")
 
     warnings = list(inspection.warnings)
     for name, episodes in non_finite.episodes.items():
@@ -112,7 +113,7 @@ def examine(backend: Backend, progress: Progress) -> Examination:
     damage = assess(manifest, table, edits.episodes.trims, lost_values)
     if damage.unmatched:
         problems.append(
-            f"{backend.path}: {_counted(damage.unmatched, 'record')} of the index can no longer be matched with an "
+            f"{backend.path}: {counted(damage.unmatched, 'record')} of the index can no longer be matched with an "
             "episode. Unnamed episodes may be lost, or have lost their ends."
         )
     kept = edits.trimmed(damage.kept)
@@ -125,9 +126,7 @@ def examine(backend: Backend, progress: Progress) -> Examination:
 def listed(ids: Sequence[int], most: int) -> str:
     """Spell some episode ids, as in "episodes 1, 3 and 20 more"."""
     noun = "episode" if len(ids) == 1 else "episodes"
-    shown = ", ".join(map(str, ids[:most]))
-    more = f" and {len(ids) - most:,} more" if len(ids) > most else ""
-    return f"{noun} {shown}{more}"
+    return f"{noun} {first_few(ids, most)}"
 
 
 def _check_all_runs(
@@ -168,7 +167,3 @@ def _latest_manifest(backend: Backend, otherwise: Manifest) -> Manifest:
         return backend.read()
     except CorruptStore:
         return otherwise  # No writer gets past a damaged manifest, so nothing has been evicted.
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

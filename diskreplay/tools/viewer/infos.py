@@ -84,7 +84,7 @@ def read_values(view: View, ids: np.ndarray, keys: list[str]) -> Values:
 
 
 def _shared(value: Any) -> Any:
-    """A million episodes of one task then hold one string."""
+    """Intern text, so that a million episodes of one task hold one string."""
     return sys.intern(str(value)) if isinstance(value, str) else value
 
 
@@ -92,7 +92,9 @@ def _unchanged(now: Moment, earlier: Moment | None) -> tuple[np.ndarray, np.ndar
     """Return the rows, now and earlier, of episodes whose info must be the same: neither recorded nor edited since."""
     if earlier is None or not earlier.parts <= now.parts:  # compacting may have written edits into the episodes
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
-    ids, rows, earlier_rows = np.intersect1d(now.index["id"], earlier.index["id"], True, return_indices=True)
+    ids, rows, earlier_rows = np.intersect1d(
+        now.index["id"], earlier.index["id"], assume_unique=True, return_indices=True
+    )
     same = now.index["length"][rows] == earlier.index["length"][earlier_rows]
     same &= (earlier.index["end"] != "open")[earlier_rows]
     if now.labels is not earlier.labels:

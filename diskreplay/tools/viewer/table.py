@@ -164,7 +164,8 @@ class Table:
             return Column.complete(np.searchsorted(_ENDS, index["end"]), _ENDS)
         if name == "segment":
             return Column.complete((~index["expert"]).astype(np.int64), ["expert", "online"])
-        if name not in self._info_keys and name not in (*SUCCESS_KEYS, "note"):  # which the first label will add
+        # The keys that the page writes can be searched for before any episode has them.
+        if name not in self._info_keys and name not in (*SUCCESS_KEYS, "note"):
             raise UnknownKey(f"there is no column {name!r}. Use one of: {', '.join([*_BUILT_IN, *self._info_keys])}.")
         key = self._info_keys.get(name, name)
         if key not in self.kinds:

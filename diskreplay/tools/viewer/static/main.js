@@ -60,7 +60,10 @@ function onKey(event) {
   const isShortcut = (event.ctrlKey || event.metaKey || event.altKey) && !event.getModifierState("AltGraph");
   if (isShortcut || $("dialog[open]")) return;
   if (target.matches("#search, select")) {
-    if (event.key === "Escape") (event.preventDefault(), target.blur());
+    if (event.key === "Escape") {
+      event.preventDefault();
+      target.blur();
+    }
     return;
   }
   const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;

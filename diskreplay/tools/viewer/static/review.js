@@ -85,7 +85,10 @@ export class Review {
     const { total, columns } = await get("deleted");
     const dialog = $("#deleted");
     const rows = columns.id.map((id, row) => {
-      const onclick = () => (dialog.close(), this.restore(id));
+      const onclick = () => {
+        dialog.close();
+        this.restore(id);
+      };
       const cells = [`id ${id}`, counted(columns.length[row], "step"), `return ${spell(columns.return[row])}`, spell(columns.task?.[row])];
       const restore = element("td", {}, element("button", { onclick }, "Restore"));
       return element("tr", {}, ...cells.map((text) => element("td", {}, text)), restore);

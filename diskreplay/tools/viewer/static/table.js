@@ -91,7 +91,11 @@ export class Table {
   }
 
   async #settled() {
-    for (let loading; loading !== this.#loading; await loading) loading = this.#loading;
+    let loading;
+    do {
+      loading = this.#loading;
+      await loading;
+    } while (loading !== this.#loading); // another load may have begun meanwhile
   }
 
   // Counting reads every episode's info, so only one such request is under way at a time.
