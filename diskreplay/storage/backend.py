@@ -12,6 +12,7 @@ from diskreplay.storage.inspection import Inspection
 from diskreplay.storage.layout import plan_array
 from diskreplay.storage.manifest import Array, Field, Manifest, Part
 from diskreplay.storage.read.commit import StoredCommit
+from diskreplay.storage.read.source import ByteSource
 from diskreplay.storage.reader import Reader
 
 CHUNK_BYTES = 64 << 20
@@ -28,10 +29,10 @@ class Backend(Reader):
 
     kind: ClassVar[str]
     """The name of the format, for people to read."""
+    manifest_file: ClassVar[str]
+    """The file that every commit changes, by its name below the store. It is "" for a store that is one file."""
     single_writer = False
     """Whether a second writer is refused while one has the store open."""
-    single_file = False
-    """Whether the store is one file, and not a folder."""
     evicts = True
     """Whether `capacity` and `clear` are on offer."""
     has_codecs = True
@@ -39,6 +40,16 @@ class Backend(Reader):
     is_editable = True
     """Whether edits in place and `compact` are on offer."""
     chunk_bytes = CHUNK_BYTES
+
+    @staticmethod
+    def find_commit(source: ByteSource) -> StoredCommit | None:
+        """Return the latest commit of a store of this kind, on a disk or at a URL. None if there is no manifest."""
+        raise NotImplementedError  # Only the classes in the registry are asked.
+
+    @staticmethod
+    def is_unfinished_copy(source: ByteSource) -> bool:
+        """Whether a copy has begun to make a store of this kind there."""
+        return False
 
     @abstractmethod
     def prepare(self, manifest: Manifest) -> None:
@@ -66,7 +77,7 @@ class Backend(Reader):
         Raises:
             CorruptStore: Both the manifest and its spare are lost.
         """
-        raise NotImplementedError  # Only a store on a disk is verified.
+        raise NotImplementedError
 
     def stored_commit(self, manifest: Manifest) -> StoredCommit:
         """Return a strict reader of the rows that one of this store's manifests counts."""

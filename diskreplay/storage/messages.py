@@ -23,6 +23,11 @@ def foreign(path: Path) -> InvalidInput:
     )
 
 
+def not_a_store(name: str) -> InvalidInput:
+    """Like `foreign`, for a name that may be a URL."""
+    return InvalidInput(f"{name} is not a diskreplay store. To make one from a local file, run: diskreplay import")
+
+
 def damaged(file: Path | str, cause: str) -> CorruptStore:
     return CorruptStore(f"{file} {cause}.{_REMEDY}")
 

@@ -19,11 +19,10 @@ from diskreplay.integrations.remote.copy_zarr import copy_folder
 from diskreplay.integrations.remote.places import Local, Place, Remote, place_of
 from diskreplay.progress import Progress, silent
 from diskreplay.storage import disk
-from diskreplay.storage.commits import latest_commit
 from diskreplay.storage.hdf5.commit import Hdf5Commit
 from diskreplay.storage.manifest import Manifest
 from diskreplay.storage.read.commit import StoredCommit
-from diskreplay.storage.registry import backend_class, is_store
+from diskreplay.storage.registry import backend_class, is_store, latest_commit
 from diskreplay.storage.zarr.commit import ZarrCommit
 from diskreplay.store.store import open
 from diskreplay.tools.describe import describe
@@ -31,6 +30,11 @@ from diskreplay.tools.describe import describe
 __all__ = ["Copied", "copy", "describe_remote"]
 
 _ATTEMPTS = 10
+_COPIERS: dict[type[StoredCommit], Callable[[Any, Place, Progress], None]] = {
+    ZarrCommit: copy_folder,
+    Hdf5Commit: copy_file,
+}
+"""How a whole store of each kind is copied."""
 
 
 @dataclass(frozen=True)
@@ -90,10 +94,8 @@ def copy(
     def send(commit: StoredCommit) -> None:
         if share and isinstance(destination, Local):
             copy_share(origin, commit, destination, *share, progress)
-        elif isinstance(commit, ZarrCommit):
-            copy_folder(commit, destination, progress)
-        elif isinstance(commit, Hdf5Commit):
-            copy_file(commit, destination, progress)
+        else:
+            _COPIERS[type(commit)](commit, destination, progress)
 
     local_side = destination if isinstance(destination, Local) else origin
     with disk.blaming(Path(local_side.name)):

@@ -6,12 +6,11 @@ from dataclasses import replace
 
 from diskreplay.errors import AlreadyExists, CorruptStore, InvalidInput, StorageError
 from diskreplay.integrations.remote.places import Local
-from diskreplay.storage.commits import find_commit, latest_commit
 from diskreplay.storage.history import continues, marks_of
 from diskreplay.storage.manifest import Manifest, NewerFormat, Part
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
-from diskreplay.storage.registry import backend_for
+from diskreplay.storage.registry import backend_for, find_commit, latest_commit
 
 _OTHER_WAY = "and is not overwritten. If it is the newer of the two, copy the other way. Otherwise choose another name."
 

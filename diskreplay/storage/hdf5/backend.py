@@ -14,6 +14,7 @@ from diskreplay.errors import CorruptStore, InvalidInput
 from diskreplay.storage import disk
 from diskreplay.storage.backend import ALIGNMENT, Backend
 from diskreplay.storage.codecs.encoded import Encoded
+from diskreplay.storage.hdf5.commit import Hdf5Commit
 from diskreplay.storage.hdf5.header import CURRENT, FIRST, SIZE, Head, Slots, latest_head, read_state
 from diskreplay.storage.hdf5.inspection import inspect
 from diskreplay.storage.hdf5.objects import Objects
@@ -22,6 +23,7 @@ from diskreplay.storage.hdf5.writer_lock import Owner
 from diskreplay.storage.inspection import Inspection
 from diskreplay.storage.locks import Descriptor
 from diskreplay.storage.manifest import Array, Manifest, Part
+from diskreplay.storage.read.source import ByteSource
 from diskreplay.storage.roster import displaced, unlisted_writer
 
 _GROWTH = 16
@@ -42,8 +44,8 @@ class Hdf5File(Hdf5Reader, Backend):
     """One writer at a time, which only ever takes space at the end of the file."""
 
     kind = "hdf5"
+    manifest_file = ""
     single_writer = True
-    single_file = True
     evicts = False
     has_codecs = False
     is_editable = False
@@ -55,6 +57,10 @@ class Hdf5File(Hdf5Reader, Backend):
         self._claims: dict[int, _Claim] = {}
         self._serial = 0
         """That of the newest commit that this writer has found or begun. A later one is an intruder's."""
+
+    @staticmethod
+    def find_commit(source: ByteSource) -> Hdf5Commit | None:
+        return Hdf5Commit.find(source)
 
     def prepare(self, manifest: Manifest) -> None:
         self._owner.create(lambda descriptor: self._commit(descriptor, Head(), manifest, {}))

@@ -1,4 +1,4 @@
-"""One commit of a store, read by byte ranges from wherever the store is. storage/commits.py finds the latest."""
+"""One commit of a store, read by byte ranges from wherever the store is. storage/registry.py finds the latest."""
 
 import errno
 import re

@@ -17,7 +17,6 @@ from diskreplay.errors import CorruptStore, InvalidInput, ReadOnly, StorageError
 from diskreplay.optional import require
 from diskreplay.storage import disk
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.commits import latest_commit
 from diskreplay.storage.history import Marks, marks_of
 from diskreplay.storage.inspection import Inspection
 from diskreplay.storage.layout import Extent
@@ -25,7 +24,7 @@ from diskreplay.storage.manifest import Manifest, Part
 from diskreplay.storage.messages import AT_A_URL, replaced
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
-from diskreplay.storage.registry import backend_class
+from diskreplay.storage.registry import backend_class, latest_commit
 from diskreplay.storage.remote import source
 from diskreplay.storage.remote.cached_source import CachedSource
 from diskreplay.storage.remote.chunks import Chunk, chunks_of
@@ -128,7 +127,6 @@ class RemoteStore(Backend):
         super().__init__(cast(Path, address.url))
         local_kind = backend_class(address.url)
         self.kind = local_kind.kind  # type: ignore[misc]
-        self.single_file = local_kind.single_file
         self.evicts = local_kind.evicts
         self.has_codecs = local_kind.has_codecs
         self.is_editable = local_kind.is_editable

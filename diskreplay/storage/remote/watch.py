@@ -7,14 +7,12 @@ with the same version of the file could. A manifest's text does not settle that:
 
 import asyncio
 
-from diskreplay.storage.commits import find_commit
 from diskreplay.storage.history import Marks, continues
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.read.commit import StoredCommit
-from diskreplay.storage.registry import backend_class
+from diskreplay.storage.registry import backend_class, find_commit
 from diskreplay.storage.remote.chunks import Chunk
 from diskreplay.storage.remote.source import UrlSource
-from diskreplay.storage.zarr.metadata import METADATA
 
 
 class Watch:
@@ -24,7 +22,7 @@ class Watch:
         self._source = source
         self._commit = commit
         self._marks = marks
-        self._manifest_file = "" if backend_class(source.name).single_file else METADATA
+        self._manifest_file = backend_class(source.name).manifest_file
         self._trusted: dict[str, object] = {}
         """For each file, the version of it that is known to belong to the commit or to a later state of it."""
         self._running: asyncio.Task[bool] | None = None

@@ -19,7 +19,7 @@ from diskreplay.storage.inspection import Inspection
 from diskreplay.storage.locks import Descriptor
 from diskreplay.storage.manifest import Array, Field, Manifest, Part
 from diskreplay.storage.mirror import mirror
-from diskreplay.storage.read.source import LocalFiles
+from diskreplay.storage.read.source import ByteSource, LocalFiles
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.roster import PREFIX, unlisted_writer
 from diskreplay.storage.zarr.chunks import (
@@ -34,7 +34,7 @@ from diskreplay.storage.zarr.chunks import (
 )
 from diskreplay.storage.zarr.commit import ZarrCommit
 from diskreplay.storage.zarr.inspection import inspect
-from diskreplay.storage.zarr.metadata import GROUP, METADATA, SPARE, array_metadata, encode
+from diskreplay.storage.zarr.metadata import GROUP, JOURNAL, METADATA, SPARE, array_metadata, encode
 from diskreplay.storage.zarr.reader import ZarrReader, joined
 from diskreplay.storage.zarr.writer_locks import RESERVE, WriterLocks
 
@@ -49,11 +49,20 @@ class ZarrFolder(ZarrReader, Backend):
     """Many writers, each of which appends to parts of its own. They take turns to replace the manifest."""
 
     kind = "zarr"
+    manifest_file = METADATA
 
     def __init__(self, path: Path):
         super().__init__(path)
         self._locks = WriterLocks(path)
         self._unsynced: set[Path] = set()
+
+    @staticmethod
+    def find_commit(source: ByteSource) -> ZarrCommit | None:
+        return ZarrCommit.find(source)
+
+    @staticmethod
+    def is_unfinished_copy(source: ByteSource) -> bool:
+        return source.get(JOURNAL) is not None
 
     def prepare(self, manifest: Manifest) -> None:
         if self.path.is_file():

@@ -6,9 +6,12 @@ from diskreplay.errors import StorageError
 from diskreplay.storage.codecs.registry import RAW
 from diskreplay.storage.layout import Extent
 from diskreplay.storage.manifest import Array, Part
+from diskreplay.storage.messages import not_a_store
 from diskreplay.storage.read.commit import StoredCommit
+from diskreplay.storage.read.source import ByteSource
 from diskreplay.storage.zarr import shard
 from diskreplay.storage.zarr.chunks import chunk_name, chunk_size, chunks, planned_extent
+from diskreplay.storage.zarr.metadata import METADATA, parse_root
 
 Pieces = list[tuple[int, bytes]]
 """Bytes of a file, each with its offset."""
@@ -35,6 +38,20 @@ class ChunkFile(NamedTuple):
 
 
 class ZarrCommit(StoredCommit):
+    @classmethod
+    def find(cls, source: ByteSource) -> "ZarrCommit | None":
+        """See `Backend.find_commit`."""
+        document = source.get(METADATA)
+        if document is None:
+            return None
+        root = parse_root(document, source.name)
+        if root is None:
+            raise not_a_store(source.name)
+        manifest, attributes = root
+        commit = cls(source, manifest, document)
+        commit.copied = "copied" in attributes
+        return commit
+
     def extents(self, part: Part, name: str, rows: range) -> list[Extent]:
         array = part.arrays[name]
         return [planned_extent(_file(part, name, n), array, n, rows.stop) for n in chunks(array, rows)]
