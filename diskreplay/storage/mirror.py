@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from diskreplay.storage import disk
-from diskreplay.storage.zarr.reader import PASSING_FILES
+from diskreplay.storage.roster import PASSING_FILES
 
 
 def mirror(source: Path, target: Path) -> None:

@@ -12,8 +12,6 @@ from diskreplay.storage.messages import replaced
 from diskreplay.storage.read.array_reader import read_extent
 from diskreplay.storage.read.source import ByteSource, LocalFiles
 
-__all__ = ["Extent", "Reader"]
-
 
 class Reader(ABC):
     """Reads the files of one store. It takes no lock and changes nothing, so any thread or forked child may call it."""

@@ -25,6 +25,8 @@ from diskreplay.storage.locks import FileLock, Lock, is_locked
 
 PREFIX = ".lock."
 """Starts the name of every file that exists only for the sake of writers at work. No copy of a store needs them."""
+PASSING_FILES = (PREFIX, *disk.LINGERING)
+"""How the names start of files that are no part of a store: writers' locks, and removed files that are still open."""
 TAKE_OVER = "DISKREPLAY_TAKE_OVER"
 """The environment variable by which the user vouches that writers whose locks look free have ended."""
 
@@ -77,8 +79,12 @@ class Roster:
     def others_elsewhere(self) -> list[str]:
         """Those of `others` that do not use the folder through this mount, and so do not share its lock."""
         here = hosts.identify(self._folder)
-        processes = {name: _process_of(name) for name in self.others()}
-        return [name for name, own in processes.items() if own and (own.boot, own.device) != (here.boot, here.device)]
+        names = []
+        for name in self.others():
+            other = _process_of(name)
+            if other and (other.boot, other.device) != (here.boot, here.device):
+                names.append(name)
+        return names
 
     def may_live(self, name: str) -> bool:
         """Whether the writer of this name is alive, or cannot be shown to have ended."""

@@ -50,4 +50,5 @@ def distance_of(content: bytes) -> int:
 def strings_of(content: bytes) -> list[str]:
     """Raises ValueError or TypeError if the text is damaged."""
     line = content.partition(b"\n")[2]
+    # Unlike `str`, `str.__str__` raises TypeError for anything but a string.
     return [str.__str__(string) for string in json.loads(line)] if line else []

@@ -2,12 +2,10 @@
 
 import _thread
 import os
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
-from itertools import starmap
 from queue import SimpleQueue
 from typing import Any
 
@@ -39,8 +37,9 @@ def share(
 ) -> None:
     """Call `job` with each of the `calls`, on this thread and on as many more as `work` is worth."""
     queue = iter(calls)
-    helpers = [start(deque, starmap(job, queue), 0) for _ in range(min(count_for(work, most), len(calls)) - 1)]
-    deque(starmap(job, queue), 0)
+    thread_count = min(count_for(work, most), len(calls))
+    helpers = [start(_call_each, job, queue) for _ in range(thread_count - 1)]
+    _call_each(job, queue)
     for helper in helpers:
         if helper and not helper.cancel():  # on a busy machine it may not even have started
             helper.result()
@@ -49,13 +48,16 @@ def share(
 def share_for_commit(
     job: Callable[..., object], calls: Sequence[tuple[Any, ...]], work: int, most: int = _MOST_FOR_COPYING
 ) -> None:
-    """`share`, on new threads. A signal handler may be waiting for a commit, with the lock of all pools beneath it."""
+    """Like `share`, but on new threads.
+
+    A signal handler may be waiting for this commit, having interrupted code that holds the lock which all pools use.
+    """
     queue = iter(calls)
     outcomes: SimpleQueue[Exception | None] = SimpleQueue()
 
     def work_through() -> None:
         try:
-            deque(starmap(job, queue), 0)
+            _call_each(job, queue)
             outcomes.put(None)
         except Exception as error:
             outcomes.put(error)
@@ -67,8 +69,15 @@ def share_for_commit(
             workers += 1
     work_through()
     errors = [outcomes.get() for _ in range(workers)]
-    for error in filter(None, errors):
-        raise error
+    for error in errors:
+        if error is not None:
+            raise error
+
+
+def _call_each(job: Callable[..., object], queue: Iterator[tuple[Any, ...]]) -> None:
+    """Threads share `queue`, so each call is made by whichever of them is free first."""
+    for arguments in queue:
+        job(*arguments)
 
 
 @cache

@@ -121,7 +121,8 @@ def _with_latest_commit(place: Place, job: Callable[[StoredCommit], None]) -> No
         except StorageError:
             earlier = commit.manifest
             commit = latest_commit(place)
-            if _first_rows(commit.manifest).items() >= _first_rows(earlier).items():
+            nothing_was_evicted = _first_rows(commit.manifest).items() >= _first_rows(earlier).items()
+            if nothing_was_evicted:
                 raise
     raise StorageError(f"{place} evicts steps faster than they can be read. Pause its writers, then run it again.")
 
@@ -148,8 +149,9 @@ def _check_names(source: Place, target: Place, whole: bool) -> None:
     if f"{target.real_name}/".startswith(f"{source.real_name}/"):
         raise InvalidInput(f"{target} is the source, or lies inside it. Choose a target outside {source}.")
     if isinstance(target, Local):
-        for outer in filter(is_store, Path(target.real_name).parents):
-            raise InvalidInput(f"{target} would lie inside the store {outer}. Choose a path outside it.")
+        for outer in Path(target.real_name).parents:
+            if is_store(outer):
+                raise InvalidInput(f"{target} would lie inside the store {outer}. Choose a path outside it.")
     if Path(target.name).suffix.lower() in FOREIGN_SUFFIXES:
         raise InvalidInput(
             f"{target} would be a store. Name it .zarr or .h5; `diskreplay export` writes other formats."

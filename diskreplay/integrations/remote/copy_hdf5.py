@@ -49,8 +49,9 @@ def _is_due(source: Hdf5Commit, target: Place) -> bool:
         if target.sizes() or (isinstance(target, Local) and target.path.exists()):
             raise lineage.occupied(target)
         return True
-    lineage.shared_parts(source, old)
-    ours, theirs = (replace(lineage.at_rest(each.manifest), next_id=0) for each in (source, old))
+    lineage.shared_parts(source, old)  # This raises if the target has steps that the source lacks.
+    ours = replace(lineage.at_rest(source.manifest), next_id=0)
+    theirs = replace(lineage.at_rest(old.manifest), next_id=0)
     was_closed_since = source.head.current and not old.head.current
     is_cut_short = target.sizes().get("", 0) < old.head.end
     return ours != theirs or was_closed_since or is_cut_short

@@ -17,6 +17,7 @@ from diskreplay.integrations.remote.places import Local, Place, in_threads, make
 from diskreplay.progress import Progress
 from diskreplay.storage.history import continues, marks_of
 from diskreplay.storage.manifest import Manifest
+from diskreplay.storage.roster import PREFIX
 from diskreplay.storage.zarr.commit import ChunkFile, ZarrCommit
 from diskreplay.storage.zarr.metadata import GROUP, JOURNAL, METADATA, SPARE, encode, part_documents
 from diskreplay.storage.zarr.writer_locks import mark_as_released
@@ -29,11 +30,11 @@ def copy_folder(source: ZarrCommit, target: Place, progress: Progress) -> None:
     if not isinstance(target, Local):
         _Update(source, target).run(progress)
         return
-    # No lock file is made among other data.
+    # Other data is refused before the lock is taken, so that no lock file is made among it.
     if target.path.exists() and not target.path.is_dir():
         raise lineage.occupied(target)
     if lineage.existing(target) is None:
-        _Update(source, target)
+        _Update(source, target)  # This only checks the target.
     make_folders(target.path)
     with lineage.keeping_writers_out(target):
         _Update(source, target).run(progress)
@@ -141,7 +142,7 @@ class _Update:
 
     def _marks_of_release(self, target: Local) -> list[str]:
         """The marks that `_begin` has made, or that writers who have ended left behind."""
-        return [str(mark.relative_to(target.path)) for mark in target.path.glob("parts/*/.lock.*")]
+        return [str(mark.relative_to(target.path)) for mark in target.path.glob(f"parts/*/{PREFIX}*")]
 
     def _send(self, file: str) -> None:
         chunk = self._chunks[file]

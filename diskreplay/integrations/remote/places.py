@@ -17,8 +17,8 @@ from diskreplay.storage.locks import Descriptor, FileLock
 from diskreplay.storage.read.source import ByteSource, LocalFiles
 from diskreplay.storage.remote.clients import filesystem
 from diskreplay.storage.remote.source import ADVICE, UrlSource
+from diskreplay.storage.roster import PASSING_FILES
 from diskreplay.storage.url import Address, is_url, local_path
-from diskreplay.storage.zarr.reader import PASSING_FILES
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -27,7 +27,7 @@ from diskreplay.storage.read.source import ByteSource
 from diskreplay.storage.roster import displaced, unlisted_writer
 
 _GROWTH = 16
-"""An array grows by at least one part in so many, so a terabyte needs some 200 extents, and as many maps."""
+"""An array grows by at least its size divided by this, so a terabyte needs some 200 extents, and as many maps."""
 _SUPERBLOCK = 0
 """Where in the file libhdf5 starts to read."""
 
@@ -56,7 +56,7 @@ class Hdf5File(Hdf5Reader, Backend):
         self._owner = Owner(path)
         self._claims: dict[int, _Claim] = {}
         self._serial = 0
-        """That of the newest commit that this writer has found or begun. A later one is an intruder's."""
+        """The number of the newest commit that this writer has found or begun. A later one is another writer's."""
 
     @staticmethod
     def find_commit(source: ByteSource) -> Hdf5Commit | None:

@@ -59,7 +59,9 @@ class Head(NamedTuple):
 
     def places(self) -> dict[int, bytes]:
         """What the fixed places hold, in the order they are written."""
-        copy = _sealed(_HEAD.pack(SIGNATURE, *self[:4], *self.state, *self.objects))
+        copy = _sealed(
+            _HEAD.pack(SIGNATURE, self.serial, self.end, self.root, self.current, *self.state, *self.objects)
+        )
         return {FIRST: copy, SECOND: copy, 0: superblock(self.root, self.end) + SIGNATURE + bytes([self.current])}
 
 
@@ -70,8 +72,11 @@ def first_copy(descriptor: int) -> bytes:
 
 def latest_head(start: bytes) -> Head | None:
     """Return the first intact copy of the head in a file's first `SIZE` bytes."""
-    copies = (start[place : place + _LENGTH] for place in (FIRST, SECOND))
-    return next((_decode(copy) for copy in copies if copy == _sealed(copy[:-8])), None)
+    for place in (FIRST, SECOND):
+        copy = start[place : place + _LENGTH]
+        if copy == _sealed(copy[:-8]):
+            return _decode(copy)
+    return None
 
 
 def read_state(descriptor: int, path: Path, *, whole: bool = True) -> tuple[Head, Any, bytes]:
@@ -80,11 +85,19 @@ def read_state(descriptor: int, path: Path, *, whole: bool = True) -> tuple[Head
     Unless `whole`, the file may have lost its end.
     """
     seen = None
-    while (start := os.pread(descriptor, SECOND + _LENGTH, 0)) != seen:
-        seen, head = start, latest_head(start)
-        if whole and head and (size := os.fstat(descriptor).st_size) < head.end:
+    while True:
+        start = os.pread(descriptor, SECOND + _LENGTH, 0)
+        if start == seen:
+            break  # No commit came between the two tries, so the fault is in the file.
+        seen = start
+        head = latest_head(start)
+        if head is None:
+            continue
+        size = os.fstat(descriptor).st_size
+        if whole and size < head.end:
             raise _truncated(path, f"{size:,} bytes of {head.end:,}")
-        if head and (state := head.state.read(descriptor)):
+        state = head.state.read(descriptor)
+        if state:
             return head, json.loads(state), start[FIRST : FIRST + _LENGTH]
     if not any(start.startswith(SIGNATURE, place) for place in (CURRENT - len(SIGNATURE), FIRST, SECOND)):
         raise foreign(path)

@@ -28,7 +28,8 @@ class Objects:
     """Collects the bytes that will lie at `offset` in the file. Each method adds an object and returns its address."""
 
     def __init__(self, offset: int):
-        self._offset, self.content = offset, bytearray()
+        self._offset = offset
+        self.content = bytearray()
 
     def group(self, members: Mapping[str, int]) -> int:
         links = [(_LINK, pack(f"<BxB{len(name)}sQ", 1, len(name), name.encode(), at)) for name, at in members.items()]
@@ -45,13 +46,15 @@ class Objects:
         """A dataset whose chunks of `chunk` rows start at the rows `firsts`. Rows in none of them read as zeros."""
         sizes = chunk, *row.shape, row.dtype.itemsize
         keys = np.zeros((len(firsts) + 1, 1 + len(sizes)), "<u8")  # a chunk's bytes, then where in the dataset it is
-        keys[:-1, 0], keys[:, 1] = chunk * row.nbytes, np.append(firsts, firsts[-1] + chunk)
+        keys[:-1, 0] = chunk * row.nbytes
+        keys[:, 1] = np.append(firsts, firsts[-1] + chunk)
         layout = pack(f"<3BQ{len(sizes)}I", 3, 2, len(sizes), self._tree(keys, addresses), *sizes)
         return self._dataset((length, *row.shape), _datatype(row.dtype), layout)
 
     def _tree(self, keys: np.ndarray, children: np.ndarray, level: int = 0) -> int:
         """Add one level of a B-tree, then those above it. A child lies between the key before and the key after."""
-        size, starts = 24 + (_FANOUT + 1) * keys[0].nbytes + _FANOUT * 8, range(0, len(children), _FANOUT)
+        size = 24 + (_FANOUT + 1) * keys[0].nbytes + _FANOUT * 8  # of a node: its head, its keys and its children
+        starts = range(0, len(children), _FANOUT)
         nodes = self._offset + len(self.content) + size * np.arange(len(starts))
         siblings = [_NOWHERE, *nodes.tolist(), _NOWHERE]
         entries = np.column_stack([keys[:-1], children.astype("<u8")])
@@ -59,13 +62,16 @@ class Objects:
             own = entries[start : start + _FANOUT]
             head = pack("<4sBBH2Q", b"TREE", 1, level, len(own), siblings[number], siblings[number + 2])
             self._add((head + own.tobytes() + keys[start + len(own)].tobytes()).ljust(size, b"\0"))
-        return int(nodes[0]) if len(nodes) == 1 else self._tree(keys[[*starts, -1]], nodes, level + 1)
+        if len(nodes) == 1:
+            return int(nodes[0])
+        return self._tree(keys[[*starts, -1]], nodes, level + 1)
 
     def _scalar(self, datatype: bytes, address: int, size: int) -> int:
         return self._dataset((), datatype, pack("<2B2Q", 3, 1, address, size))
 
     def _dataset(self, shape: tuple[int, ...], datatype: bytes, layout: bytes) -> int:
-        dataspace, zeros = pack(f"<2B6x{len(shape)}Q", 1, len(shape), *shape), pack("<4B4x", 2, 2, 2, 1)
+        dataspace = pack(f"<2B6x{len(shape)}Q", 1, len(shape), *shape)
+        zeros = pack("<4B4x", 2, 2, 2, 1)
         return self._header((_DATASPACE, dataspace), (_DATATYPE, datatype), (_FILL_VALUE, zeros), (_LAYOUT, layout))
 
     def _header(self, *messages: tuple[int, bytes]) -> int:
@@ -80,7 +86,8 @@ class Objects:
 
 def _datatype(dtype: np.dtype) -> bytes:
     """Booleans and complex numbers are spelled as h5py does: an enum of FALSE and TRUE, and a pair of r and i."""
-    size, bits = dtype.itemsize, 8 * dtype.itemsize
+    size = dtype.itemsize
+    bits = 8 * size
     if dtype.kind == "b":
         return pack("<BHxI", 0x18, 2, size) + _datatype(np.dtype(np.int8)) + pack("8s8s2B", b"FALSE", b"TRUE", 0, 1)
     if dtype.kind == "c":
@@ -88,7 +95,8 @@ def _datatype(dtype: np.dtype) -> bytes:
         members = pack("<8sI28x", b"r", 0) + half + pack("<8sI28x", b"i", size // 2) + half
         return pack("<BHxI", 0x16, 2, size) + members
     if dtype.kind == "f":
-        exponent, mantissa = np.finfo(dtype).nexp, np.finfo(dtype).nmant
+        exponent = np.finfo(dtype).nexp
+        mantissa = np.finfo(dtype).nmant
         properties = pack("<2H4BI", 0, bits, mantissa, exponent, 0, mantissa, 2 ** (exponent - 1) - 1)
         return pack("<3BxI", 0x11, 0x20, bits - 1, size) + properties
     return pack("<2B2xI2H", 0x10, 8 * (dtype.kind == "i"), size, 0, bits)

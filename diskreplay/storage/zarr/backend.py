@@ -22,23 +22,12 @@ from diskreplay.storage.mirror import mirror
 from diskreplay.storage.read.source import ByteSource, LocalFiles
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.roster import PREFIX, unlisted_writer
-from diskreplay.storage.zarr.chunks import (
-    chunk_name,
-    chunk_size,
-    chunks,
-    cut_back,
-    has_leftovers,
-    measure,
-    with_codec,
-    write_rows,
-)
+from diskreplay.storage.zarr.chunks import chunk_name, chunks, cut_back, has_leftovers, measure, with_codec, write_rows
 from diskreplay.storage.zarr.commit import ZarrCommit
 from diskreplay.storage.zarr.inspection import inspect
 from diskreplay.storage.zarr.metadata import GROUP, JOURNAL, METADATA, SPARE, array_metadata, encode
-from diskreplay.storage.zarr.reader import ZarrReader, joined
+from diskreplay.storage.zarr.reader import ZarrReader, holds_no_data, joined
 from diskreplay.storage.zarr.writer_locks import RESERVE, WriterLocks
-
-__all__ = ["GROUP", "METADATA", "SPARE", "ZarrFolder", "array_metadata", "chunk_name", "chunk_size", "chunks", "encode"]
 
 _OUR_ATTRIBUTES = ("diskreplay", "spare", "copied")
 """The manifest, its spare, and the note that a copy has not been written to. All other attributes are the user's."""
@@ -248,13 +237,12 @@ class ZarrFolder(ZarrReader, Backend):
 
     def _holds_store(self) -> bool:
         """True for a store, and False for a folder in which one can be made. Anything else raises."""
-        names = set(os.listdir(self.path))
+        names = os.listdir(self.path)
         if METADATA in names:
             self.read()
             return True
-        for name in names - {METADATA + ".tmp", "lost+found"}:
-            if not name.startswith((PREFIX, *disk.LINGERING)):
-                raise self._foreign()
+        if not holds_no_data(names):
+            raise self._foreign()
         return False
 
     def _refuse_unlisted_writers(self) -> None:

@@ -12,14 +12,13 @@ from diskreplay.storage.manifest import Manifest, Part, damaged_manifest
 from diskreplay.storage.messages import absent, foreign
 from diskreplay.storage.read.source import VANISHED
 from diskreplay.storage.reader import Reader
+from diskreplay.storage.roster import PASSING_FILES
 from diskreplay.storage.zarr.chunks import chunk_name, chunks, extent_of
 from diskreplay.storage.zarr.metadata import JOURNAL, METADATA, SPARE, parse_root
 
-PASSING_FILES = (".lock.", ".nfs", ".fuse_hidden")
-"""How the names start of files that are no part of a store: writers' locks, and removed files that are still open."""
 _ATTEMPTS = 10
 joined = lru_cache(1024)(Path.joinpath)
-"""Joining paths would be a seventh of a small commit's work."""
+"""`Path.joinpath` with a cache, since joining paths would otherwise be a seventh of a small commit's work."""
 
 
 class ZarrReader(Reader):
@@ -31,7 +30,7 @@ class ZarrReader(Reader):
         super().__init__(path)
         self._manifest = str(path / METADATA)
         self._parsed: tuple[bytes, Manifest] | None = None
-        """A commit reads the same text several times."""
+        """The last root document that was read, and its manifest. A commit reads the same one several times."""
 
     def _read(self) -> Manifest:
         for attempt in range(1, _ATTEMPTS + 1):
@@ -50,7 +49,8 @@ class ZarrReader(Reader):
             root = parse_root(text, self.path)
             if root is None:
                 raise self._foreign()
-            parsed = self._parsed = text, root[0]
+            parsed = text, root[0]
+            self._parsed = parsed
         manifest = parsed[1].copy()
         manifest.stamp = status.st_ino, file  # while the file is open, no other can get its inode
         return manifest
@@ -71,7 +71,7 @@ class ZarrReader(Reader):
     def _why_no_manifest(self) -> Exception:
         if (self.path / JOURNAL).exists():
             return NotFound(f"{self.path} is an unfinished copy. Run the same diskreplay copy again.")
-        if self.path.is_file() or (self.path.is_dir() and not is_empty_folder(self.path)):
+        if self.path.is_file() or (self.path.is_dir() and not holds_no_data(os.listdir(self.path))):
             return self._foreign()
         return absent(self.path)
 
@@ -85,7 +85,6 @@ class ZarrReader(Reader):
         return foreign(self.path)
 
 
-def is_empty_folder(path: Path) -> bool:
-    """Whether it has nothing but what a file system, or the making of a store that was cut short, leaves behind."""
-    names = set(os.listdir(path)) - {METADATA + ".tmp", "lost+found"}
-    return all(name.startswith(PASSING_FILES) for name in names)
+def holds_no_data(names: list[str]) -> bool:
+    """Whether a folder with these files has only what a file system, or a store's interrupted creation, leaves."""
+    return all(name in (METADATA + ".tmp", "lost+found") or name.startswith(PASSING_FILES) for name in names)
