@@ -8,7 +8,7 @@ import pytest
 from diskreplay_cli import import_command
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from import_support import TRANSITIONS, imported, notes, npz, outline, refused, transitions
+from import_support import TRANSITIONS, hdf5, imported, notes, npz, outline, refused, transitions
 
 import diskreplay as dr
 from diskreplay.formats.ingest import episode_ends
@@ -200,6 +200,34 @@ def test_a_structured_array(tmp_path):
     arrays = transitions()
     np.save(tmp_path / "buffer.npy", np.rec.fromarrays(list(arrays.values()), names=list(arrays)))
     assert outline(imported(tmp_path / "buffer.npy")[0]) == TRANSITIONS
+
+
+def records(**columns):
+    return np.rec.fromarrays(list(columns.values()), names=list(columns))
+
+
+@pytest.mark.parametrize("container", ["npz", "hdf5", "folder"])
+def test_a_structured_array_for_each_episode(tmp_path, container):
+    arrays = {"episode_0": records(obs=[0, 1], action=[5, 6]), "episode_1": records(obs=[2, 3, 4], action=[7, 8, 9])}
+    source = tmp_path / f"demos.{container}"
+    if container == "npz":
+        npz(source, **arrays)
+    elif container == "hdf5":
+        hdf5(source, arrays)
+    else:
+        source.mkdir()
+        for name, array in arrays.items():
+            np.save(source / name, array)
+    assert outline(imported(source)[0]) == [([0, 1], "truncated"), ([2, 3, 4], "truncated")]
+
+
+def test_structured_arrays_with_the_same_fields_do_not_replace_each_other(file):
+    steps = records(obs=[0, 1], action=[5, 6])
+    refused(npz(file, train=steps, test=steps), "train/obs", "test/obs")
+    refused(npz(file, **{"a": steps, "b": steps, "a/obs": [2, 3]}), "same name")
+
+    found, _ = imported(npz(file, obs=[2, 3], action=[7, 8], log=steps))
+    assert (found[0]["observation"], found[0]["action"]) == ([2, 3], [7, 8])
 
 
 class TestMapping:

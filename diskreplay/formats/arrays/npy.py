@@ -52,9 +52,10 @@ def open_npz(path: Path, job: Job) -> Iterator[dict[str, Array]]:
             if member.compress_type == zipfile.ZIP_STORED:
                 lengths = struct.unpack("<HH", os.pread(file.fileno(), 4, member.header_offset + 26))
                 raw = _Raw(file, member.header_offset + 30 + sum(lengths), member.file_size, member)
-            name, opener = member.filename.removesuffix(".npy"), partial(archive.open, member)
-            arrays |= _arrays(name, opener, raw, member.file_size, member.compress_size, job)
-        yield arrays
+            name = member.filename.removesuffix(".npy")
+            opener = partial(archive.open, member)
+            arrays[name] = _array(name, opener, raw, member.file_size, member.compress_size, job)
+        yield split_records(arrays)
 
 
 def _refuse_other_archives(names: list[str]) -> None:
@@ -66,9 +67,9 @@ def _refuse_other_archives(names: list[str]) -> None:
     raise InvalidInput("it is a zip archive of other files than NumPy arrays. Unzip it and import the folder.")
 
 
-def read_npy(name: str, file: IO[bytes], job: Job) -> dict[str, Array]:
+def read_npy(name: str, file: IO[bytes], job: Job) -> Array:
     size = os.fstat(file.fileno()).st_size
-    return _arrays(name, lambda: Path(file.name).open("rb"), _Raw(file, 0, size, None), size, size, job)
+    return _array(name, lambda: Path(file.name).open("rb"), _Raw(file, 0, size, None), size, size, job)
 
 
 class _Raw:
@@ -91,9 +92,7 @@ class _Raw:
         return content
 
 
-def _arrays(
-    name: str, opener: Callable[[], IO[bytes]], raw: _Raw | None, size: int, on_disk: int, job: Job
-) -> dict[str, Array]:
+def _array(name: str, opener: Callable[[], IO[bytes]], raw: _Raw | None, size: int, on_disk: int, job: Job) -> Array:
     with opener() as file:
         old = np.lib.format.read_magic(file) == (1, 0)
         shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
@@ -102,12 +101,12 @@ def _arrays(
         header = file.tell()
 
     if dtype.hasobject and not job.allow_pickle:
-        return {name: np.broadcast_to(np.empty((), object), shape or (1,))}
+        return np.broadcast_to(np.empty((), object), shape or (1,))
     if dtype.hasobject:
         check_fits(name, unpickler.MEMORY_PER_BYTE * size)
         with opener() as file:
             file.seek(header)
-            return split_records(name, np.asarray(unpickler.load(file)))
+            return np.asarray(unpickler.load(file))
     if min(shape, default=0) < 0 or header + prod(shape) * dtype.itemsize > size:
         raise ValueError(f"{name} claims the shape {shape} but holds only {size - header:,} bytes")
     if max(dtype.itemsize, 0 if raw else prod(shape[2:]) * dtype.itemsize) > MAX_CHUNK_BYTES:
@@ -130,21 +129,31 @@ def _arrays(
 
         return Lazy(shape, dtype, read if raw else streamed(shape, dtype, chunks).read, rows_of)
 
-    array: Array
     if not shape or not prod(shape) * dtype.itemsize:
         with opener() as file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
-    else:
-        array = rows_of(shape)
-        check_claim(name, array, on_disk)
-        if fortran and len(shape) > 1:
-            array = spooled(rows_of((prod(shape),))).reshape(shape, order="F")
-    return split_records(name, array)
+            return np.lib.format.read_array(file, allow_pickle=False)
+    array = rows_of(shape)
+    check_claim(name, array, on_disk)
+    if fortran and len(shape) > 1:
+        return spooled(rows_of((prod(shape),))).reshape(shape, order="F")
+    return array
 
 
-def split_records(name: str, array: Array) -> dict[str, Array]:
-    """Make an array of each field of a structured one."""
-    if not array.dtype.names:
-        return {name: array}
-    records = spooled(array) if array.shape else np.asarray(array)
-    return {field: records[field] for field in array.dtype.names}
+def split_records(arrays: dict[str, Array]) -> dict[str, Array]:
+    """Make an array of each field of the structured arrays.
+
+    It is named as the field is. If any two would then share a name, all are named "array/field".
+    """
+    names = [field for name, array in arrays.items() for field in array.dtype.names or [name]]
+    names_collide = len(set(names)) < len(names)
+    split: dict[str, Array] = {}
+    for name, array in arrays.items():
+        if not array.dtype.names:
+            split[name] = array
+            continue
+        records = spooled(array) if array.shape else np.asarray(array)
+        prefix = f"{name}/" if names_collide else ""
+        split |= {prefix + field: records[field] for field in array.dtype.names}
+    if len(split) < len(names):
+        raise InvalidInput("an array has the same name as a field of a structured array. Rename one.")
+    return split

@@ -90,8 +90,8 @@ def arrays_in(group: Any, job: Job) -> dict[str, Array]:
             elif node is None or (isinstance(node, h5py.Dataset) and (node.is_virtual or node.external)):
                 raise InvalidInput(f"{prefix}{name} is kept in another file. Import that file, or copy the data in.")
             elif isinstance(node, h5py.Dataset) and node.shape is not None:
-                arrays |= split_records(prefix + name, _array(prefix + name, node))
-    return arrays
+                arrays[prefix + name] = _array(prefix + name, node)
+    return split_records(arrays)
 
 
 def info_of(node: Any, job: Job) -> dict[str, Any]:
