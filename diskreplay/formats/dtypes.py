@@ -77,6 +77,8 @@ def still_true(attrs: Mapping[str, Any], changed: Iterable[Key], *, whole: bool)
     """
     tops = {key[0] for key in changed}
     stale = {attribute for top, attribute in SPACES.items() if top in tops}
-    stale |= {"npz_columns"} if "reward" in tops else set()
-    stale |= set() if whole else {IMPORTED}
+    if "reward" in tops:
+        stale.add("npz_columns")
+    if not whole:
+        stale.add(IMPORTED)
     return {name: value for name, value in attrs.items() if name not in stale}

@@ -18,7 +18,7 @@ from diskreplay.formats.import_sources import Dataset, local_path
 from diskreplay.formats.import_target import described, open_target
 from diskreplay.formats.ingest import pipeline
 from diskreplay.formats.ingest.conform import Fitter, coalesce
-from diskreplay.formats.ingest.table import Job
+from diskreplay.formats.ingest.table import Job, token_of
 from diskreplay.formats.new_store import PathLike
 from diskreplay.formats.read_ahead import read_ahead
 from diskreplay.formats.readers import registry
@@ -156,8 +156,9 @@ def import_data(
     """
     if done not in (None, "terminated", "truncated"):
         raise InvalidInput(f'done is {done!r}. Give "terminated" or "truncated".')
-    job = Job(_pairs(mapping or {}), done=done, allow_pickle=allow_pickle, partial=partial, layout=layout)
-    job.dry_run = dry_run
+    job = Job(
+        _pairs(mapping or {}), done=done, allow_pickle=allow_pickle, partial=partial, layout=layout, dry_run=dry_run
+    )
     setting = as_codecs(codecs)
     target = store if isinstance(store, Store) else local_path(store)
     datasets = import_sources.datasets(sources, target.path if isinstance(target, Store) else target, job)
@@ -177,7 +178,9 @@ def import_data(
 
         def fitted() -> Iterator[_Fitted]:
             for name, block in map(fitter.fit, blocks):
-                yield name, block, job.listed_steps * (len(datasets) - report.repeats) // report.datasets
+                # The datasets still to come are taken to be as long as those so far.
+                total = job.listed_steps * (len(datasets) - report.repeats) // report.datasets
+                yield name, block, total
 
         for name, block, total in stack.enter_context(closing(_ahead_if_encoded(fitted()))):
             if writable is not None:
@@ -216,7 +219,7 @@ def _not_yet_imported(datasets: list[Dataset], report: Imported, job: Job) -> It
     for dataset in datasets:
         fingerprint = dataset.fingerprint()
         copies[fingerprint] += 1
-        token = registry.token(fingerprint, copies[fingerprint])
+        token = token_of(fingerprint, copies[fingerprint])
         if token in job.imported:
             report.repeats += 1
             if report.repeats <= MAX_LISTED_REPEATS:

@@ -50,6 +50,7 @@ def open_npz(path: Path, job: Job) -> Iterator[dict[str, Array]]:
                 raise InvalidInput("it is not compressed as NumPy does it. Unzip it and import the folder.")
             raw = None
             if member.compress_type == zipfile.ZIP_STORED:
+                # The content follows a header of 30 bytes, which ends with the lengths of two more fields.
                 lengths = struct.unpack("<HH", os.pread(file.fileno(), 4, member.header_offset + 26))
                 raw = _Raw(file, member.header_offset + 30 + sum(lengths), member.file_size, member)
             name = member.filename.removesuffix(".npy")
@@ -76,8 +77,13 @@ class _Raw:
     """Uncompressed bytes, read straight into their array. A zip member's checksum is checked along the way."""
 
     def __init__(self, file: IO[bytes], offset: int, size: int, member: zipfile.ZipInfo | None):
-        self.file, self.offset, self.size, self.member = file, offset, size, member
-        self.checked = self.crc = 0
+        self.file = file
+        self.offset = offset
+        self.size = size
+        self.member = member
+        self.checked = 0
+        """How many bytes, from the start, `crc` covers."""
+        self.crc = 0
 
     def read(self, start: int, stop: int) -> np.ndarray:
         while self.member and self.checked < start:
@@ -86,7 +92,8 @@ class _Raw:
         if os.preadv(self.file.fileno(), [content.data], self.offset + start) < len(content):
             raise ValueError("the file ends early")
         if self.member and self.checked < stop:
-            self.crc, self.checked = crc32(content[self.checked - start :].data, self.crc), stop
+            self.crc = crc32(content[self.checked - start :].data, self.crc)
+            self.checked = stop
             if stop == self.size and self.crc != self.member.CRC:
                 raise ValueError(f"{self.member.filename} fails its checksum")
         return content
@@ -94,10 +101,10 @@ class _Raw:
 
 def _array(name: str, opener: Callable[[], IO[bytes]], raw: _Raw | None, size: int, on_disk: int, job: Job) -> Array:
     with opener() as file:
-        old = np.lib.format.read_magic(file) == (1, 0)
-        shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
-            file
-        )
+        if np.lib.format.read_magic(file) == (1, 0):
+            shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            shape, fortran, dtype = np.lib.format.read_array_header_2_0(file)
         header = file.tell()
 
     if dtype.hasobject and not job.allow_pickle:

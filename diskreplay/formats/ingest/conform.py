@@ -33,11 +33,7 @@ class Fitter:
         self.expert = expert
         self.job = job
         self.dtypes = {usual_field(name) or name: dtype for name, dtype in dtypes.items()}
-        self.floats = wanted_dtypes([(FLOATS,)], {FLOATS: self.dtypes.pop(FLOATS)}, "") if FLOATS in dtypes else {}
-        if any(dtype.kind != "f" for dtype in self.floats.values()):
-            raise InvalidInput(
-                f"not every float field can be {dtypes[FLOATS]}. Name one: --dtype action={dtypes[FLOATS]}"
-            )
+        self.float_dtype = _float_dtype(self.dtypes.pop(FLOATS)) if FLOATS in dtypes else None
         self.seen: dict[Key, Field] = {}
         self.changed: set[str | int] = set()
         """The top-level fields that were cast or reshaped."""
@@ -47,7 +43,9 @@ class Fitter:
         data = {key: _text_as_objects(array) for key, array in block.data.items()}
         if schema.REWARD in data and data[schema.REWARD].dtype.kind in "biu":
             data[schema.REWARD] = data[schema.REWARD].astype(np.float64)
-        wanted = {key: dtype for dtype in self.floats.values() for key in data if data[key].dtype.kind == "f"}
+        wanted: dict[Key, np.dtype] = {}
+        if self.float_dtype is not None:
+            wanted = {key: self.float_dtype for key, array in data.items() if array.dtype.kind == "f"}
         wanted |= wanted_dtypes([*{**self.fields, **data}], self.dtypes, path)
         if any(key in data and data[key].dtype == schema.STRINGS for key in wanted):
             raise InvalidInput(f"{path}: --dtype names a field that holds text. Name only fields of numbers.")
@@ -98,6 +96,14 @@ class Fitter:
         if field.dtype.kind == "f" and not np.can_cast(array.dtype, field.dtype) and array.dtype.kind == "f":
             self.job.assume(f"{name} is rounded from {array.dtype} to the store's {field.dtype}")
         return result
+
+
+def _float_dtype(spelling: Any) -> np.dtype:
+    """Return the dtype that the user has given to all float fields."""
+    (dtype,) = wanted_dtypes([(FLOATS,)], {FLOATS: spelling}, "").values()
+    if dtype.kind != "f":
+        raise InvalidInput(f"not every float field can be {spelling}. Name one: --dtype action={spelling}")
+    return dtype
 
 
 def _text_as_objects(array: np.ndarray) -> np.ndarray:

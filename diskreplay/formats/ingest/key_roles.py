@@ -20,7 +20,7 @@ def _with_affixes(words: Iterable[str], prefixes: Iterable[str], suffixes: Itera
 
 
 def _flag_names(*words: str) -> set[str]:
-    return {*words, *_with_affixes(words, [], ["s"])}
+    return {*words, *(f"{word}s" for word in words)}
 
 
 SPELLINGS: dict[str, set[str]] = {

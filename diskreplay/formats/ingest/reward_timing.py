@@ -37,7 +37,8 @@ def choose(fits: Collection[str], arrays: Mapping[str, Array], job: Job, *, alik
         options = "; ".join(f"--layout {layout} if it holds {_MEANINGS[layout]}" for layout in listed or LATE)
         raise InvalidInput(f"its values do not show which step a row's action and reward belong to. Pass {options}.")
     earlier = job.fitting.setdefault(frozenset(arrays), listed)
-    if not (shared := [layout for layout in listed if layout in earlier]):
+    shared = [layout for layout in listed if layout in earlier]
+    if not shared:
         raise InvalidInput(
             f"a row seems to hold {_MEANINGS[listed[0]]}, but in an earlier file with the same keys, "
             f"{_MEANINGS[earlier[0]]}. Pass --layout {listed[0]} or --layout {earlier[0]} for all of them, or "

@@ -138,10 +138,11 @@ def _check_episodes_end_there(named: Named, is_final: np.ndarray) -> None:
     for array in labels:
         values = array[:].reshape(len(marked))
         marked[:-1] |= values[1:] != values[:-1]
-    for array in [] if labels else flags:
-        is_set = nonzero(array)
-        marked |= is_set & is_final
-        marked[1:] |= is_set[:-1] & ~is_final[:-1]
+    if not labels:
+        for array in flags:
+            is_set = nonzero(array)
+            marked |= is_set & is_final
+            marked[1:] |= is_set[:-1] & ~is_final[:-1]
     disagreeing = np.flatnonzero(marked[:-1] != is_final[:-1])
     if (labels or flags) and len(disagreeing):
         row = int(disagreeing[0])

@@ -8,13 +8,11 @@ from diskreplay.formats.ingest.reward_timing import LATE
 from diskreplay.formats.ingest.table import Job, Table
 
 
-def rlds_table(format: str, arrays: dict[str, Array], job: Job, *, episode: str | None = None) -> Table:
-    """Make a table of RLDS steps, which are one whole episode if it has a name or they have no `is_first`."""
-    return marked_table(format, arrays, "aligned", job, episode=episode)
-
-
 def marked_table(format: str, arrays: dict[str, Array], layout: str, job: Job, *, episode: str | None = None) -> Table:
-    """Make a table whose episodes start at `is_first`, and whose rows are laid out as `layout` says."""
+    """Make a table whose episodes start at `is_first`, and whose rows are laid out as `layout` says.
+
+    The rows are one whole episode if `episode` names it, or if they have no `is_first`.
+    """
     arrays = dict(arrays)
     is_first = arrays.pop("is_first", None)
     is_last = arrays.pop("is_last", None)

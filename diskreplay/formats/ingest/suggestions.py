@@ -30,21 +30,8 @@ _MAX_NAMES = 200
 """Each name is compared with at most this many others."""
 _NEUTRAL_WORDS = {
     *("all", "my", "the", "data", "dataset", "train", "training", "test", "expert", "demo", "demos", "step", "is"),
-    *(
-        "buf",
-        "buffer",
-        "memory",
-        "array",
-        "arr",
-        "list",
-        "batch",
-        "sequence",
-        "seq",
-        "history",
-        "taken",
-        "flag",
-        "flags",
-    ),
+    *("buf", "buffer", "memory", "array", "arr", "list", "batch", "sequence", "seq", "history"),
+    *("taken", "flag", "flags"),
 }
 """Words that leave the meaning of a name as it is."""
 _END_WORDS = {"over", "finished", "ended", "gameover"}

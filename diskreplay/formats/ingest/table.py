@@ -83,7 +83,7 @@ class Job:
     imported: Collection[str] = ()
     """The tokens of the content that the store has imported before."""
     tokens: dict[str, None] = field(default_factory=dict)
-    """The tokens of the episodes that this import adds, in order."""
+    """The tokens of the datasets and episodes that this import adds, in order."""
     repeated_episodes: int = 0
     """Episodes that were passed over because the store has them."""
     episode_copies: Counter[bytes] = field(default_factory=Counter)
@@ -125,11 +125,15 @@ class Job:
         A deterministic policy records identical episodes, so the copies within one import are numbered.
         """
         self.episode_copies[fingerprint] += 1
-        digest = xxhash.xxh3_64_digest(fingerprint, seed=self.episode_copies[fingerprint])
-        token = base64.urlsafe_b64encode(digest).decode().rstrip("=")
+        token = token_of(fingerprint, self.episode_copies[fingerprint])
         if token in self.imported:
             self.repeated_episodes += 1
             self.skip("the episodes that this store has imported before (to add them once more, pass --again)")
             return False
         self.tokens[token] = None
         return True
+
+
+def token_of(fingerprint: bytes, copy: int) -> str:
+    """Eleven characters that stand for the first, second, ... dataset or episode of an import with this content."""
+    return base64.urlsafe_b64encode(xxhash.xxh3_64_digest(fingerprint, seed=copy)).decode().rstrip("=")

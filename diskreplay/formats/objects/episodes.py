@@ -7,8 +7,9 @@ from itertools import groupby
 import numpy as np
 
 from diskreplay.formats.arrays.lazy import Array, chunks_of, nonzero, streamed
+from diskreplay.formats.ingest.key_roles import END_FLAGS
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.formats.objects.fields import END_FLAGS, role_of, with_role, without_objects
+from diskreplay.formats.objects.fields import role_of, with_role, without_objects
 
 Episode = dict[str, Array]
 

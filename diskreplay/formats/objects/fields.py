@@ -11,8 +11,6 @@ from diskreplay.formats.ingest.key_roles import map_option, usual_field
 from diskreplay.formats.ingest.table import Job
 from diskreplay.formats.objects.values import why_not_numbers
 
-END_FLAGS = ("terminated", "truncated", "done")
-
 
 def role_of(name: str, job: Job) -> str:
     """Return the role that `--map` or the usual spellings give to an array or its group, or "" if there is none."""

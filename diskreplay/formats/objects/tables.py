@@ -12,10 +12,12 @@ import numpy as np
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array
 from diskreplay.formats.ingest import episode_axes, ring_buffers
+from diskreplay.formats.ingest.axis_order import ORDERS
+from diskreplay.formats.ingest.key_roles import END_FLAGS
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.objects import buffers, tuples
 from diskreplay.formats.objects.episodes import episode_tables, has_inner_ends
-from diskreplay.formats.objects.fields import END_FLAGS, has_data, role_of, without_objects
+from diskreplay.formats.objects.fields import has_data, role_of, without_objects
 from diskreplay.formats.objects.values import (
     attributes_of,
     columns_of,
@@ -199,7 +201,7 @@ def _from_list(items: Sequence[Any], template: Table, job: Job) -> Iterator[Tabl
     if not items or items[0] is None:
         raise InvalidInput("it holds no steps. Check that whatever wrote it saved its data and finished.")
     if items[-1] is None:
-        job.skip("the rows that the buffer never filled")
+        job.skip(ring_buffers.NEVER_FILLED)
         items = items[: max(number for number, item in enumerate(items) if item is not None) + 1]
     if set(map(type, items)) not in ({dict}, {tuple}):
         items = [_as_dict(item) or simplified(item) for item in items]
@@ -323,18 +325,20 @@ def _are_episodes(items: Sequence[dict[Any, Any]], job: Job) -> bool:
     def rows(*wanted: str) -> set[tuple[int, ...]]:
         return {shape[:1] for item in items for shape in shapes(item, *wanted)}
 
-    actions, observations = shapes(items[0], "action"), shapes(items[0], "observation")
+    actions = shapes(items[0], "action")
+    observations = shapes(items[0], "observation")
     if not actions or not observations:  # the pipeline will ask which keys they are
         return False
+    rewards = shapes(items[0], "reward")
     if not all(actions) or not all(observations) or observations[0][0] - actions[0][0] not in (0, 1):
-        return any(shapes(items[0], "reward")) and shapes(items[0], "reward")[0][0] > 1
-    if shapes(items[0], "reward") and all(shapes(items[0], "reward")):
+        return any(rewards) and rewards[0][0] > 1
+    if rewards and all(rewards):
         return rows("reward") != {(1,)} or observations[0][0] == 2
     if any(shapes(items[0], *END_FLAGS)):
         return rows(*END_FLAGS) != {(1,)}
     if len(rows("action")) > 1:
         return True
-    if shapes(items[0], "reward") or actions[0][0] == 1:
+    if rewards or actions[0][0] == 1:
         return False
     if len(actions[0]) > 1 or len(observations[0]) > 1:
         return True
@@ -358,7 +362,7 @@ def _may_be_vector_steps(episodes: list[dict[str, Array]], job: Job) -> bool:
     shapes = {name: array.shape for name, array in first.items()}
     if any(shapes != {name: array.shape for name, array in episode.items()} for episode in episodes):
         return False
-    if job.layout in ("time-major", "batch-major"):
+    if job.layout in ORDERS:
         return True
     by_role = {role_of(name, job): name for name in sorted(shapes, reverse=True)}
     observation = by_role.get("observation")

@@ -4,7 +4,7 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array
-from diskreplay.formats.ingest.key_roles import listing, map_option
+from diskreplay.formats.ingest.key_roles import END_FLAGS, listing, map_option
 from diskreplay.formats.ingest.table import Job
 from diskreplay.formats.objects.fields import equal_rows, has_data
 from diskreplay.formats.objects.values import why_not_numbers
@@ -65,7 +65,7 @@ def _fits(order: tuple[str, ...], positions: list[Parts]) -> bool:
     reward = _numbers(at["reward"])
     if reward is None or reward.dtype.kind == "b":
         return False
-    flags = [_numbers(at[role]) for role in ("done", "terminated", "truncated") if role in at]
+    flags = [_numbers(at[role]) for role in END_FLAGS if role in at]
     if any(flag is None or not np.isin(flag, (0, 1)).all() for flag in flags):
         return False
     # Two flags that are set together may as well be "done" and "terminated".

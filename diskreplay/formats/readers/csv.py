@@ -97,10 +97,10 @@ def _explain_gaps(table: Table, columns: list[Column]) -> None:
             continue
         unexplained = column.gaps.keys() - final_rows
         if unexplained:
-            rule = (
-                ", which it may be only in the last row of every episode" if column in actions and not has_next else ""
-            )
-            raise column.refusal(column.gaps[min(unexplained)], f"empty{rule}")
+            cause = "empty"
+            if column in actions and not has_next:
+                cause += ", which it may be only in the last row of every episode"
+            raise column.refusal(column.gaps[min(unexplained)], cause)
 
 
 def _files(folder: Path) -> list[Path]:
@@ -186,7 +186,8 @@ def _with_optional_header(name: str, delimiter: str, rows: Iterator[Row], number
     if not has_header:
         first = [str(number) for number in range(len(first))]
     header = [f"column {int(cell) + 1}" if cell.isdecimal() else cell for cell in csv_rows.checked_header(first)]
-    return Sheet(delimiter, header, chain(head[has_header:], rows))
+    first_rows = head[1:] if has_header else head
+    return Sheet(delimiter, header, chain(first_rows, rows))
 
 
 def _is_words(cells: list[str]) -> bool:

@@ -44,7 +44,8 @@ def read(path: Path, job: Job) -> Iterator[Table]:
             with blaming(name, is_file=True):
                 tasks = _tasks(metadata, episode, arrays)
                 digest = _digest(arrays, tasks)
-                arrays["timestamp"] = times = arrays["timestamp"][:].reshape(-1)
+                times = arrays["timestamp"][:].reshape(-1)
+                arrays["timestamp"] = times
                 for camera in cameras:
                     arrays[camera], frames_digest = videos.clip(episode, camera, times)
                     digest.update(frames_digest)

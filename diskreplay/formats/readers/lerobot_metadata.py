@@ -65,10 +65,12 @@ class Metadata:
         found = {}
         for name, feature in self.features.items():
             names = feature.get("names")
-            if isinstance(names, dict) and all(isinstance(position, int) for position in names.values()):
-                names = sorted(names, key=names.__getitem__)
-            groups = names.values() if isinstance(names, dict) else names if isinstance(names, list) else []
-            flat = [str(each) for group in groups for each in (group if isinstance(group, list) else [group])]
+            if isinstance(names, dict):
+                has_positions = all(isinstance(position, int) for position in names.values())
+                names = sorted(names, key=names.__getitem__) if has_positions else list(names.values())
+            if not isinstance(names, list):
+                continue
+            flat = [str(each) for group in names for each in (group if isinstance(group, list) else [group])]
             if flat and feature.get("shape") == [len(flat)]:
                 found[name] = flat
         return found

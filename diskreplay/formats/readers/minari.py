@@ -9,6 +9,7 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import media
+from diskreplay.formats.arrays.arrow_columns import convert
 from diskreplay.formats.arrays.lazy import Array, reshaped, window
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.readers import hdf5, parquet
@@ -99,15 +100,20 @@ def _from_hdf5(folder: Path, job: Job) -> Iterator[tuple[str, dict[str, Array], 
 
 
 def _from_arrow(folder: Path, job: Job) -> Iterator[tuple[str, dict[str, Array], dict[str, Any]]]:
-    arrow = require("pyarrow", "parquet")
-    for episode in sorted((child for child in folder.iterdir() if child.name.isdecimal()), key=lambda c: int(c.name)):
+    episodes = [child for child in folder.iterdir() if child.name.isdecimal()]
+    for episode in sorted(episodes, key=lambda episode: int(episode.name)):
         if (episode / "part-0.parquet").is_file():
             arrays = parquet.arrays_in(episode / "part-0.parquet", job)
         else:
-            table = arrow.ipc.open_file(arrow.memory_map(str(episode / "part-0.arrow"))).read_all()
-            arrays = parquet.convert(table.schema, table.num_rows, lambda name, table=table: table[name].chunks, job)  # type: ignore[misc]
+            arrays = _arrays_in_arrow(episode / "part-0.arrow", job)
         for name, array in arrays.items():
             if name.split("/")[0] in ("actions", "rewards", "terminations", "truncations"):
                 arrays[name] = window(array, 0, array.shape[0] - 1)  # the last row is padding
         info = json.loads((episode / "metadata.json").read_bytes())
         yield episode.name, arrays, {key: value for key, value in info.items() if isinstance(value, str | int | float)}
+
+
+def _arrays_in_arrow(file: Path, job: Job) -> dict[str, Array]:
+    arrow = require("pyarrow", "parquet")
+    table = arrow.ipc.open_file(arrow.memory_map(str(file))).read_all()
+    return convert(table.schema, table.num_rows, lambda name: table[name].chunks, job)

@@ -1,6 +1,5 @@
 """Find the datasets under a path, choose a reader for each, and fingerprint its content."""
 
-import base64
 import re
 import zipfile
 from collections.abc import Iterator
@@ -167,8 +166,3 @@ def fingerprint(path: Path) -> bytes:
                 for piece in iter(partial(content.read, 1 << 18), b""):
                     digest.update(piece)
     return digest.digest()
-
-
-def token(fingerprint: bytes, copy: int) -> str:
-    """Eleven characters that stand for the first, second, ... dataset of an import with this content."""
-    return base64.urlsafe_b64encode(xxhash.xxh3_64_digest(fingerprint, seed=copy)).decode().rstrip("=")

@@ -1,16 +1,6 @@
 """What an export carries beside the foreign layout, so that importing it again loses nothing.
 
-An importer makes one call, on the path the user gave, before it tries to recognise the format:
-
-    try:
-        export = restore(path)      # None: not one of our exports
-    except Stale as error:          # edited since it was written: read it as a foreign file, and say so
-        export, notes = None, [str(error)]
-    if export:
-        export.format, export.steps, export.attrs
-        for block in export.blocks():   # ready for Store.add_block: fields, ends, infos and expert marks restored
-            ...
-
+An import calls `restore` before it tries to recognise a format, and reads a `Stale` export as a foreign file.
 Readers of foreign layouts skip every array, file and attribute whose name starts with `PREFIX`.
 
 The sidecar is one array of bytes named `PREFIX` (`containers` knows where each format keeps it): a zstd stream

@@ -143,7 +143,8 @@ class DiffusionPolicy(Export):
         return _file_bytes(self.path / PREFIX / "0")
 
     def arrays(self, name: str) -> Iterator[Array]:
-        array = json.loads((self.path / name / ".zarray").read_text())  # raw chunks, or the fingerprint had differed
+        """The fingerprint has matched, so the chunks are still the raw rows that the export wrote."""
+        array = json.loads((self.path / name / ".zarray").read_text())
         size, *shape = array["shape"]
         rows = array["chunks"][0]
         for number, start in enumerate(range(0, size, rows)):

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from math import prod
+from math import ceil, prod
 from pathlib import Path
 
 import h5py
@@ -174,5 +174,5 @@ def _attach_sidecar(job: ExportJob, path: Path) -> None:
     with Hdf5(path) as export:
         sidecar, size = job.sidecar.finish(export.fingerprint())
     with opened(path, "r+") as file:
-        for number, _ in enumerate(range(0, size, _ATTRIBUTE_BYTES)):
+        for number in range(ceil(size / _ATTRIBUTE_BYTES)):
             file.attrs[f"{PREFIX}_{number}"] = np.frombuffer(sidecar.read(_ATTRIBUTE_BYTES), np.uint8)

@@ -249,7 +249,7 @@ class _Dataset:
         job.num_episodes = len(self._episodes)
         for feature in self._of_fields.values():
             if isinstance(feature, Images) and feature.has_png:
-                advice = " For a video, first convert the store with --codec h264." * (feature.size[2] == 3)
+                advice = " For a video, first convert the store with --codec h264." if feature.size[2] == 3 else ""
                 job.notes.append(f"{feature.name} is written as PNG images, which lose nothing and are large.{advice}")
         lost = {
             "final observations": self._has_finals,

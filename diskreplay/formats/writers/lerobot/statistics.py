@@ -8,18 +8,20 @@ _SAMPLE_VALUES = 2 << 20
 
 
 class Statistics:
-    """Of each element along the last axis of a feature's rows."""
+    """Gathers the statistics of each element along the last axis of a feature's rows."""
 
     def __init__(self) -> None:
         self.rows = 0
         self._count = 0
-        self._mean = self._squares = np.zeros(1)
+        self._mean = np.zeros(1)
+        self._squares = np.zeros(1)
+        """The sum of the squared distances from the mean."""
         self._min = np.full(1, np.inf)
         self._max = np.full(1, -np.inf)
         self._sample: list[np.ndarray] = []
         self._sample_size = 0
         self._share = 1.0
-        """Of the values that go into the sample."""
+        """The fraction of new values that go into the sample."""
 
     def add(self, rows: np.ndarray) -> None:
         values = rows.reshape(-1, rows.shape[-1] if rows.ndim > 1 else 1).astype(np.float64)
