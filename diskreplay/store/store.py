@@ -302,15 +302,7 @@ class Store(View):
         Returns:
             Whether it was appended. If not, nothing was changed, and its blocks can be added instead.
         """
-
-        def link(writer: Writer) -> bool:
-            writer.require_open()
-            can_link = hardlink.can_link(writer, selection_of(other))
-            if can_link:
-                hardlink.link(writer, selection_of(other), expert)
-            return can_link
-
-        return self._handle.write(link)
+        return self._handle.write(hardlink.link, selection_of(other), expert)
 
     def record(self, *, info: Mapping[str, Any] | None = None, expert: bool = False) -> AbstractContextManager[Take]:
         """Record one episode step by step, with no next observations. It is durable once the `with` block is left.
@@ -605,9 +597,6 @@ class Store(View):
         """
         with self._handle.lock:
             yield from self._handle.write(Writer.transaction)
-
-    def _link(self, other: View, expert: bool = False) -> None:
-        self._handle.write(hardlink.link, selection_of(other), expert)
 
     def clear(self) -> None:
         """Empty the online segment and free its disk space. Ids are not used again.

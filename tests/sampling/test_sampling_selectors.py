@@ -320,7 +320,7 @@ def test_a_state_resumes_exactly_while_steps_are_added_evicted_and_undone(make_s
 def test_a_few_cleared_steps_among_many_are_never_drawn_again(store, tmp_path):
     with dr.open(tmp_path / "demos", "a") as demos:
         demos.add_episode(np.zeros((70_018, 64), np.float32), np.arange(70_017), expert=True)
-    store._link(dr.open(tmp_path / "demos"))  # so that the next ids follow with no gap
+    assert store.add_by_linking(dr.open(tmp_path / "demos"))  # so that the next ids follow with no gap
     store.add_episode(np.zeros((31, 64), np.float32), np.full(30, -1))
     sampler = dr.Sampler(store, 1024, seed=0, fields=["action"])
     assert (drawn(sampler, 400) == -1).any()

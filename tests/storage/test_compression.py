@@ -255,7 +255,7 @@ def test_linking_shares_full_shards_and_both_stores_go_on(path, tmp_path):
     with dr.open(path, "a", compress=True) as store, dr.open(other, "a", compress=True) as merged:
         add(store, 0, 2500, shape)
         store.flush()
-        merged._link(store)
+        assert merged.add_by_linking(store)
         add(store, 2500, 2510, shape)
         add(merged, 7000, 7010, shape)
     assert [file.stat().st_nlink for file in shards(path)] == [2, 1]

@@ -16,33 +16,13 @@ LEAST_BYTES = 16 << 20
 """Smaller parts are repacked, so that merging many small stores does not make a store of many parts."""
 
 
-def can_link(writer: Writer, source: Selection) -> bool:
-    if source.ids is not None or not writer.backend.can_graft(source.handle.backend):
+def link(writer: Writer, source: Selection, expert: bool) -> bool:
+    """Append `source` if it can be linked, and return whether it could."""
+    writer.require_open()
+    if not _can_link(writer, source):
         return False
-    source.handle.share()
-    ours, theirs = writer.rows.manifest, source.handle.read(lambda: source.handle.rows.manifest)
-    chosen = [part for part in theirs.parts.values() if part.expert in source.segments and part.visible]
-    size = sum(part.visible for part in chosen) * sum(field.nbytes for field in theirs.fields.values())
-    try:
-        check_fields(ours.fields, theirs.fields, ours.info_keys)
-    except InvalidInput:
-        return False
-    return (
-        not ours.capacity
-        and not source.handle.rows.staged
-        and source.handle.read(lambda: _show_what_they_store(source, chosen))
-        and all(ours.array_of(key) == theirs.array_of(key) for key in theirs.fields)
-        and size >= LEAST_BYTES * max(1, len(chosen))
-        and all(suits_settings(ours, theirs, part) for part in chosen)
-        and all(key in theirs.fields for key in ours.fields if key[0] in ("observation", "action"))
-        and ours.dtypes.items() <= theirs.dtypes.items()
-    )
-
-
-def link(writer: Writer, source: Selection, expert: bool) -> None:
-    if not can_link(writer, source):
-        raise InvalidInput(f"{source.handle.backend.path} cannot be linked into this store. Add its blocks instead.")
-    backend, origin = writer.backend, source.handle.backend
+    backend = writer.backend
+    origin = source.handle.backend
     theirs: Manifest = source.handle.rows.manifest
 
     def graft() -> None:
@@ -56,7 +36,8 @@ def link(writer: Writer, source: Selection, expert: bool) -> None:
             first_ticket = ticket if first_ticket is None else first_ticket
             if first_episode is None:
                 writer.reserve_episodes(theirs.episodes)
-                first_episode, writer.next_episode = writer.next_episode, writer.next_episode + theirs.episodes
+                first_episode = writer.next_episode
+                writer.next_episode += theirs.episodes
             linked = replace(
                 part,
                 number=empty.number,
@@ -83,6 +64,31 @@ def link(writer: Writer, source: Selection, expert: bool) -> None:
 
     with disk.blaming(backend.path):
         writer.atomically(graft)
+    return True
+
+
+def _can_link(writer: Writer, source: Selection) -> bool:
+    if source.ids is not None or not writer.backend.can_graft(source.handle.backend):
+        return False
+    source.handle.share()
+    ours = writer.rows.manifest
+    theirs = source.handle.read(lambda: source.handle.rows.manifest)
+    chosen = [part for part in theirs.parts.values() if part.expert in source.segments and part.visible]
+    size = sum(part.visible for part in chosen) * sum(field.nbytes for field in theirs.fields.values())
+    try:
+        check_fields(ours.fields, theirs.fields, ours.info_keys)
+    except InvalidInput:
+        return False
+    return (
+        not ours.capacity
+        and not source.handle.rows.staged
+        and source.handle.read(lambda: _show_what_they_store(source, chosen))
+        and all(ours.array_of(key) == theirs.array_of(key) for key in theirs.fields)
+        and size >= LEAST_BYTES * max(1, len(chosen))
+        and all(suits_settings(ours, theirs, part) for part in chosen)
+        and all(key in theirs.fields for key in ours.fields if key[0] in ("observation", "action"))
+        and ours.dtypes.items() <= theirs.dtypes.items()
+    )
 
 
 def _show_what_they_store(source: Selection, parts: list[Part]) -> bool:
