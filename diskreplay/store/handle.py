@@ -45,7 +45,9 @@ class Handle:
         self.uid = self.rows.manifest.uid
         self.salt = secrets.randbits(62)
         self._writer = Writer(self._reads, self.lock) if writes else None
-        self._refusal = CLOSED if writes else AT_A_URL if backend.is_remote else refusal
+        if backend.is_remote:
+            refusal = AT_A_URL
+        self._refusal = CLOSED if writes else refusal
         """Why it does not write, if that is so."""
         lifecycle.watch(self, self._writer)
 

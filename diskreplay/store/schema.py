@@ -1,6 +1,6 @@
 """What a store can hold: the names and types of fields and of episode info, and which may stand beside which."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from diskreplay.tree import Key, name_of, spelled_out
 OBSERVATION = ("observation",)
 ACTION = ("action",)
 REWARD = ("reward",)
+REQUIRED = ("observation", "action")
+"""Every step has all the arrays under these."""
 NO_REWARD = Field(np.dtype(np.float32), ())
 """How rewards read in a store that was never given one."""
 STRINGS = np.dtype(object)
@@ -33,6 +35,14 @@ def keys_named(fields: Collection[Key], name: Key | str, where: str = "") -> lis
     if not keys:
         raise UnknownKey(f"there is no field {spelled!r}{where}. Use one of: {', '.join(map(name_of, fields))}.")
     return keys
+
+
+def keys_listed(fields: Collection[Key], names: Iterable[Key | str] | None) -> list[Key]:
+    """The arrays that a `fields` argument stands for, each once. None stands for all."""
+    if names is None:
+        return list(fields)
+    listed = [names] if isinstance(names, str) else names
+    return list(dict.fromkeys(key for name in listed for key in keys_named(fields, name)))
 
 
 def as_array(key: Key, value: Any) -> np.ndarray:
@@ -125,7 +135,7 @@ def _nests_with(fields: Mapping[Key, Field], containers: Mapping[Key, type], key
     """Whether a new array can have this path."""
     if key[0] == "reward":
         return key == REWARD
-    if key[0] in ("observation", "action") and any(other[0] == key[0] for other in fields):
+    if key[0] in REQUIRED and any(other[0] == key[0] for other in fields):
         return False  # the first step fixes these
     if key in containers:
         return False

@@ -134,10 +134,20 @@ class Take:
         self._stage_newest(writer, stage, step)
 
     def _add_last(self, writer: Writer, step: _Step, end: End) -> None:
-        data = {key: np.stack([values] * (1 + (key[0] == "observation"))) for key, values in step.leaves.items()}
+        data = {}
+        for key, values in step.leaves.items():
+            rows = 2 if key[0] == "observation" else 1  # the second stands in for the unknown final observation
+            data[key] = np.stack([values] * rows)
 
         def stage(progress: Progress, info: Info | None) -> None:
-            block = Block(data, np.array([1]), np.array([end]), np.array([False]), None, [info or {}], self._expert)
+            block = Block(
+                data=data,
+                lengths=np.array([1]),
+                ends=np.array([end]),
+                final=np.array([False]),
+                infos=[info or {}],
+                expert=self._expert,
+            )
             add_block(writer, block, progress)
 
         self._stage_newest(writer, stage, None)

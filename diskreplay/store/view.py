@@ -17,7 +17,7 @@ from diskreplay.store.handle import Handle
 from diskreplay.store.read.episode_columns import Episodes
 from diskreplay.store.read.episode_info import read_infos
 from diskreplay.store.read.scan import scan
-from diskreplay.store.schema import NO_REWARD, REWARD, as_shown, keys_named
+from diskreplay.store.schema import NO_REWARD, REWARD, as_shown, keys_listed, keys_named
 from diskreplay.store.selection import Selection
 from diskreplay.store.stats import Summary, as_quantiles, statistics
 from diskreplay.store.write.validate import as_segment
@@ -178,8 +178,9 @@ class View:
 
         def read() -> tuple[list[Key], Block]:
             stored = self._manifest().fields
-            keys = _keys_named(list(dict.fromkeys([*stored, REWARD, *_FLAGS])), fields)
-            return keys, next(scan(self._handle, self._place(position), [k for k in keys if k in stored], _NO_LIMIT))
+            keys = keys_listed(dict.fromkeys([*stored, REWARD, *_FLAGS]), fields)
+            to_read = [key for key in keys if key in stored]
+            return keys, next(scan(self._handle, self._place(position), to_read, _NO_LIMIT))
 
         keys, block = self._handle.read(read)
         data = {key: rows if block.final[0] else rows[: len(block)] for key, rows in block.data.items()}
@@ -210,7 +211,7 @@ class View:
             self._handle.share()
 
         def start() -> Iterator[Block]:
-            keys = _keys_named(list(self._manifest().fields), fields)
+            keys = keys_listed(self._manifest().fields, fields)
             return scan(self._handle, self._selection.places(), keys, max_bytes, encoded=encoded)
 
         return self._handle.read(start)
@@ -240,8 +241,7 @@ class View:
 
     def refresh(self) -> None:
         """Pick up what other processes have committed. Samplers do this by themselves, except at a URL."""
-        with self._handle.lock:
-            self._handle.refresh(wait=True)
+        self._handle.refresh(wait=True)
 
     def _manifest(self) -> Manifest:
         return self._handle.read(lambda: self._handle.rows.manifest)
@@ -306,7 +306,10 @@ def summarise(view: View, name: str, keeps_rows: bool) -> dict[Key, Summary]:
     for block in handle.read(lambda: scan(handle, selection.places(), read, _STATS_BYTES, skip_evicted=True)):
         chosen = tests.steps_in(block) if tests.of_steps else slice(None)
         for key in keys:
-            rows = block.data[key][block.observation_rows if key[0] == "observation" else slice(None)][chosen]
+            rows = block.data[key]
+            if key[0] == "observation":
+                rows = rows[block.observation_rows]
+            rows = rows[chosen]
             if len(rows):
                 summaries.setdefault(key, Summary(keeps_rows)).add(rows)
     return summaries or summarise(view, name, keeps_rows)  # a ring may have evicted them all meanwhile
@@ -316,13 +319,6 @@ def field_codecs(view: View) -> dict[Key, str]:
     """The codec of each field's newest rows. This is for the package's own layers; users have `describe`."""
     view._handle.share()
     return codecs_in_use(view._manifest())
-
-
-def _keys_named(known: list[Key], names: Iterable[Key | str] | None) -> list[Key]:
-    if names is None:
-        return known
-    listed = [names] if isinstance(names, str) else names
-    return list(dict.fromkeys(key for name in listed for key in keys_named(known, name)))
 
 
 def _without_repeats(numbers: np.ndarray) -> np.ndarray:

@@ -230,6 +230,7 @@ class _Compaction:
 
 
 def _total_steps(parts: Iterable[Part]) -> int:
+    """The mean of the steps that are checked, which are all those stored, and of those that are copied."""
     return sum(part.stop["steps"] - part.start["steps"] + part.visible for part in parts) // 2
 
 

@@ -19,7 +19,7 @@ from diskreplay.store.handle import Handle
 from diskreplay.store.read.episode_info import info_column, read_infos
 from diskreplay.store.read.steps import Steps, find_steps
 from diskreplay.store.read.strings import read_strings
-from diskreplay.store.schema import NO_REWARD, REWARD, check_fields, keys_named
+from diskreplay.store.schema import NO_REWARD, REWARD, check_fields, keys_listed
 from diskreplay.store.write.layer_rows import GroupWriter
 from diskreplay.store.write.validate import cast, new_field, next_key
 from diskreplay.store.write.writer import Writer
@@ -53,17 +53,17 @@ def derive(
         before = reader.read(lambda: reader.rows.manifest)
         key = _target(before, name)
         keys = _keys_to_read(before, fields)
-        writer = GroupWriter(job.backend, job.new_group(), before.capacity)
+        output = GroupWriter(job.backend, job.new_group(), before.capacity)
         row = None
-        for ids, batch in _Batches(reader, keys, batch_size, writer, progress):
+        for ids, batch in _Batches(reader, keys, batch_size, output, progress):
             values = _one_row_each(key, function(batch), len(ids))
             row = row or _row_for(before, key, values)
             with disk.blaming(job.backend.path):
-                writer.append_values(ids, cast(key, values, row, batched=True))
+                output.append_values(ids, cast(key, values, row, batched=True))
         if row is None:
             raise NotEnoughData(f"{job.backend.path} has no steps to derive {name_of(key)} from. Add some first.")
         with disk.blaming(job.backend.path):
-            layer = writer.finish()
+            layer = output.finish()
 
         def swap_in(manifest: Manifest) -> None:
             if _is_overtaken(manifest, before, key):
@@ -138,8 +138,9 @@ class _Batches:
         steps = steps.only(is_kept)
         trims = trims.only(is_kept)
 
-        terminated = steps.entry & End.TERMINATED != 0
-        truncated = ((steps.entry & End.TRUNCATED != 0) | (steps.number + 1 == trims.stops)) & ~terminated
+        terminated = (steps.entry & End.TERMINATED) != 0
+        is_last_after_trim = steps.number + 1 == trims.stops
+        truncated = (((steps.entry & End.TRUNCATED) != 0) | is_last_after_trim) & ~terminated
         from_index = terminated, truncated, steps.id, steps.episode, steps.number - trims.starts, steps.expert
         arrays: dict[Key, np.ndarray] = {(name,): own.copy() for name, own in zip(_FROM_INDEX, from_index, strict=True)}
         if any(key[0] in self._manifest.info_keys for key in self._keys):
@@ -184,8 +185,7 @@ def _keys_to_read(manifest: Manifest, names: Iterable[Key | str] | None) -> list
     if names is None:
         return usual
     known = [*usual, *((name,) for name in manifest.info_keys)]
-    listed = [names] if isinstance(names, str) else list(names)
-    return list(dict.fromkeys(key for name in listed for key in keys_named(known, name))) or [("id",)]
+    return keys_listed(known, names) or [("id",)]
 
 
 def _stored_key(key: Key) -> Key:
@@ -216,11 +216,10 @@ def _row_for(manifest: Manifest, key: Key, values: np.ndarray) -> Field:
             f"the function returned shape {row.shape} a step, and {name_of(key)} has {held.shape}, so it is as it was. "
             "Have it return that shape, or derive under another name."
         )
-    keeps_kind = np.can_cast(values.dtype, held.dtype, "same_kind") or {values.dtype.kind, held.dtype.kind} == {
-        "i",
-        "u",
-    }
-    return held if keeps_kind and (values.dtype == bool) == (held.dtype == bool) else row
+    if (values.dtype == bool) != (held.dtype == bool):
+        return row
+    are_integers = values.dtype.kind in "iu" and held.dtype.kind in "iu"
+    return held if are_integers or np.can_cast(values.dtype, held.dtype, "same_kind") else row
 
 
 def _is_overtaken(manifest: Manifest, before: Manifest, key: Key) -> bool:

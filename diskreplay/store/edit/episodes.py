@@ -101,8 +101,9 @@ def trim_each(store: View, slices: Mapping[int, slice]) -> None:
         editing(handle)
         firsts, stops = handle.read(lambda: _visible_steps(handle, np.array(list(slices), np.int64)))
         entry: Entry = {"episodes": [], "start": [], "stop": []}
-        for (episode, wanted), visible in zip(slices.items(), map(range, firsts.tolist(), stops.tolist()), strict=True):
-            kept = kept_steps(episode, visible, wanted)
+        for episode, first, stop in zip(slices, firsts.tolist(), stops.tolist(), strict=True):
+            visible = range(first, stop)
+            kept = kept_steps(episode, visible, slices[episode])
             if kept != visible:
                 entry["episodes"].append(episode)
                 entry["start"].append(kept.start if kept.start > visible.start else 0)
@@ -127,16 +128,17 @@ def mark_expert(store: View, which: Any) -> np.ndarray:
     with handle.lock:
         writer = editing(handle)
         chosen = store.select_ids(np.sort(_ids_of(store, which))).online
-        copies = [np.zeros(0, np.int64)]
+        new_ids = np.zeros(0, np.int64)
 
         def move() -> None:
+            nonlocal new_ids
             ids = chosen.episodes["id"]
             _, stops = handle.read(lambda: _visible_steps(handle, ids))
             experts_before = handle.read(lambda: _own_experts(handle, writer))
             for block in chosen.blocks(encoded=True):
                 add_block(writer, replace(block, expert=True))
             writer.stage_entry({"episodes": ids.tolist(), "start": stops.tolist()})
-            copies.append(np.setdiff1d(handle.read(lambda: _own_experts(handle, writer)), experts_before))
+            new_ids = np.setdiff1d(handle.read(lambda: _own_experts(handle, writer)), experts_before)
 
         def move_atomically(writer: Writer) -> None:
             writer.flush()
@@ -146,7 +148,7 @@ def mark_expert(store: View, which: Any) -> np.ndarray:
 
         if chosen.num_episodes:
             handle.write(move_atomically)
-        return copies[-1]
+        return new_ids
 
 
 def _ids_of(store: View, which: Any) -> np.ndarray:

@@ -9,13 +9,10 @@ from diskreplay.storage.backend import Backend
 from diskreplay.storage.manifest import Manifest, array_name, space_of
 from diskreplay.store.edit.checks import editing, refuse_transaction
 from diskreplay.store.handle import Handle
-from diskreplay.store.schema import REWARD, check_fields, keys_named
+from diskreplay.store.schema import REQUIRED, REWARD, check_fields, keys_named
 from diskreplay.store.write.layer_rows import mark_edit
 from diskreplay.store.write.writer import Writer
 from diskreplay.tree import MAX_DEPTH, Key, covers, name_of, spelled_out
-
-REQUIRED = ("observation", "action")
-"""Every step has all the arrays under these."""
 
 Change = Callable[[Manifest], list[Key]]
 """Changes the fields of a manifest, and returns the keys that it has touched."""

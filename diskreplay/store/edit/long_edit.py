@@ -67,7 +67,7 @@ class LongEdit:
         def clean_up(manifest: Manifest) -> None:
             self._release()
             self.backend.sweep(manifest)
-            self.backend.publish(manifest)  # unchanged, but a claim has taken away the spare
+            self.backend.publish(manifest)  # this writes the spare manifest again, which a claim has removed
 
         try:
             if self._claimed and not self._is_published:

@@ -29,6 +29,7 @@ BATCH_BYTES = 16 << 20
 _LEAST_COMMITS_IN_RING = 4
 """A ring frees its space a commit at a time."""
 _LOSSY_RATIO = 16
+"""Lossy images are reckoned to take this many times fewer bytes than their pixels."""
 
 
 class Packer:

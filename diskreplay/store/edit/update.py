@@ -8,9 +8,8 @@ import numpy as np
 from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.storage.manifest import Field, Manifest
 from diskreplay.store.edit.checks import as_new_values, editing, refuse_text
-from diskreplay.store.edit.fields import REQUIRED
 from diskreplay.store.handle import Handle
-from diskreplay.store.schema import as_array, check_fields
+from diskreplay.store.schema import REQUIRED, as_array, check_fields
 from diskreplay.store.write.claims import ID_BITS
 from diskreplay.store.write.validate import cast, new_field
 from diskreplay.store.write.writer import Writer

@@ -208,7 +208,7 @@ def _portion(block: Block, start: int, most_rows: int) -> Block:
 
 
 def _stage(writer: Writer, buffer: Buffer, block: Block, progress: Progress) -> range | None:
-    """Put a block that fits in `buffer`, as that module's rule says. Return its ids, or None if it was sealed."""
+    """Put a block that fits in `buffer`, by the rule in buffer.py. Return its ids, or None if it was sealed."""
     numbers = buffer.numbers
     count = numbers[COUNT]
     size = len(block)
@@ -296,7 +296,7 @@ def _fill_free_rows(
 
 def _split_long_runs(records: np.ndarray) -> np.ndarray:
     """Return shorter runs over the same rows. Each starts on the closing row of the one before it."""
-    counts = -(-records[:, r.LENGTH] // LONGEST_RUN)
+    counts = (records[:, r.LENGTH] + LONGEST_RUN - 1) // LONGEST_RUN
     steps_before = ranges(np.zeros_like(counts), counts) * LONGEST_RUN
     split = np.repeat(records, counts, axis=0)
     steps_left = split[:, r.LENGTH] - steps_before

@@ -133,7 +133,7 @@ def _stage(
     end: int,
     info: Info | None,
 ) -> int | None:
-    """Put a step in `buffer`, as that module's rule says. Return its id, or None if the buffer was sealed meanwhile."""
+    """Put a step in `buffer`, by the rule in buffer.py. Return its id, or None if the buffer was sealed meanwhile."""
     numbers = buffer.numbers
     count = numbers[COUNT]
     row = numbers[STEPS_TOP]

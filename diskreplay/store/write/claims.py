@@ -19,28 +19,36 @@ def take(backend: Backend, manifest: Manifest, expert: bool, codecs: CodecSettin
     """
     codecs = codecs or manifest.codecs
     for part in reversed(manifest.parts.values()):
-        suits = (part.expert, part.compress, part.sealed, part.writing) == (expert, manifest.compress, False, False)
-        if suits and part.codecs == codecs and backend.claim(part.number):
+        is_idle = not part.sealed and not part.writing
+        suits = part.expert == expert and part.compress == manifest.compress and part.codecs == codecs
+        if is_idle and suits and backend.claim(part.number):
             return lease_ids(manifest, replace(part, writing=True))
     return lease_ids(manifest, replace(create(backend, manifest, expert), codecs=codecs))
 
 
 def create(backend: Backend, manifest: Manifest, expert: bool) -> Part:
     backend.sweep(manifest)
-    while not backend.claim(number := manifest.next_part):
-        manifest.next_part += 1
-    manifest.next_part += 1
+    number = claim_new_number(backend, manifest)
     manifest.parts[number] = manifest.new_part(number, expert)
     return manifest.parts[number]
 
 
+def claim_new_number(backend: Backend, manifest: Manifest) -> int:
+    """Claim a number for a part or a layer. `manifest` has never used it, and no unpublished edit holds it."""
+    number = manifest.next_part
+    while not backend.claim(number):
+        number += 1
+    manifest.next_part = number + 1
+    return number
+
+
 def lease_ids(manifest: Manifest, part: Part) -> Part:
     """Enter `part` in the manifest with plenty of ids for its next steps."""
-    seq, spans = part.stop["steps"], part.spans
     if not has_plenty_of_ids(part):
         first = reserve_ids(manifest, LEASE)
-        spans = (*(span for span in spans if span.step < seq), Span(seq, part.stop["runs"], first))
-        part = replace(part, spans=spans, lease=first + LEASE)
+        new_span = Span(part.stop["steps"], part.stop["runs"], first)
+        used_spans = [span for span in part.spans if span.step < new_span.step]
+        part = replace(part, spans=(*used_spans, new_span), lease=first + LEASE)
     manifest.parts[part.number] = part
     return part
 

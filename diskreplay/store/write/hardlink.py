@@ -7,7 +7,7 @@ from diskreplay.storage import disk
 from diskreplay.storage.codecs.settings import suits_settings
 from diskreplay.storage.manifest import Manifest, Part, Span
 from diskreplay.storage.records import INDEX
-from diskreplay.store.schema import check_fields
+from diskreplay.store.schema import REQUIRED, check_fields
 from diskreplay.store.selection import Selection
 from diskreplay.store.write import claims
 from diskreplay.store.write.writer import Writer
@@ -86,7 +86,7 @@ def _can_link(writer: Writer, source: Selection) -> bool:
         and all(ours.array_of(key) == theirs.array_of(key) for key in theirs.fields)
         and size >= LEAST_BYTES * max(1, len(chosen))
         and all(suits_settings(ours, theirs, part) for part in chosen)
-        and all(key in theirs.fields for key in ours.fields if key[0] in ("observation", "action"))
+        and all(key in theirs.fields for key in ours.fields if key[0] in REQUIRED)
         and ours.dtypes.items() <= theirs.dtypes.items()
     )
 
@@ -109,4 +109,6 @@ def _make_room(writer: Writer, part: Part, expert: bool) -> tuple[Part, int, int
         claims.reserve_ids(manifest, count)
 
     manifest = writer.edit(change)
-    return manifest.parts[manifest.next_part - 1], manifest.next_id - count, max(manifest.ticket, writer.draft.ticket)
+    new_part = manifest.parts[manifest.next_part - 1]
+    first_id = manifest.next_id - count
+    return new_part, first_id, max(manifest.ticket, writer.draft.ticket)

@@ -18,6 +18,7 @@ from diskreplay.storage.manifest import Field, Manifest, Part
 from diskreplay.storage.messages import damaged
 from diskreplay.store.read.edits import StagedEdit, read_gaps
 from diskreplay.store.read.overlays import StagedValues, are_sound
+from diskreplay.store.write.claims import claim_new_number
 
 LEAST_CLEANED_ROWS = 1 << 14
 _BATCH_BYTES = 16 << 20
@@ -73,10 +74,7 @@ class GroupWriter:
 
 def claim_group(backend: Backend, manifest: Manifest) -> Part:
     """Claim a number that `manifest` has never used, and return an empty group. The caller holds the lock."""
-    while not backend.claim(manifest.next_part):
-        manifest.next_part += 1
-    group = Part(manifest.next_part, expert=False)
-    manifest.next_part += 1
+    group = Part(claim_new_number(backend, manifest), expert=False)
     try:
         backend.tidy(group)  # an edit that was killed may have left files there
     except BaseException:
@@ -142,6 +140,7 @@ def _clean(backend: Backend, manifest: Manifest, name: str) -> None:
     in_force[length - 1 - from_end[_are_kept(backend, manifest, distinct)]] = True
     needed = int(np.count_nonzero(in_force))
 
+    # Free whole stretches from the oldest on, and leave at least one and a half times the rows in force.
     starts = records[:, TARGET] - layer.start["steps"]
     freed = max(int(starts.searchsorted(length - needed * 3 // 2, "right")) - 1, 0)
     to_move = np.flatnonzero(np.add.reduceat(in_force, starts, dtype=np.int64)[:freed])
@@ -193,4 +192,5 @@ def _are_kept(backend: Backend, manifest: Manifest, ids: np.ndarray) -> np.ndarr
         for span, stop in zip(part.spans, stops, strict=False):
             if stop > max(span.step, part.floor):
                 bounds += [span.id + max(part.floor - span.step, 0), span.id + stop - span.step]
+    # The bounds are the starts and stops of disjoint ranges, so an id inside one has an odd number up to it.
     return np.sort(bounds).searchsorted(packed, "right") % 2 == 1

@@ -48,7 +48,9 @@ def _fill_repeated_observations(
     closing = buffer.closing_frames.setdefault(buffer.arena.names[key], {})
     first_steps: dict[int, int] = {}
     for record in buffer.records[: buffer.runs].tolist():
-        episode, step, length = record[r.EPISODE], record[r.STEP], record[r.LENGTH]
+        episode = record[r.EPISODE]
+        step = record[r.STEP]
+        length = record[r.LENGTH]
         first = record[r.START] - buffer.seq + record[r.SHIFT]
         first_steps.setdefault(episode, step)
         if step and (episode, step) in closing:

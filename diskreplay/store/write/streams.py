@@ -64,11 +64,11 @@ class Streams:
         self.blocks = Progress()
         self.envs = EnvProgress()
         self.encoded = Progress()
-        """That of blocks with `Encoded` fields, whose episodes are in another part than the rest."""
+        """The progress of blocks with `Encoded` fields, whose episodes are in another part than the rest."""
         self.encoded_buffer: Buffer | None = None
-        """The last buffer of those."""
+        """The buffer that the last such block went through."""
         self.takes: dict[int, Progress] = {}
-        """That of each `Take` that is being recorded."""
+        """The progress of each `Take` that is being recorded."""
         self.block_links = BlockLinks()
 
     def open_episodes(self) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from diskreplay.storage.manifest import TEXT, Field, Manifest
 from diskreplay.store.schema import (
     ACTION,
     OBSERVATION,
+    REQUIRED,
     RESERVED,
     REWARD,
     STRINGS,
@@ -241,7 +242,7 @@ def _conform(manifest: Manifest, leaves: Leaves, batched: bool) -> tuple[Leaves,
         check_fields(fields, new, manifest.info_keys)
         check_codecs(manifest.codecs, fields | new)
     for key in fields:
-        if key[0] in ("observation", "action") and key not in leaves:
+        if key[0] in REQUIRED and key not in leaves:
             raise InvalidInput(f"{name_of(key)} is missing. Every step of this store has it, so give it too.")
     return arrays, new
 

@@ -151,22 +151,20 @@ class Writer:
     def declare(self, fields: Mapping[Key, Field], info_keys: Mapping[str, str], attrs: Mapping[str, Any]) -> None:
         """Publish these at once, so that a clash with another writer is the error of the call that causes it."""
         self.require_open()
-        if not self.in_transaction:
+        if self.in_transaction:
+            self.settle()
+            self.draft = replace(
+                self.draft,
+                fields={**self.draft.fields, **fields},
+                info_keys={**self.draft.info_keys, **info_keys},
+                attrs={**self.draft.attrs, **attrs},
+            )
+            self.reread_manifest()
+            arrays = {key: self.manifest.array_of(key) for key in self.draft.fields}
+            self.draft = replace(self.draft, arrays=arrays)
+            self._post()
+        else:
             self.edit(Draft(fields=dict(fields), info_keys=dict(info_keys), attrs=dict(attrs)).apply)
-            if fields:
-                self._renew_stale_buffers()
-            return
-        self.settle()
-        self.draft = replace(
-            self.draft,
-            fields={**self.draft.fields, **fields},
-            info_keys={**self.draft.info_keys, **info_keys},
-            attrs={**self.draft.attrs, **attrs},
-        )
-        self.reread_manifest()
-        arrays = {key: self.manifest.array_of(key) for key in self.draft.fields}
-        self.draft = replace(self.draft, arrays=arrays)
-        self._post()
         if fields:
             self._renew_stale_buffers()
 
@@ -554,7 +552,7 @@ class Writer:
     def _commit_if_due(self) -> None:
         if self.job and self.job.result:
             self.settle()
-        # A little early, so that with this thread's naps commits still come once a period.
+        # The timer wakes eight times a period. Starting one wake early keeps commits from coming late.
         if time.monotonic() - self._last_commit_time > COMMIT_SECONDS * 7 / 8:
             if self.job:
                 self._last_commit_time = time.monotonic()
