@@ -5,6 +5,7 @@ A layer is stored as a part is, in a group of append-only arrays. The manifest l
     log              a line of JSON for each edit of episodes: their info, their deletion, their trimming
     derived/ARRAY    a field's values by step id, as `derive` made them
     updated/ARRAY    the same, from `update`. Later values win, and all of them win over derived ones.
+    strings          a line of JSON for each string whose hash is among those values
     gaps             the ids of steps that `compact` has moved closer together
 """
 
@@ -14,14 +15,17 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from diskreplay.storage.manifest import TEXT as TEXT_DTYPE
 from diskreplay.storage.manifest import Manifest
 from diskreplay.storage.records import record_sums, row_sums
+from diskreplay.storage.run_text import hash_of
 
 LOG = "log"
+STRINGS = "strings"
 GAPS = "gaps"
 
 TEXT = "_text"
-"""The bytes of the log, counted in the space "info"."""
+"""The bytes of the log or of the strings, counted in the space "info"."""
 VALUES = "values"
 """A field's values, counted in the space "steps"."""
 STRETCHES = "_ids"
@@ -57,6 +61,11 @@ def array_under(layer: str) -> str | None:
     return layer.partition("/")[2] or None
 
 
+def text_arrays(manifest: Manifest) -> set[str]:
+    """The arrays of the text extras."""
+    return {manifest.array_of(key) for key, row in manifest.fields.items() if row.dtype == TEXT_DTYPE}
+
+
 def encode_entries(entries: list[Entry]) -> bytes:
     """Each line is a checksum in hex, a space, and the JSON that it is the checksum of."""
     texts = [json.dumps(entry, separators=(",", ":")).encode() for entry in entries]
@@ -68,6 +77,12 @@ def decode_entries(content: bytes) -> tuple[list[Entry], int]:
     lines = [line.partition(b" ") for line in content.removesuffix(b"\n").split(b"\n")] if content else []
     entries = [json.loads(text) for checksum, _, text in lines if checksum == _line_checksum(text)]
     return entries, len(lines) - len(entries)
+
+
+def decode_strings(content: bytes) -> tuple[dict[int, str], int]:
+    """Return the strings of the sound lines by their hashes, and how many lines are damaged."""
+    entries, damaged = decode_entries(content)
+    return {hash_of(entry["text"]): entry["text"] for entry in entries}, damaged
 
 
 def stretch_records(ids: np.ndarray, targets: np.ndarray, longest: int | None = None) -> np.ndarray:
@@ -97,8 +112,10 @@ def drop_unused(manifest: Manifest) -> None:
     arrays = {None, *map(manifest.array_of, manifest.fields)}
     lowest_id = min((part.lowest_id for part in manifest.parts.values() if part.visible), default=manifest.next_id)
     for name, layer in list(manifest.layers.items()):
-        if name != LOG and (array_under(name) not in arrays or layer.lease <= lowest_id):
+        if name not in (LOG, STRINGS) and (array_under(name) not in arrays or layer.lease <= lowest_id):
             del manifest.layers[name]
+    if STRINGS in manifest.layers and text_arrays(manifest).isdisjoint(map(array_under, manifest.layers)):
+        del manifest.layers[STRINGS]
 
 
 def _line_checksum(text: bytes) -> bytes:

@@ -486,7 +486,7 @@ class Store(View):
         If the function raises, the store is as it was.
 
         Args:
-            name: The reward, the action or an extra.
+            name: The reward, the action or an extra. An extra may be text, whose distinct strings are held in memory.
             function: Takes a batch of single steps, in no promised order, and returns an array with a row for each.
                 It also gets the steps of deleted episodes, since those may be restored.
             fields: What the batch holds. By default: the stored fields, "next_observation", "terminated",
@@ -496,6 +496,7 @@ class Store(View):
 
         Raises:
             InvalidInput: The function's result has the wrong shape, or a transaction is open.
+            InvalidType: It is text and the field holds numbers, or the reverse.
             StorageError: It would undo what was written meanwhile: another `derive` or very many updates of the
                 field or, if the field's dtype changes, any step. The store is as it was.
 
@@ -514,10 +515,12 @@ class Store(View):
 
         Args:
             ids: Step ids, in an array of any shape. Evicted ones and -1 are skipped. Of repeats, the last counts.
-            **values: For each field, an array with a value for each id. A new extra reads as zeros elsewhere.
+            **values: For each field, an array with a value for each id. A new extra reads as zeros elsewhere,
+                or as "" if it is text. Each distinct string also takes room, until `compact`.
 
         Raises:
             InvalidInput: A value does not fit its field.
+            InvalidType: It is text and the field holds numbers, or the reverse.
 
         Example:
             ```python

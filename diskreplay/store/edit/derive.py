@@ -12,15 +12,16 @@ from diskreplay.errors import InvalidInput, InvalidType, NotEnoughData, StorageE
 from diskreplay.progress import Progress
 from diskreplay.storage import disk, layers
 from diskreplay.storage.manifest import TEXT, Field, Manifest, Part
-from diskreplay.store.edit.checks import as_new_values, editing, refuse_text, refuse_transaction
+from diskreplay.store.edit.checks import editing, refuse_transaction
 from diskreplay.store.edit.fields import as_key, refuse_other_writers, retire_arrays
 from diskreplay.store.edit.long_edit import long_edit
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.episode_info import info_column, read_infos
 from diskreplay.store.read.steps import Steps, find_steps
 from diskreplay.store.read.strings import read_strings
-from diskreplay.store.schema import NO_REWARD, REWARD, check_fields, keys_listed
-from diskreplay.store.write.layer_rows import GroupWriter
+from diskreplay.store.schema import NO_REWARD, REWARD, as_values, check_fields, keys_listed
+from diskreplay.store.write.layer_rows import GroupWriter, write_strings
+from diskreplay.store.write.staged_strings import StagedStrings
 from diskreplay.store.write.validate import cast, new_field, next_key
 from diskreplay.store.write.writer import Writer
 from diskreplay.tree import Key, name_of, nest
@@ -54,12 +55,14 @@ def derive(
         key = _target(before, name)
         keys = _keys_to_read(before, fields)
         output = GroupWriter(job.backend, job.new_group(), before.capacity)
+        strings = StagedStrings()
         row = None
         for ids, batch in _Batches(reader, keys, batch_size, output, progress):
             values = _one_row_each(key, function(batch), len(ids))
             row = row or _row_for(before, key, values)
+            values = cast(key, values, row, batched=True)
             with disk.blaming(job.backend.path):
-                output.append_values(ids, cast(key, values, row, batched=True))
+                output.append_values(ids, strings.rows_for(values) if row.dtype == TEXT else values)
         if row is None:
             raise NotEnoughData(f"{job.backend.path} has no steps to derive {name_of(key)} from. Add some first.")
         with disk.blaming(job.backend.path):
@@ -82,6 +85,7 @@ def derive(
                 check_fields(manifest.fields, {key: row}, manifest.info_keys)
             manifest.fields[key] = row
             _lay_over(manifest, before, manifest.array_of(key), layer)
+            write_strings(job.backend, manifest, strings.by_hash)
 
         def publish(writer: Writer) -> None:
             writer.flush()
@@ -173,7 +177,6 @@ def _target(manifest: Manifest, name: Key | str) -> Key:
             f"derive cannot write {name_of(key)}, since an episode has one more observation than steps. "
             'Give it a name outside of observation, such as "embedding".'
         )
-    refuse_text(manifest, key)
     if key not in manifest.fields:
         check_fields(manifest.fields, {key: NO_REWARD}, manifest.info_keys)
     return key
@@ -193,7 +196,7 @@ def _stored_key(key: Key) -> Key:
 
 
 def _one_row_each(key: Key, result: Any, count: int) -> np.ndarray:
-    values = as_new_values(key, result)
+    values = as_values(key, list(result) if isinstance(result, tuple) else result)
     if values.shape[:1] != (count,):
         raise InvalidInput(
             f"the function returned shape {values.shape} for a batch of {count} steps, so {name_of(key)} is as it was. "
@@ -216,6 +219,8 @@ def _row_for(manifest: Manifest, key: Key, values: np.ndarray) -> Field:
             f"the function returned shape {row.shape} a step, and {name_of(key)} has {held.shape}, so it is as it was. "
             "Have it return that shape, or derive under another name."
         )
+    if TEXT in (held.dtype, row.dtype):
+        return held
     if (values.dtype == bool) != (held.dtype == bool):
         return row
     are_integers = values.dtype.kind in "iu" and held.dtype.kind in "iu"

@@ -7,9 +7,9 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.storage.manifest import Field, Manifest
-from diskreplay.store.edit.checks import as_new_values, editing, refuse_text
+from diskreplay.store.edit.checks import editing
 from diskreplay.store.handle import Handle
-from diskreplay.store.schema import REQUIRED, as_array, check_fields
+from diskreplay.store.schema import REQUIRED, as_array, as_values, check_fields
 from diskreplay.store.write.claims import ID_BITS
 from diskreplay.store.write.validate import cast, new_field
 from diskreplay.store.write.writer import Writer
@@ -57,7 +57,7 @@ def _as_ids(given: Any) -> np.ndarray:
 def _one_row_each(key: Key, value: Any, leading: tuple[int, ...]) -> np.ndarray:
     if key[0] in REQUIRED:
         raise InvalidInput(f"update changes the reward and extras, and not the {key[0]}. For an action, use derive.")
-    array = as_new_values(key, value)
+    array = as_values(key, value)
     if array.shape[: len(leading)] != leading:
         raise InvalidInput(f"{name_of(key)} has shape {array.shape}, and the ids {leading}. Give a value for each id.")
     return array.reshape(np.prod(leading, dtype=int), *array.shape[len(leading) :])
@@ -66,8 +66,6 @@ def _one_row_each(key: Key, value: Any, leading: tuple[int, ...]) -> np.ndarray:
 def _conform(manifest: Manifest, arrays: dict[Key, np.ndarray]) -> tuple[dict[Key, np.ndarray], dict[Key, Field]]:
     """Cast the arrays to their fields, and return them with the fields that are new."""
     fields = manifest.fields
-    for key in arrays:
-        refuse_text(manifest, key)
     new = {
         key: new_field(manifest, key, rows.dtype, rows.shape[1:]) for key, rows in arrays.items() if key not in fields
     }

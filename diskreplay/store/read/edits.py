@@ -23,6 +23,29 @@ class _Committed(NamedTuple):
     values: dict[str, DerivedValues | UpdatedValues]
 
 
+class EditedStrings:
+    """Follows the layer of strings, at the cost of what it has gained."""
+
+    def __init__(self) -> None:
+        self._read: tuple[int, int, dict[int, str]] = (-1, 0, {})
+        """The layer's number, how many of its bytes are read, and their strings."""
+
+    def by_hash(self, backend: Backend, layer: Part | None) -> dict[int, str]:
+        """Damaged lines are left out, so only a read that needs one of them fails."""
+        if layer is None:
+            self._read = (-1, 0, {})
+            return {}
+        number, start, strings = self._read
+        stop = layer.stop["info"]
+        if number != layer.number or start > stop:
+            start, strings = 0, {}
+        if start < stop:
+            content = backend.read_rows(layer, layers.TEXT, range(start, stop))
+            strings.update(layers.decode_strings(content.tobytes())[0])
+        self._read = (layer.number, stop, strings)
+        return strings
+
+
 class Edits:
     """Follows the layers from manifest to manifest, at the cost of what they have gained.
 
@@ -42,6 +65,7 @@ class Edits:
 
     def reset(self) -> None:
         self._committed = _Committed({}, EpisodeEdits(), None, {})
+        self._strings = EditedStrings()
         self._shown: tuple[EpisodeEdits | None, list[Entry]] = (None, [])
         self.show(Manifest(), ())
 
@@ -57,6 +81,10 @@ class Edits:
     def revision(self, key: Key) -> list[object]:
         """Differs whenever `derive` or `update` have changed a field's values."""
         return [overlay.revision for overlay in self.overlays.get(key, ())]
+
+    def strings(self) -> dict[int, str]:
+        """The strings of committed edits to text extras, by their hashes. They are read when first asked for."""
+        return self._strings.by_hash(self._backend, self._committed.layers.get(layers.STRINGS))
 
     def move_to(self, manifest: Manifest) -> None:
         """Read what is new in the layers of `manifest`. Call `show` afterwards."""
@@ -75,7 +103,7 @@ class Edits:
                 values[name] = known
             elif array is not None:
                 kind = DerivedValues if name == layers.derived(array) else UpdatedValues
-                values[name] = kind(self._backend, layer)
+                values[name] = kind(self._backend, layer, is_text=array in layers.text_arrays(manifest))
         self._committed = _Committed(dict(manifest.layers), episodes, gaps, values)
 
     def show(self, manifest: Manifest, staged: tuple[StagedEdit, ...]) -> None:

@@ -11,9 +11,10 @@ from diskreplay.block import ranges
 from diskreplay.storage import layers
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.layers import COUNT, FIRST_ID, TARGET
-from diskreplay.storage.manifest import Field, Manifest, Part
+from diskreplay.storage.manifest import TEXT, Field, Manifest, Part
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.read.snapshot import Snapshot
+from diskreplay.store.write.staged_strings import StagedStrings
 
 _VALUES = (layers.VALUES,)
 _PAGE_BITS = 8
@@ -43,9 +44,10 @@ class StagedValues(Overlay):
     def __init__(self, array: str, row: Field, least_rows: int):
         self.array = array
         self.count = 0
+        self.strings = StagedStrings()
         size = max(least_rows, min(_STAGED_BYTES // row.nbytes, _STAGED_ROWS))
         self._ids = np.empty(size, np.int64)
-        self._values = np.empty((size, *row.shape), row.dtype)
+        self._values = np.empty((size, *row.shape), TEXT if row.dtype == object else row.dtype)
         self._order = np.zeros(0, np.int64)
         """The rows by rising id, as of the last look."""
 
@@ -60,7 +62,7 @@ class StagedValues(Overlay):
     def append(self, ids: np.ndarray, values: np.ndarray) -> None:
         stop = self.count + len(ids)
         self._ids[self.count : stop] = ids
-        self._values[self.count : stop] = values
+        self._values[self.count : stop] = self.strings.rows_for(values) if values.dtype == object else values
         self.count = stop
 
     def latest(self) -> tuple[np.ndarray, np.ndarray]:
@@ -83,7 +85,9 @@ class StagedValues(Overlay):
 class _StoredValues(Overlay):
     """A layer of values. Its records are read when it is first used."""
 
-    def __init__(self, backend: Backend, layer: Part):
+    def __init__(self, backend: Backend, layer: Part, is_text: bool):
+        row = layer.arrays[layers.VALUES].row
+        self._row = Field(TEXT, row.shape) if is_text else row
         self._backend = backend
         self._snapshot = Snapshot(backend)
         self.move_to(layer)
@@ -94,8 +98,7 @@ class _StoredValues(Overlay):
 
     def move_to(self, layer: Part) -> None:
         """Take in a later state of the same layer."""
-        row = layer.arrays[layers.VALUES].row
-        self._snapshot.move_to(Manifest(fields={_VALUES: row}, parts={layer.number: layer}))
+        self._snapshot.move_to(Manifest(fields={_VALUES: self._row}, parts={layer.number: layer}))
         self.layer = layer
 
     def read(self, rows: np.ndarray, in_order: bool) -> np.ndarray:
@@ -127,8 +130,8 @@ class DerivedValues(_StoredValues):
 class UpdatedValues(_StoredValues):
     """Its stretches come in any order, so each id's row is kept in a table: a page for each 256 neighbouring ids."""
 
-    def __init__(self, backend: Backend, layer: Part):
-        super().__init__(backend, layer)
+    def __init__(self, backend: Backend, layer: Part, is_text: bool):
+        super().__init__(backend, layer, is_text)
         self._start_over()
 
     def rows_of(self, ids: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ import numpy as np
 from diskreplay.storage import records as r
 from diskreplay.storage import run_text
 from diskreplay.store.read.episode_info import read_run_texts, string_array
+from diskreplay.store.read.overlays import StagedValues
 from diskreplay.store.read.rows import Rows, damaged_index
 
 _MOST_KNOWN = 1 << 16
@@ -14,7 +15,9 @@ _MOST_CHARACTERS = 1 << 24
 def read_strings(rows: Rows, values: np.ndarray, addresses: np.ndarray) -> np.ndarray:
     """Return the strings of a text extra's `values`, which were read at `addresses`."""
     hashes, firsts, which = np.unique(values.view(np.uint64).ravel(), return_index=True, return_inverse=True)
-    tables = [{0: ""}, rows.known_strings, *(buffer.strings.by_hash for buffer in rows.staged)]
+    tables = [{0: ""}, rows.known_strings, rows.edits.strings()]
+    tables += [buffer.strings.by_hash for buffer in rows.staged]
+    tables += [edit.strings.by_hash for edit in rows.staged_edits if isinstance(edit, StagedValues)]
     found = {number: table[number] for table in tables for number in hashes.tolist() if number in table}
 
     missing = [position for position, number in enumerate(hashes.tolist()) if number not in found]

@@ -14,15 +14,16 @@ from diskreplay.storage import layers
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.layers import CHECK, COUNT, FIRST_ID, TARGET, Entry
-from diskreplay.storage.manifest import Field, Manifest, Part
+from diskreplay.storage.manifest import TEXT, Field, Manifest, Part
 from diskreplay.storage.messages import damaged
-from diskreplay.store.read.edits import StagedEdit, read_gaps
+from diskreplay.store.read.edits import EditedStrings, StagedEdit, read_gaps
 from diskreplay.store.read.overlays import StagedValues, are_sound
 from diskreplay.store.write.claims import claim_new_number
 
 LEAST_CLEANED_ROWS = 1 << 14
 _BATCH_BYTES = 16 << 20
 _editors: WeakKeyDictionary[Backend, str] = WeakKeyDictionary()
+_stored_strings: WeakKeyDictionary[Backend, EditedStrings] = WeakKeyDictionary()
 
 
 class GroupWriter:
@@ -55,7 +56,7 @@ class GroupWriter:
         self.append(layers.TEXT, "info", np.frombuffer(layers.encode_entries(entries), np.uint8))
 
     def append_values(self, ids: np.ndarray, values: np.ndarray) -> None:
-        values = np.ascontiguousarray(values)
+        values = np.ascontiguousarray(values.view(np.uint64) if values.dtype == TEXT else values)
         rows = self.group.stop["steps"] + np.arange(len(ids))
         self.append_stretches(layers.stretch_records(ids, rows, layers.LONGEST_STRETCH), values)
         self.append(layers.VALUES, "steps", values)
@@ -113,15 +114,29 @@ def write_edits(backend: Backend, manifest: Manifest, edits: tuple[StagedEdit, .
         with appending(backend, manifest, layers.LOG) as log:
             log.append_entries(entries)
     arrays = set(map(manifest.array_of, manifest.fields))
+    strings: dict[int, str] = {}
     for edit in edits:
         if isinstance(edit, StagedValues) and edit.array in arrays:  # another writer may have dropped the field
             name = layers.updated(edit.array)
             ids, rows = edit.latest()
             with appending(backend, manifest, name) as updates:
                 updates.append_values(ids, edit.read(rows, in_order=True))
+            strings |= edit.strings.by_hash
+    write_strings(backend, manifest, strings)
     for name in [layers.updated(array) for array in arrays]:
         if name in manifest.layers:
             _clean(backend, manifest, name)
+
+
+def write_strings(backend: Backend, manifest: Manifest, strings: dict[int, str]) -> None:
+    """Add to the layer of strings those that it lacks. The caller holds the lock, and calls this once a commit."""
+    if not strings:
+        return
+    stored = _stored_strings.setdefault(backend, EditedStrings()).by_hash(backend, manifest.layers.get(layers.STRINGS))
+    entries = [{"text": string} for number, string in strings.items() if number and number not in stored]
+    if entries:
+        with appending(backend, manifest, layers.STRINGS) as layer:
+            layer.append_entries(entries)
 
 
 def _clean(backend: Backend, manifest: Manifest, name: str) -> None:

@@ -12,7 +12,7 @@ from diskreplay.storage.run_text import hash_of
 
 
 class StagedStrings:
-    """The strings of one buffer, by their hashes."""
+    """The strings of one buffer or one edit, by their hashes."""
 
     def __init__(self) -> None:
         self.by_hash: dict[int, str] = {}

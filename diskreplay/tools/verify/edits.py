@@ -20,6 +20,7 @@ class StoredEdits:
 
     Attributes:
         episodes: What the sound lines of the log say.
+        strings: The sound strings of edited text, by their hashes.
     """
 
     def __init__(self, commit: StoredCommit):
@@ -27,6 +28,8 @@ class StoredEdits:
         stored = commit.manifest.layers
         self.episodes = self._read_log(stored[layers.LOG]) if layers.LOG in stored else EpisodeEdits()
         self._gaps = self._read_gaps(stored[layers.GAPS]) if layers.GAPS in stored else None
+        self.strings = self._read_strings(stored[layers.STRINGS]) if layers.STRINGS in stored else {}
+        self._text_arrays = layers.text_arrays(commit.manifest)
         self._values: dict[str, list[_Values]] = {}
         for array in map(commit.manifest.array_of, commit.manifest.fields):
             for name in layers.derived(array), layers.updated(array):
@@ -59,11 +62,20 @@ class StoredEdits:
                 counts = stored.counts * sound
                 values[np.repeat(counts > 0, lengths)] = np.asarray(stored.values[ranges(stored.starts, counts)])
             is_damaged = np.zeros(len(ids), bool)
+            is_edited = np.zeros(len(ids), bool)
             for source in sources:
-                source.lay_over(ids, values, is_damaged)
+                is_edited |= source.lay_over(ids, values, is_damaged)
+            if array in self._text_arrays:
+                is_damaged |= is_edited & self._lack_strings(values)
             runs.arrays[array] = RunRows(values, lengths.cumsum() - lengths, lengths)
             is_hit[np.arange(len(sound)).repeat(lengths)[is_damaged]] = True
         return is_hit
+
+    def _lack_strings(self, hashes: np.ndarray) -> np.ndarray:
+        """Whether each row has a hash that the layer of strings does not explain."""
+        lost = [number for number in np.unique(hashes).tolist() if number and number not in self.strings]
+        is_lost = np.isin(hashes, np.array(lost, np.uint64))
+        return np.logical_or.reduce(is_lost, axis=tuple(range(1, hashes.ndim)))
 
     def _ids_of(self, runs: Runs, lengths: np.ndarray) -> np.ndarray:
         added_as = ranges(runs.records[:, r.START], lengths)
@@ -81,6 +93,13 @@ class StoredEdits:
         if damaged:
             _note(self._commit, log, "info", "the log of edits", "Labels, deletions or trims may be lost.")
         return EpisodeEdits().after(entries)
+
+    def _read_strings(self, layer: Part) -> dict[int, str]:
+        content = self._commit.read(layer, layers.TEXT, range(layer.stop["info"]))
+        strings, damaged = layers.decode_strings(content.tobytes())
+        if damaged:
+            _note(self._commit, layer, "info", "the list of edited strings", "Steps that hold them may be lost.")
+        return strings
 
     def _read_gaps(self, layer: Part) -> Gaps | None:
         records = self._commit.read(layer, layers.STRETCHES, range(layer.stop["runs"]))
@@ -112,14 +131,16 @@ class _Values:
             self._is_sound = is_sound.repeat(self._counts)[::-1][latest]
             self._counts = np.ones_like(self._firsts)
 
-    def lay_over(self, ids: np.ndarray, values: np.ndarray, is_damaged: np.ndarray) -> None:
+    def lay_over(self, ids: np.ndarray, values: np.ndarray, is_damaged: np.ndarray) -> np.ndarray:
+        """Change `values` and `is_damaged` for the ids that the layer has, and return which those are."""
         if not len(self._firsts):
-            return
+            return np.zeros(len(ids), bool)
         stretches = self._firsts.searchsorted(ids, "right") - 1
         offsets = ids - self._firsts[stretches]
         found = (stretches >= 0) & (offsets < self._counts[stretches])
         values[found] = self._commit.take(self.layer, layers.VALUES, (self._targets[stretches] + offsets)[found])
         is_damaged[found] = ~self._is_sound[stretches[found]]
+        return found
 
     def _check(self, records: np.ndarray) -> np.ndarray:
         is_sound = np.zeros(len(records), bool)

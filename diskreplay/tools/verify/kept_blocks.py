@@ -1,5 +1,6 @@
 """Turning the runs that a repair keeps into blocks for the new store."""
 
+from collections import ChainMap
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -56,7 +57,7 @@ def _block(
         if commit.manifest.array_of(key) in runs.arrays:
             data[key] = _joined(runs.arrays[commit.manifest.array_of(key)], table.evicted, row_counts[space_of(key)])
             if row.dtype == TEXT:
-                data[key] = _as_strings(data[key], runs, len(table.run))
+                data[key] = _as_strings(data[key], runs, edits.strings)
 
     ends = table.end % r.BLIND
     ends[ends_episode & (ends == End.OPEN)] = End.CUT
@@ -106,9 +107,10 @@ def _joined(rows: RunRows, skipped: np.ndarray, counts: np.ndarray) -> Any:
     return np.concatenate([zeros, stored])[np.cumsum(row_is_stored) * row_is_stored]
 
 
-def _as_strings(hashes: np.ndarray, runs: Runs, count: int) -> np.ndarray:
+def _as_strings(hashes: np.ndarray, runs: Runs, edited: dict[int, str]) -> np.ndarray:
+    count = len(runs.records) if r.INFO in runs.arrays else 0
     listed = [string for position in range(count) for string in run_text.strings_of(_text_of(runs, position))]
-    strings = {run_text.hash_of(string): string for string in ("", *listed)}
+    strings = ChainMap({run_text.hash_of(string): string for string in ("", *listed)}, edited)
     return np.array([strings[number] for number in hashes.ravel().tolist()], object).reshape(hashes.shape)
 
 
