@@ -1,6 +1,7 @@
 """The same calls on stores of more and more steps and episodes, each against the smallest."""
 
 import itertools
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -11,7 +12,7 @@ import numpy as np
 
 import diskreplay as dr
 from benchmarks import data
-from benchmarks.measuring import COMMAND, Job, Result, race, run_apart, run_command, timed, workspace
+from benchmarks.measuring import COMMAND, Job, Result, held_in_cache, race, run_apart, run_command, timed, workspace
 from diskreplay.storage import backend, disk
 
 SIZES = {
@@ -27,11 +28,13 @@ def run(parent: Path) -> Iterator[Result]:
     yield from _many_chunks(parent)
     with workspace(parent, 14e9) as folder, ExitStack() as stack:
         paths = {name: data.write_vectors(folder / f"{n}.zarr", *SIZES[name]) for n, name in enumerate(SIZES)}
+        yield _first_batch(next(iter(paths.values())))
         yield from _rows("open", race({name: partial(dr.open, path) for name, path in paths.items()}, 3, 5))
         firsts = {name: run_apart(_first_window, path) for name, path in paths.items()}
         yield from _rows("open and first window", {name: seconds for name, (seconds, _) in firsts.items()})
         yield Result("heap for that, at most", "B", max(heap for _, heap in firsts.values()))
 
+        stack.enter_context(held_in_cache(folder))
         works: dict[str, dict[str, Job]] = {}
         for name, path in paths.items():
             for work, job in _jobs(stack.enter_context(dr.open(path, "a")), SIZES[name][1]).items():
@@ -53,6 +56,13 @@ def _many_chunks(parent: Path) -> Iterator[Result]:
                 store.add_episode(np.zeros((len(numbers) + 1, 64, 64), np.uint8), numbers)
         yield Result(f"open, {chunks:,} chunk files", "s", race({"": partial(dr.open, folder / "s")}, 1, 3)[""])
         yield Result("its manifest", "B", (folder / "s" / "zarr.json").stat().st_size)
+
+
+def _first_batch(path: Path) -> Result:
+    """The first of the runs may have to compile the loops, which the median leaves out."""
+    script = "import sys, diskreplay as dr; dr.Sampler(dr.open(sys.argv[1]), 256).sample()"
+    seconds = [run_command(sys.executable, "-c", script, path)[0] for _ in range(5)]
+    return Result("a new process that draws one batch", "s", float(np.median(seconds)))
 
 
 def _first_window(path: Path) -> float:

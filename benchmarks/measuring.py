@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
+import numpy as np
 import psutil
 
 Job = Callable[[], Any]
@@ -110,6 +111,19 @@ def evict(path: Path) -> None:
     for file in files_in(path):
         with file.open() as opened:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def held_in_cache(path: Path) -> Iterator[None]:
+    """Lock the files under `path` into the page cache. Some hosts drop pages that lie idle for a few seconds.
+
+    A peer's arrays in RAM are safe from that as they are.
+    """
+    libc = ctypes.CDLL(None, use_errno=True)
+    maps = [np.memmap(file, mode="r") for file in files_in(path) if file.stat().st_size]
+    if any(libc.mlock(ctypes.c_void_p(each.ctypes.data), ctypes.c_size_t(len(each))) for each in maps):
+        click.echo(f"The store may not stay cached: {os.strerror(ctypes.get_errno())}. Raise `ulimit -l`.", err=True)
+    yield
 
 
 def run_command(*arguments: Any) -> tuple[float, int]:

@@ -13,7 +13,7 @@ import numpy as np
 
 import diskreplay as dr
 from benchmarks import data, online_peers
-from benchmarks.measuring import Job, Result, against, race_for, workspace
+from benchmarks.measuring import Job, Result, against, held_in_cache, race_for, workspace
 
 BATCH = 256
 ERRORS = np.random.default_rng(0).lognormal(0, 1, (100, BATCH))
@@ -145,8 +145,10 @@ def _atari(folder: Path, setting: Setting, frames: np.ndarray) -> Iterator[Resul
     peer = online_peers.sb3_atari(min(setting.steps, 250_000), ticks, frames, 32)
     for work, compress in ("32 Atari stacks", None), ("32 Atari stacks, compressed", True):
         store, add = full_ring(folder / f"{compress}.zarr", setting, ticks, compress=compress)
-        with store:
+        with store, held_in_cache(store.path):
             sampler = dr.Sampler(store, 32, shape=dr.Transitions(frame_stack=4), expert_ratio=setting.expert_ratio)
+            for _ in range(setting.steps // 1000):  # the first touch of a page costs a fault, even when it is cached
+                sampler.sample(256)
             loop = lambda: (add(), sampler.sample())  # noqa: B023, E731
             yield from against(f"{work}, {setting.name}", race_for(loop, {"Stable-Baselines3": peer}, store.flush))
             newest = store.select([-1])  # a stack of the oldest episode may have lost its first frames
