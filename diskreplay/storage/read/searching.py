@@ -1,11 +1,38 @@
 """Binary searches for compiled loops.
 
-They use arithmetic in place of an `if`, which the processor would guess wrong half of the time.
+They `choose` in place of an `if`, which the processor would guess wrong half of the time.
 """
 
+from typing import Any
+
 import numpy as np
+from numba.core import types
+from numba.extending import intrinsic, overload
 
 from diskreplay.compiling import inlined, kernel
+
+
+def choose(condition: bool, if_true: int, if_false: int) -> int:
+    """Compiled, this has no branch. The compiler turns plain arithmetic that does the same back into one."""
+    return if_true if condition else if_false
+
+
+@intrinsic
+def _select(typing_context: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        chosen = builder.select(*arguments)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return types.int64(types.boolean, types.int64, types.int64), generate
+
+
+@overload(choose)
+def _compiled_choose(condition: Any, if_true: Any, if_false: Any) -> Any:
+    def compiled(condition: Any, if_true: Any, if_false: Any) -> Any:
+        return _select(condition, if_true, if_false)
+
+    return compiled
 
 
 @inlined
@@ -15,7 +42,8 @@ def last_at_most(values: np.ndarray, wanted: int) -> int:
     size = len(values)
     while size > 1:
         half = size >> 1
-        position += half * (values[position + half] <= wanted)
+        middle = position + half
+        position = choose(values[np.uint64(middle)] <= wanted, middle, position)
         size -= half
     return position
 
@@ -31,7 +59,7 @@ def search_from(values: np.ndarray, size: int, wanted: np.ndarray, positions: np
         half = size >> 1
         for item in range(len(wanted)):
             middle = min(positions[item] + half, last)
-            positions[item] += (middle - positions[item]) * (values[np.uint64(middle)] <= wanted[item])
+            positions[item] = choose(values[np.uint64(middle)] <= wanted[item], middle, positions[item])
         size -= half
 
 
