@@ -8,7 +8,7 @@ import numpy as np
 from diskreplay.block import End
 from diskreplay.compiling import inlined, kernel
 from diskreplay.sampling.copying import DamagedIndex, copy_rows
-from diskreplay.storage.read.pointers import prefetch
+from diskreplay.storage.read.pointers import pointer_to, prefetch
 from diskreplay.storage.read.searching import last_at_most
 from diskreplay.storage.records import BLIND, EPISODE, INDEX, LENGTH, RUNS, SHIFT, START, STEP
 from diskreplay.store.read.episode_table import (
@@ -207,7 +207,7 @@ def find_ids(
 @inlined
 def _prefetch_column(table: np.ndarray, rows: tuple[int, ...], column: int) -> None:
     for row in rows:
-        prefetch(np.int64(table.ctypes.data) + row * table.strides[0] + column * table.strides[1])
+        prefetch(pointer_to(table) + row * table.strides[0] + column * table.strides[1])
 
 
 @inlined

@@ -3,7 +3,7 @@
 import numpy as np
 
 from diskreplay.compiling import inlined, kernel
-from diskreplay.storage.read.pointers import copy_bytes, fill_bytes, prefetch
+from diskreplay.storage.read.pointers import copy_bytes, fill_bytes, pointer_to, prefetch
 
 _AHEAD = 32
 """A row that is in none of the processor's caches takes about as long to come as this many take to copy."""
@@ -21,7 +21,7 @@ def copy_rows(pointers: np.ndarray, addresses: np.ndarray, out: np.ndarray) -> N
     """
     width, committed, committed_rows, staged, staged_rows = pointers
     assert len(out) == len(addresses) * width
-    target = np.int64(out.ctypes.data)
+    target = pointer_to(out)
     for row in range(min(_AHEAD, len(addresses))):
         prefetch(committed + addresses[row] * width)
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from diskreplay.compiling import kernel
 from diskreplay.sampling.randomness import RandomSource, next_double
-from diskreplay.storage.read.pointers import prefetch
+from diskreplay.storage.read.pointers import pointer_to, prefetch
 
 FAN = 8
 """How many children a node has. They are a *family*, whose sums fill one line of the processor's cache."""
@@ -94,7 +94,7 @@ def descend(sums: np.ndarray, starts: np.ndarray, shares: np.ndarray) -> np.ndar
     for item in range(len(shares)):
         targets[item] = shares[item] * sums[-1, 0]
     zero_or_one = np.arange(2.0)  # the compiler would turn a product with a flag back into an `if`
-    first_sum = np.int64(sums.ctypes.data)
+    first_sum = pointer_to(sums)
     for level in range(len(starts) - 3, -1, -1):
         first_row = starts[level]
         first_row_below = starts[max(level - 1, 0)]

@@ -6,6 +6,7 @@ from diskreplay.errors import warn
 from diskreplay.sampling.addressing import bounds
 from diskreplay.sampling.pool import Pool
 from diskreplay.store.schema import REWARD
+from diskreplay.text import counted
 
 _NEWEST_EPISODES = 10_000
 """Only so many are looked at, so that a look costs little whatever the store's size."""
@@ -74,8 +75,8 @@ def _rewards_left_out(pools: list[Pool]) -> str | None:
     if not count:
         return None
     return (
-        f"the last step of {count:,} episodes in {_paths(pools)} holds a reward and is never drawn, since it has no "
-        "next observation. Leave next_observation out of `fields`, or store the episodes with their final "
+        f"the last step of {counted(count, 'episode')} in {_paths(pools)} holds a reward and is never drawn, since it "
+        "has no next observation. Leave next_observation out of `fields`, or store the episodes with their final "
         "observations, or as terminated."
     )
 

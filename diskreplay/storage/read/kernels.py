@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay.compiling import kernel
-from diskreplay.storage.read.pointers import copy_bytes, fill_bytes, load_8, load_16, load_32, load_64
+from diskreplay.storage.read.pointers import copy_bytes, fill_bytes, load_8, load_16, load_32, load_64, pointer_to
 from diskreplay.storage.read.searching import last_at_most
 
 
@@ -57,7 +57,7 @@ def read_rows(chunks: np.ndarray, addresses: np.ndarray, order: np.ndarray, out:
     """Fill the rows `order` of the contiguous bytes `out`. Their addresses must not go down."""
     width = out.shape[1]
     starts = chunks[:, START]
-    first_target = np.int64(out.ctypes.data)
+    first_target = pointer_to(out)
     for turn in range(len(order)):
         address = addresses[order[turn]]
         target = first_target + order[turn] * width

@@ -1,18 +1,27 @@
 """Loads and copies at raw pointers, for compiled loops. None of them checks anything.
 
-Each is written twice: with ctypes, which is what runs under NUMBA_DISABLE_JIT, and as the instruction that Numba puts
-in its place. Like the rest of the package, they assume a little-endian machine.
+Each load and copy is written twice: with ctypes, which is what runs under NUMBA_DISABLE_JIT, and as the instruction
+that Numba puts in its place. Like the rest of the package, they assume a little-endian machine.
 """
 
 import ctypes
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, overload
 
+from diskreplay.compiling import inlined
+
 _BYTE_POINTER = ir.IntType(8).as_pointer()
+
+
+@inlined
+def pointer_to(array: np.ndarray) -> Any:
+    """Where an array starts, as a signed integer. Numba would make a float of an unsigned one plus an offset."""
+    return np.int64(array.ctypes.data)
 
 
 def _loader(bits: int) -> Callable[[int], int]:

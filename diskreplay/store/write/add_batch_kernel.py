@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay.block import End
 from diskreplay.compiling import inlined, kernel
-from diskreplay.storage.read.pointers import copy_bytes
+from diskreplay.storage.read.pointers import copy_bytes, pointer_to
 from diskreplay.storage.records import END, EPISODE, LENGTH, SHIFT, START, STEP
 from diskreplay.store.write.buffer import (
     COUNT,
@@ -170,7 +170,7 @@ def _copy(target: np.ndarray, target_start: int, source: np.ndarray, source_star
     """Copy between flat arrays of bytes. Numba would compile an assignment of slices to a loop over single bytes."""
     assert 0 <= target_start <= target_start + size <= len(target)
     assert 0 <= source_start <= source_start + size <= len(source)
-    copy_bytes(np.int64(target.ctypes.data) + target_start, np.int64(source.ctypes.data) + source_start, size)
+    copy_bytes(pointer_to(target) + target_start, pointer_to(source) + source_start, size)
 
 
 @kernel
