@@ -94,6 +94,12 @@ def run(parent: Path) -> Iterator[Result]:
             **uncached,
         )
         yield _compare(
+            "the compiled LZ4 loop: 32 uncached stacks",
+            stacks("lz4"),
+            patch.object(column, "map_chunks", lambda *_: None),
+            **uncached,
+        )
+        yield _compare(
             "read-ahead: an uncached scan", scan, patch.object(column, "_SHORTEST_SCAN", 1 << 60), **uncached
         )
 

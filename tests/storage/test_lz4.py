@@ -1,4 +1,5 @@
 import cProfile
+import ctypes
 import json
 import pstats
 import shutil
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import diskreplay as dr
+from diskreplay.storage.read import mapping
 from diskreplay.storage.read.array_reader import ArrayReader
 from diskreplay.storage.read.page_cache import MissDetector
 
@@ -63,8 +65,32 @@ def test_compress_does_not_upgrade_a_store_of_version_1(path):
     assert dr.describe(path)["fields"]["observation/pixels"]["codec"] == "zstd"
 
 
-def test_the_python_calls_of_a_batch_do_not_grow_with_its_frames(path, monkeypatch):
-    monkeypatch.setattr(MissDetector, "is_cold", lambda self: False)
+def test_an_uncached_batch_asks_the_disk_for_just_its_entries_and_packets(path, monkeypatch):
+    images = stretches_of_bytes(np.random.default_rng(0), 20, 84 * 84).reshape(20, 84, 84)
+    with dr.open(path, "a", codecs="lz4") as store:
+        store.add_episode(images, np.arange(19))
+    asked = []
+
+    def note(pointers, sizes):
+        asked.extend(map(ctypes.string_at, pointers.tolist(), sizes.tolist()))
+
+    monkeypatch.setattr(mapping, "prefetch_ranges", note)
+    monkeypatch.setattr(ArrayReader, "_decode", None)
+    batch = dr.Sampler(dr.open(path), 1).get([11, 3, 4, 3])
+    np.testing.assert_array_equal(batch["next_observation"], images[[12, 4, 5, 4]])
+
+    (file,) = (path / "parts/0/observation").glob("c*")
+    shard = file.read_bytes()
+    entries = np.frombuffer(shard, "<i8", 40).reshape(20, 2)
+    stretches = [entries[3:6], entries[11:13]]
+    packets = [shard[own[0, 0] : own[-1].sum()] for own in stretches]
+    assert asked[-4:] == [own.tobytes() for own in stretches] + packets
+
+
+@pytest.mark.parametrize("cold", [False, True])
+def test_the_python_calls_of_a_batch_do_not_grow_with_its_frames(path, monkeypatch, cold):
+    monkeypatch.setattr(MissDetector, "is_cold", lambda self: cold)
+    monkeypatch.setattr(MissDetector, "are_maps_warm", True)
     with dr.open(path, "a", codecs="lz4") as store:
         store.add_episode(np.zeros((200, 84, 84), np.uint8), np.arange(199))
     sampler = dr.Sampler(dr.open(path), 32, shape=dr.Transitions(frame_stack=4))

@@ -75,6 +75,38 @@ def read_rows(chunks: np.ndarray, addresses: np.ndarray, order: np.ndarray, out:
 
 
 @kernel
+def ranges_to_read(chunks: np.ndarray, addresses: np.ndarray, width: int, of_packets: bool) -> np.ndarray:
+    """The memory that `read_rows` will touch for these rising addresses, as a row of pointers and a row of sizes.
+
+    That takes two rounds. The first gives the raw rows and the index entries. The second, `of_packets`, reads those
+    entries and gives what they point to.
+    """
+    ranges = np.empty((2, len(addresses)), np.int64)
+    count = 0
+    starts = chunks[:, START]
+    for address in addresses:
+        chunk = chunks[last_at_most(starts, address)]
+        if not chunk[START] <= address < chunk[STOP] or (of_packets and not chunk[IS_LZ4]):
+            continue
+        size = ENTRY_SIZE if chunk[IS_LZ4] else width
+        pointer = chunk[FIRST_ROW_POINTER] + (address - chunk[ORIGIN]) * size
+        if of_packets:
+            offset = load_64(pointer)
+            size = load_64(pointer + 8)
+            if offset < 0 or not 0 < size <= chunk[SIZE] - offset:
+                continue
+            pointer = chunk[POINTER] + offset
+
+        if count and 0 <= pointer - ranges[0, count - 1] <= ranges[1, count - 1]:  # it joins on to the range before
+            ranges[1, count - 1] = pointer + size - ranges[0, count - 1]
+        else:
+            ranges[0, count] = pointer
+            ranges[1, count] = size
+            count += 1
+    return ranges[:, :count]
+
+
+@kernel
 def _read_packet(chunk: np.ndarray, slot: int, target: int, width: int) -> bool:
     """Find a row's packet by the shard's index, check it, and decode it."""
     entry = chunk[FIRST_ROW_POINTER] + slot * ENTRY_SIZE

@@ -1,4 +1,4 @@
-"""Cached batches from chunks that cannot lie side by side: LZ4 shards, and raw chunks that do not end on a page.
+"""Batches from chunks that cannot lie side by side: LZ4 shards, and raw chunks that do not end on a page.
 
 Each chunk gets a map of its own, and one compiled loop copies or decodes every row straight into the batch.
 """
@@ -53,6 +53,7 @@ class MappedChunks:
 
         self.maps = maps
         self._read_rows = kernels.read_rows
+        self._ranges_to_read = kernels.ranges_to_read
         table = [
             kernels.ChunkRow(
                 start=start,
@@ -66,6 +67,12 @@ class MappedChunks:
             for start, stop, shift, extent in placements
         ]
         self._table = np.array(table, np.int64).reshape(-1, len(kernels.ChunkRow._fields))
+
+    def prefetch(self, addresses: np.ndarray, width: int) -> None:
+        """Start the disk on these rows. It waits only for the index entries, which say where the packets are."""
+        rising = np.sort(addresses).astype(np.int64, copy=False)
+        for of_packets in False, True:
+            mapping.prefetch_ranges(*self._ranges_to_read(self._table, rising, width, of_packets))
 
     def read_into(self, out: np.ndarray, addresses: np.ndarray) -> bool:
         """Fill a row of `out` for each address. Return False if that failed, as it does for a damaged packet."""

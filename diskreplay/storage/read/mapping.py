@@ -101,18 +101,23 @@ class Reservation:
 
     def prefetch(self, starts: np.ndarray, sizes: np.ndarray) -> None:
         """Start reading these byte ranges from disk, all at once, without waiting for them."""
-        vectors = np.empty((len(starts), 2), np.int64)
-        vectors[:, 0] = self.address + starts - starts % PAGE
-        vectors[:, 1] = sizes + starts % PAGE
-        if not _advise_many(vectors):
-            for address, size in vectors.tolist():
-                _libc.madvise(address, size, mmap.MADV_WILLNEED)
+        prefetch_ranges(self.address + starts, sizes)
 
     def _map(self, start: int, size: int, flags: int, descriptor: int, offset: int) -> None:
         assert 0 <= start < start + size <= len(self.bytes)
         address = self.address + start
         if _libc.mmap(address, size, mmap.PROT_READ, flags | _MAP_FIXED, descriptor, offset) == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def prefetch_ranges(pointers: np.ndarray, sizes: np.ndarray) -> None:
+    """`Reservation.prefetch` for ranges of any maps."""
+    vectors = np.empty((len(pointers), 2), np.int64)
+    vectors[:, 0] = pointers - pointers % PAGE
+    vectors[:, 1] = sizes + pointers % PAGE
+    if not _advise_many(vectors):
+        for address, size in vectors.tolist():
+            _libc.madvise(address, size, mmap.MADV_WILLNEED)
 
 
 def _advise_many(vectors: np.ndarray) -> bool:
