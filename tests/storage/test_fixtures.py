@@ -132,6 +132,13 @@ def write_edited(path, compact):
             store.compact()
 
 
+def write_edited_text(path):
+    write_plain(path, ())
+    with dr.open(path, "a") as store:
+        store.derive("caption", lambda batch: [f"Bild {action}" for action in batch["action"]], fields=["action"])
+        store.update([1, 7], caption=["öffnen", ""])
+
+
 def assert_decoded(codec, found, added):
     """Each lossy picture must be far nearer to its own original than to a neighbour's."""
     if codec in LOSSY:
@@ -200,7 +207,16 @@ def test_a_store_of_version_2_keeps_its_edits_and_goes_on(tmp_path, name):
     check_goes_on(path, LOSSLESS)
 
 
+def test_a_store_of_version_2_keeps_its_edited_text_and_goes_on(tmp_path):
+    path = copy_of(2, "captions.zarr", tmp_path)
+    batch = check_steps(dr.open(path), [range(5), range(5, 10)], ())
+    updated = {1: "öffnen", 7: ""}
+    assert batch["caption"].tolist() == [updated.get(action, f"Bild {action}") for action in batch["action"]]
+    check_goes_on(path, ())
+
+
 def write_version_2(folder):
+    write_edited_text(folder / "captions.zarr")
     write_plain(folder / "cameras.zarr", LOSSY)
     write_edited(folder / "edited.zarr", compact=False)
     write_edited(folder / "compacted.zarr", compact=True)

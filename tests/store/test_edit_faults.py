@@ -14,7 +14,7 @@ from functools import partial
 from itertools import count
 
 import pytest
-from edit_model import Editor, check, matches
+from edit_model import TEXT, Editor, check, matches
 from faulty_disk import CALLS, FailingDisk, RecordingDisk
 from list_model import shrink
 
@@ -25,8 +25,8 @@ from diskreplay.store.write import claims, layer_rows
 STRIDE = int(os.environ.get("DISKREPLAY_STRIDE", 0))
 
 
-def update(model):
-    model.update("latent", range(2, 12), 10)
+def update(model, name="latent"):
+    model.update(name, range(2, 12), 10)
     model.store.flush()
 
 
@@ -39,6 +39,8 @@ SCRIPT = [
     update,
     update,
     update,
+    lambda model: model.derive(TEXT, 2),
+    partial(update, name=TEXT),
     lambda model: model.mark_expert([1]),
     lambda model: model.rename_image("wrist"),
     lambda model: model.drop_extra("cost"),
@@ -107,6 +109,7 @@ def test_power_loss_at_every_write(begin, tmp_path, monkeypatch):
         recording.rebuild(tmp_path / "image", time, fate)
         check_recovery(tmp_path / "image" / "store", states[done : done + 2])
         shutil.rmtree(tmp_path / "image")
+    print(f"{recording.time} writes, {len(cases)} images")
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EIO], ids=errno.errorcode.get)
@@ -133,6 +136,7 @@ def test_error_at_every_write(begin, monkeypatch, code):
         model.store.close()
         check_recovery(model.path, states[done : done + 2])
     assert struck
+    print(f"{calls} calls, {struck} raised")
 
 
 def die_at(model, at, done):
@@ -162,3 +166,4 @@ def test_kill_at_every_write(begin, monkeypatch):
         child.join()
         assert child.exitcode == -signal.SIGKILL
         check_recovery(model.path, states[done.value : done.value + 2])
+    print(f"{counting.calls} calls")

@@ -9,6 +9,18 @@ from list_model import observe
 
 import diskreplay as dr
 
+TEXT = "subtask"
+"""The one extra that is edited to strings."""
+
+
+def as_given(name, numbers):
+    """The values that stand for these numbers in an extra or the reward."""
+    return np.array([f"part {number:g}" for number in numbers]) if name == TEXT else np.asarray(numbers)
+
+
+def values_of(steps, name):
+    return [step.values.get(name, "" if name == TEXT else 0) for step in steps]
+
 
 @dataclass
 class Step:
@@ -168,18 +180,18 @@ class Editor:
 
     def derive(self, name, factor, batch_size=None):
         def function(batch):
-            return batch["action"] * float(factor) + batch["next_observation"]["state"][:, 0]
+            return as_given(name, batch["action"] * float(factor) + batch["next_observation"]["state"][:, 0])
 
         self.store.derive(name, function, ["action", "next_observation/state"], batch_size=batch_size)
         self.state.extras |= {name} - {"reward"}
         for step in self._steps():
-            step.values[name] = step.number * factor + step.following
+            step.values[name] = as_given(name, [step.number * factor + step.following]).item()
 
     def update(self, name, picks, value):
         """`picks` choose among all steps that were ever added, so some may be gone."""
         steps = self._steps()
         chosen = [steps[pick % len(steps)] for pick in picks]
-        values = value + np.arange(len(chosen), dtype=float)
+        values = as_given(name, value + np.arange(len(chosen), dtype=float))
         self.store.update([step.id for step in chosen], **{name: values})
         self.state.extras |= {name} - {"reward"}
         for step, own in zip(chosen, values.tolist(), strict=True):
@@ -249,7 +261,7 @@ def check(view, state):
             assert np.array_equal(piece.data["observation", name], rows)
         assert piece.data["action",].tolist() == [step.number for step in steps]
         for name in "reward", *state.extras:
-            assert piece.data[name,].tolist() == [step.values.get(name, 0) for step in steps]
+            assert piece.data[name,].tolist() == values_of(steps, name)
         assert piece.flags()[1][-1] == (episode.shown_end == "truncated")
         assert view.episode_info(position) == episode.shown_info
 
@@ -275,7 +287,7 @@ def check_batch(batch, state):
     assert batch["terminated"].tolist() == [end == "terminated" for end in ends]
     assert batch["truncated"].tolist() == [end == "truncated" for end in ends]
     for name in "reward", *state.extras:
-        assert batch[name].tolist() == [step.values.get(name, 0) for step in steps]
+        assert batch[name].tolist() == values_of(steps, name)
     if "return" in batch:
         tails = [episode.kept[episode.kept.index(step) :] for episode, step in pairs]
         assert batch["return"].tolist() == [sum(step.values["reward"] for step in tail) for tail in tails]

@@ -35,7 +35,7 @@ class LongEdit:
         """Give `job` the latest manifest while nobody can publish. What it changes there is not kept."""
 
         def under_lock() -> None:
-            with self.backend.lock():
+            with disk.blaming(self.backend.path), self.backend.lock():
                 job(self.backend.read())
 
         background.uninterrupted(under_lock)
@@ -71,7 +71,7 @@ class LongEdit:
 
         try:
             if self._claimed and not self._is_published:
-                with suppress(DiskReplayError, OSError):
+                with suppress(DiskReplayError):
                     self.locked(clean_up)
         finally:
             self.reader.close()
