@@ -193,6 +193,7 @@ def test_an_update_sends_only_what_changed_and_the_manifest_last(s3, record, com
     holds(back, source.steps)
 
 
+@pytest.mark.sweep
 @zarr_only
 def test_a_ring_is_whole_at_every_moment_of_an_update(s3, record, compress, tmp_path):
     source, url = record(capacity=14, compress=compress), f"{s3.bucket}/a.zarr"
@@ -217,6 +218,7 @@ def test_a_ring_is_whole_at_every_moment_of_an_update(s3, record, compress, tmp_
     assert names(s3, url) == contents(source.path).keys()
 
 
+@pytest.mark.sweep
 @zarr_only
 @pytest.mark.parametrize("pinned", [True, False])
 def test_a_ring_that_turns_over_during_the_upload(s3, record, compress, pinned, tmp_path, monkeypatch):
@@ -273,6 +275,7 @@ def test_clearing_reaches_the_copies(s3, record, tmp_path):
     assert sorted(os.listdir(back / "parts")) == ["0", "2", "zarr.json"]
 
 
+@pytest.mark.sweep
 @zarr_only
 @pytest.mark.parametrize("update", [False, True])
 def test_a_failed_upload_resumes_though_the_source_has_grown(s3, record, compress, update, tmp_path):
@@ -301,6 +304,7 @@ def test_a_failed_upload_resumes_though_the_source_has_grown(s3, record, compres
     holds(pulled(url, tmp_path), source.steps)
 
 
+@pytest.mark.sweep
 @zarr_only
 def test_a_run_moves_to_another_machine_after_an_unfinished_upload(s3, record, compress, tmp_path):
     first, url = record(compress=compress), f"{s3.bucket}/a.zarr"
@@ -324,6 +328,7 @@ def test_a_run_moves_to_another_machine_after_an_unfinished_upload(s3, record, c
             dr.copy(origin, target)
 
 
+@pytest.mark.sweep
 @zarr_only
 def test_an_interrupted_download_resumes_or_is_cleared_by_a_writer(s3, record, compress, tmp_path):
     source, url, back = record(compress=compress), f"{s3.bucket}/a.zarr", tmp_path / "back.zarr"
@@ -374,6 +379,7 @@ def test_hdf5_is_one_commit_however_many_come_during_the_copy(s3, record, tmp_pa
         assert sorted(plain["parts/0/action"][:]) == [step.number for step in steps]
 
 
+@pytest.mark.sweep
 def test_an_interrupted_hdf5_copy_leaves_the_old_one(s3, record, tmp_path, monkeypatch):
     monkeypatch.setattr(copy_hdf5, "PIECE_BYTES", 8 << 20)
     source, url, back = tmp_path / "a.h5", f"{s3.bucket}/a.h5", tmp_path / "out" / "back.h5"

@@ -183,6 +183,7 @@ def test_workers_agree_on_the_epoch_of_a_growing_store(store):
     assert sorted(itertools.chain(*seen, *rows(batches))) == list(range(30))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("before", "after"), [(0, 0), (0, 2), (2, 0), (2, 3)])
 def test_an_epoch_resumes_at_its_batch_with_any_number_of_workers(store, before, after):
     fill(store, 21)

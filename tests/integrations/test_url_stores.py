@@ -248,6 +248,7 @@ def test_nothing_stale_or_foreign_is_read_after_the_store_is_replaced(web, big_c
 FAULTS = ["hang", "drop", "cut", "short", "empty", "other bytes", 429, 500, 503]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_passing_fault_is_retried_and_a_lasting_one_names_the_url(web, recorded, fault):
     seen = set()

@@ -272,6 +272,7 @@ def test_an_index_that_follows_from_the_rest_is_rebuilt(model, name):
     assert not check_repair(model, path)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("column", range(r.CHECK + 1))
 def test_a_broken_record_takes_no_other_episode_with_it(model, column, monkeypatch):
     monkeypatch.setattr(runs, "RUN_BYTES", 50_000)
@@ -335,6 +336,7 @@ def test_a_truncated_hdf5_file(tmp_path):
     assert check_repair(model, model.path) == {11}
 
 
+@pytest.mark.sweep
 def test_random_flips_are_found_or_harmless(model):
     chance, found = random.Random(0), 0
     for _ in range(12):
@@ -393,6 +395,7 @@ def test_a_spare_that_lacks_later_commits_is_not_kept(tmp_path):
     assert contents(model.path) == before
 
 
+@pytest.mark.sweep
 def test_power_loss_inside_repair(model, tmp_path, monkeypatch):
     flip(*locate(path := copy_of(model), "action", -1))
     before, chance, outcomes = contents(path), random.Random(0), set()
