@@ -122,12 +122,8 @@ class Column:
         if mapped is not None and not (cold and self._width >= WIDE):
             return mapped.take(addresses, axis=0, mode="clip")
         # Raw images that are not cached come quicker through system calls. LZ4 needs the compiled loop even then.
-        is_compiled = addresses.size and (not cold or "lz4" in self._array_reader().codecs)
-        chunks = self._mapped_chunks() if is_compiled else None
-        if chunks and cold:
-            with reading_unmapped():
-                chunks.prefetch(addresses.reshape(-1), self._width)
-        return self._read(addresses, chunks, prefetch=cold, empty=self._spare.empty)
+        compiled = not cold or "lz4" in self._array_reader().codecs
+        return self._read(addresses, prefetch=cold, compiled=compiled, empty=self._spare.empty)
 
     def scan(self, addresses: np.ndarray) -> np.ndarray:
         """Like `take`, for stretches that are read once. Long ones get read-ahead and stay out of the page tables.
@@ -140,7 +136,7 @@ class Column:
         if is_scattered and self._contiguous and self._width < WIDE:
             self.prefetch_pages(addresses)
             return self._contiguous.rows.take(addresses, axis=0, mode="clip")
-        return self._read(addresses, None, prefetch=bool(is_scattered), empty=np.empty)
+        return self._read(addresses, prefetch=bool(is_scattered), compiled=False, empty=np.empty)
 
     def scan_encoded(self, addresses: np.ndarray, codec: str | None = None) -> Encoded | None:
         """Like `scan`, without decoding. See `ArrayReader.read_encoded`."""
@@ -184,13 +180,18 @@ class Column:
             raise damaged(self.source.name, f"has a damaged index, which points beyond the rows of {self.name}")
 
     def _read(
-        self, addresses: np.ndarray, chunks: MappedChunks | None, prefetch: bool, empty: Callable[..., np.ndarray]
+        self, addresses: np.ndarray, prefetch: bool, compiled: bool, empty: Callable[..., np.ndarray]
     ) -> np.ndarray:
         out = empty((addresses.size, *self.row.shape), self.row.dtype)
         flat = addresses.reshape(-1)
-        if addresses.size and (chunks is None or not chunks.read_into(out, flat)):
-            with reading_unmapped():
-                self._array_reader().read_into(out, flat, prefetch or self.is_remote)
+        if addresses.size:
+            chunks = self._mapped_chunks() if compiled else None
+            if chunks and prefetch:
+                with reading_unmapped():
+                    chunks.prefetch(flat, self._width)
+            if chunks is None or not chunks.read_into(out, flat):
+                with reading_unmapped():
+                    self._array_reader().read_into(out, flat, prefetch or self.is_remote)
         return out.reshape(addresses.shape + self.row.shape)
 
     def _take_in(self, number: int, extent: Extent) -> None:
