@@ -51,7 +51,6 @@ def add_nested(store, rng, length, end, final, expert, inner, info):
     )
 
 
-@pytest.mark.sweep
 @every_format
 @pytest.mark.parametrize("examples", [4, pytest.param(20, marks=pytest.mark.sweep)])
 def test_any_episodes_in_any_blocks(format, examples, tmp_path, monkeypatch):

@@ -103,7 +103,6 @@ def contents(path):
         ]
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("tries", [pytest.param(1, id="some"), pytest.param(6, id="more", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("saving", ["flush", "close"])
 @pytest.mark.parametrize("name", EDITS)
