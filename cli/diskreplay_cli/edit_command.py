@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from diskreplay import Store, View
 
 OF_EPISODES = ("--set", "--unset", "--delete", "--trim", "--trim-idle", "--mark-expert")
+NEED_A_CHOICE = {"--unset", "--delete", "--trim", "--mark-expert"}
+"""A forgotten --episode would make these take something from every episode."""
+HOW_TO_CHOOSE = "needs --episode or --where to say which episodes, or --all for every one."
 
 
 def read_slice(ctx: click.Context, param: click.Parameter, text: str | None) -> slice | None:
@@ -29,6 +32,7 @@ def read_slice(ctx: click.Context, param: click.Parameter, text: str | None) -> 
 @click.argument("store")
 @click.option("--episode", "positions", type=int, multiple=True, metavar="N", help="Choose by position. Repeatable.")
 @click.option("--where", multiple=True, metavar="KEY=VALUE", callback=read_choices, help="Choose by info. Repeatable.")
+@click.option("--all", "everything", is_flag=True, help="Choose every episode.")
 @click.option("--set", "labels", multiple=True, metavar="KEY=VALUE", callback=read_pairs, help="Set info. Repeatable.")
 @click.option("--unset", multiple=True, metavar="KEY", help="Remove a key of info. Repeatable.")
 @click.option("--delete", is_flag=True, help="Delete the chosen episodes. They can be restored until compact.")
@@ -39,12 +43,16 @@ def read_slice(ctx: click.Context, param: click.Parameter, text: str | None) -> 
 @click.option("--rename", metavar="OLD=NEW", help="Rename a field.")
 @click.option("--drop-field", "drop", multiple=True, metavar="FIELD", help="Remove a field for good. Repeatable.")
 @click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
-def command(store: str, positions: tuple[int, ...], where: dict[str, list[str]], dry_run: bool, **edits: Any) -> None:
+def command(
+    store: str, positions: tuple[int, ...], where: dict[str, list[str]], everything: bool, dry_run: bool, **edits: Any
+) -> None:
     """Label, delete or trim episodes, or rename or drop a field, in place.
 
-    Give one edit. It applies to the episodes that both --episode and --where choose, or with neither to all. Only
-    --delete insists on a choice. Each edit is atomic, and others may record and sample meanwhile. Trims and dropped
-    fields cannot be brought back. `diskreplay compact` returns the space.
+    Give one edit. It applies to the episodes that both --episode and --where choose, or with --all to every one.
+    --trim-idle needs no choice, and neither does a --set that replaces no value. --where id=ID chooses by id.
+
+    Each edit is atomic, and others may record and sample meanwhile. Trims and dropped fields cannot be brought back.
+    `diskreplay compact` returns the space.
 
     \b
     Examples:
@@ -60,10 +68,13 @@ def command(store: str, positions: tuple[int, ...], where: dict[str, list[str]],
     given = {flags.get(name, f"--{name.replace('_', '-')}") for name, value in edits.items() if value}
     if not given or (len(given) > 1 and given != {"--set", "--unset"}):
         raise click.UsageError(f"give one of {', '.join(OF_EPISODES)}, --restore, --rename and --drop-field.")
-    if (positions or where) and given.isdisjoint(OF_EPISODES):
-        raise click.UsageError(f"{given.pop()} takes no --episode or --where.")
-    if edits["delete"] and not (positions or where):
-        raise click.UsageError("--delete needs --episode or --where, to say which episodes.")
+    if everything and (positions or where):
+        raise click.UsageError("--all chooses every episode. Leave it out beside --episode or --where.")
+    has_choice = bool(positions or where or everything)
+    if has_choice and given.isdisjoint(OF_EPISODES):
+        raise click.UsageError(f"{given.pop()} takes no --episode, --where or --all.")
+    if not has_choice and given & NEED_A_CHOICE:
+        raise click.UsageError(f"{min(given & NEED_A_CHOICE)} {HOW_TO_CHOOSE}")
 
     dr.open(store).close()  # mode "a" would make a store where a name is mistyped
     with dr.open(store, "r" if dry_run else "a") as opened:
@@ -80,16 +91,23 @@ def command(store: str, positions: tuple[int, ...], where: dict[str, list[str]],
         elif edits["mark_expert"]:
             mark_episodes(opened, chosen.online)
         else:
-            label_episodes(opened, chosen, edits["labels"], edits["unset"])
+            label_episodes(opened, chosen, edits["labels"], edits["unset"], may_replace=has_choice)
 
 
-def label_episodes(store: "Store", chosen: "View", labels: dict[str, str], unset: Sequence[str]) -> None:
+def label_episodes(
+    store: "Store", chosen: "View", labels: dict[str, str], unset: Sequence[str], may_replace: bool
+) -> None:
     from diskreplay.store.edit.episodes import checked_info
     from diskreplay.store.view import handle_of
-    from diskreplay.tools.curate import info_value
+    from diskreplay.tools.curate import count_other_values, info_value
 
     info = {name: info_value(store, name, text) for name, text in labels.items()} | dict.fromkeys(unset)
     checked_info(handle_of(store).rows.manifest, info)
+    for name, value in info.items():
+        if not may_replace and (others := count_other_values(chosen, name, value)):
+            raise click.UsageError(
+                f"--set would replace {printable(name)} on {counted(others, 'episode')}, so it {HOW_TO_CHOOSE}"
+            )
     if store.writable:
         store.set_info(chosen, **info)
     changes = ", ".join(f"no {name}" if value is None else f"{name}={value!r}" for name, value in info.items())
@@ -119,9 +137,10 @@ def trim_episodes(store: "Store", chosen: "View", steps: slice | None) -> None:
 
     index = chosen.episodes.columns(["id", "length"])
     lengths = dict(zip(index["id"].tolist(), index["length"].tolist(), strict=True))
+    ends_left = 0
     if steps is None:
         with progress_bar("Finding pauses") as progress:
-            slices = without_pauses(chosen, progress)
+            slices, ends_left = without_pauses(chosen, progress)
     else:
         slices = dict.fromkeys(lengths, steps)
     losses = [lengths[id] - len(kept_steps(id, range(lengths[id]), own)) for id, own in slices.items()]
@@ -129,6 +148,11 @@ def trim_episodes(store: "Store", chosen: "View", steps: slice | None) -> None:
         trim_each(store, slices)
     trimmed = [loss for loss in losses if loss]
     say(store, "Trimmed", "trim", f"{counted(sum(trimmed), 'step')} from {counted(len(trimmed), 'episode')}.")
+    if ends_left:
+        click.echo(
+            f"Left the idle end of {counted(ends_left, 'episode')}, since it holds a reward or a termination, "
+            "or is still being recorded."
+        )
 
 
 def edit_store(store: "Store", restore: Sequence[int], rename: str | None, drop: Sequence[str]) -> None:

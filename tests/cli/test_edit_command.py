@@ -1,10 +1,13 @@
 """diskreplay edit and diskreplay compact."""
 
+import itertools
+
 import numpy as np
 import pytest
 from editing_model import run
 
 import diskreplay as dr
+from diskreplay.tools.flags import reading
 
 
 @pytest.fixture
@@ -25,9 +28,12 @@ EDITS = [
         "score",
         [0, 2, 0, 2],
     ),
-    ("--unset success", "no success on 4 episodes", "success", [False] * 4),
+    ("--all --unset success", "no success on 4 episodes", "success", [False] * 4),
     ("--where success=false --delete", "1 episode (80 steps). Ids for --restore: 1.", "id", [0, 2, 3]),
     ("--episode 0 --trim 5:-10", "15 steps from 1 episode", "length", [65, 80, 80, 80]),
+    ("--all --trim 5:", "20 steps from 4 episodes", "length", [75] * 4),
+    ("--set operator=7", "operator='7' on 4 episodes", "operator", ["7"] * 4),
+    ("--all --set success=true", "success=True on 4 episodes", "success", [True] * 4),
     ("--trim-idle", "117 steps from 3 episodes", "length", [41, 41, 41, 80]),
     ("--where success=true --mark-expert", "1 episode (80 steps) as expert", "expert", [False] * 3 + [True]),
 ]
@@ -59,10 +65,17 @@ def test_fields_restoring_and_compacting(path):
     [
         ("", 2, "give one of"),
         ("--delete", 2, "needs --episode or --where"),
+        ("--trim 15:30", 2, "or --all"),
+        ("--trim :", 2, "or --all"),
+        ("--mark-expert", 2, "or --all"),
+        ("--unset success", 2, "or --all"),
+        ("--set success=true", 2, "would replace success on 1 episode"),
+        ("--all --episode 0 --delete", 2, "--all chooses every episode"),
+        ("--all --drop-field depth", 2, "takes no --episode"),
         ("--episode 0 --delete --mark-expert", 2, "give one of"),
         ("--episode 0 --drop-field depth", 2, "takes no --episode"),
         ("--trim 5", 2, "A:B"),
-        ("--trim 80:", 1, "would keep none"),
+        ("--all --trim 80:", 1, "would keep none"),
         ("--episode 9 --delete", 1, "no episode at position 9"),
         ("--where operator=nobody --delete", 1, "no episode of"),
         ("--where sucess=true --delete", 1, "no episode info 'sucess'"),
@@ -80,3 +93,41 @@ def test_a_mistyped_store_is_not_made(tmp_path):
     run("edit", tmp_path / "typo.zarr", "--set", "a=1", code=1)
     run("compact", tmp_path / "typo.zarr", code=1)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("block_bytes", [1 << 20, 64], ids=["whole", "in pieces"])
+def test_an_idle_end_stays_if_it_holds_a_reward_or_a_termination_or_is_being_recorded(store, monkeypatch, block_bytes):
+    monkeypatch.setattr(reading, "BATCH_BYTES", block_bytes)
+    position = np.arange(81.0).clip(20, 60)
+    steps = np.arange(80)
+    for reward_at, terminated in [(79, False), (61, False), (60, False), (-1, True), (-1, steps == 70), (-1, False)]:
+        store.add_episode(position, position[:-1], (steps == reward_at) * 1.0, terminated)
+    for now, then in itertools.pairwise(position):
+        store.add(now, now, 0.0, then)
+    store.flush()
+
+    said = run("edit", store.path, "--trim-idle")
+    assert "Left the idle end of 5 episodes" in said
+    store.add(60.0, 60.0, 1.0, 61.0, terminated=True)
+    store.flush()
+    store.refresh()
+    assert store.episodes["length"].tolist() == [60, 60, 41, 60, 60, 41, 61]
+    assert store.episodes["return"].tolist() == [1, 1, 1, 0, 0, 0, 1]
+    assert store.episodes["end"][3] == "terminated" and store.episode(4)["terminated"].any()
+
+
+def test_a_full_ring_that_is_being_recorded_takes_ids_and_no_positions(tmp_path):
+    with dr.open(tmp_path / "ring.zarr", "a", capacity=30) as ring:
+
+        def record(episodes):
+            for _ in range(episodes):
+                ring.add_episode(np.zeros(11), np.zeros(10), truncated=True)
+            ring.flush()
+
+        record(2)
+        run("edit", ring.path, "--episode", 0, "--set", "seen=true")
+        record(2)
+        assert "--where id=ID" in run("edit", ring.path, "--episode", 0, "--delete", code=1)
+        assert "--drop-id" in run("resample", ring.path, "-o", tmp_path / "out.zarr", "--drop", 0, code=1)
+        assert "Ids for --restore: 2." in run("edit", ring.path, "--where", "id=2", "--delete")
+    assert "Ids for --restore: 1." in run("edit", ring.path, "--episode", 0, "--delete")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput, NotEnoughData, OutOfRange, UnknownKey
-from diskreplay.store.view import View
+from diskreplay.store.view import View, handle_of
 
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
@@ -20,6 +20,25 @@ def check_columns(view: View, names: Collection[str]) -> None:
     for name in names:
         if name not in view.episodes:
             raise UnknownKey(f"{view.path} has no episode info {name!r}. Use one of: {', '.join(view.episodes)}.")
+
+
+def check_positions_hold(view: View, instead: str) -> None:
+    """Refuse positions in a full ring that another writer records into: they may have shifted since they were seen."""
+    handle = handle_of(view)
+
+    def is_turning() -> bool:
+        manifest = handle.rows.manifest
+        if not manifest.capacity or handle.rows.count(frozenset({False})) < manifest.capacity:
+            return False
+        own = handle.writer.draft.parts if handle.writer else {}
+        others = [number for number, part in manifest.parts.items() if not part.expert and number not in own]
+        return any(map(handle.backend.is_claimed, others))
+
+    if handle.read(is_turning):
+        raise InvalidInput(
+            f"{view.path} is a full ring that is being recorded, so a position may name another episode by now. "
+            f"Give {instead}. `diskreplay info --episodes` lists the ids."
+        )
 
 
 def matching(

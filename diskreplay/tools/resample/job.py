@@ -111,6 +111,8 @@ def resample(
     notes = []
 
     with reading(source) as view:
+        if len(drop):
+            filters.check_positions_hold(view, "--drop-id (drop_ids=)")
         index, has_values = _read_index(view, where)
         bounds = {"return": (min_return, max_return), "length": (min_length, max_length)}
         chosen = filters.matching(index, bounds, where)
