@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 
 import diskreplay as dr
 from diskreplay.storage import disk
+from diskreplay.storage.codecs.base import Undecodable
 from diskreplay.storage.codecs.zstd import Zstd
 from diskreplay.storage.read import mapping
 from diskreplay.storage.read.page_cache import MissDetector
@@ -456,3 +457,18 @@ def test_a_batch_spans_more_raw_and_compressed_chunks_than_may_be_open(path, sma
     wanted = np.maximum(batch["action"][:, None] + np.arange(-2, 2), batch["action"][:, None] // 150 * 150)
     np.testing.assert_array_equal(batch["observation"], frames(0, 450, (64, 64))[wanted[:, :-1]])
     np.testing.assert_array_equal(batch["next_observation"], frames(0, 450, (64, 64))[wanted[:, 1:]])
+
+
+def test_a_build_of_zstandard_without_its_batch_calls_gives_the_same_packets_and_rows(monkeypatch):
+    rows = frames(0, 5)
+    row = dr.Field(rows.dtype, SHAPE)
+    packets = [bytes(packet) for packet in Zstd().encode(rows)]
+    monkeypatch.setattr(zstandard, "backend_features", {"buffer_types"})
+    monkeypatch.delattr(zstandard, "BufferWithSegments")  # which only those calls take
+    assert Zstd().encode(rows) == packets
+    content = b"".join(packets)
+    lengths = np.array([len(packet) for packet in packets])
+    assert b"".join(Zstd().decode(content, lengths, row)) == rows.tobytes()
+    for place in 0, 5, len(content) - 1:  # the signature, the stated size and the checksum
+        with pytest.raises(Undecodable):
+            Zstd().decode(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :], lengths, row)

@@ -186,6 +186,37 @@ def test_a_video_that_is_passed_on_takes_no_more_than_its_packets(path, video):
     assert file.stat().st_size <= 2048 * 16 + video.nbytes + 13 * 41
 
 
+def before_the_scan(file):
+    return file.replace(b"\xff\xda", b"\x12\x34\x56\xff\xda")
+
+
+CAMERA_QUIRKS = {
+    "stray bytes before the end": lambda file: file[:-2] + b"\x12\x34" * 8 + file[-2:],
+    "stray bytes in the header": before_the_scan,
+    "padding after the end": lambda file: before_the_scan(file) + bytes(50),
+    "zeros for the scan's parameters": lambda file: file.replace(b"\x03\x11\x00\x3f\x00", b"\x03\x11\0\0\0"),
+}
+
+
+@pytest.mark.parametrize("quirk", CAMERA_QUIRKS)
+@pytest.mark.parametrize("image_size", [None, (16, 24)])
+def test_a_jpeg_as_a_camera_writes_it_gives_the_pixels_of_a_clean_one(path, quirk, image_size):
+    ((clean,),) = dr.Encoded.from_pixels("jpeg", footage(0, 1)).frames
+    odd = CAMERA_QUIRKS[quirk](clean)
+    assert odd != clean
+    with dr.open(path, "a") as store:
+        store.add_block(episode_block(dr.Encoded.from_jpegs([odd, clean], SHAPE)))
+    batch = dr.Sampler(dr.open(path), 1, image_size=image_size).sample()
+    np.testing.assert_array_equal(batch["observation"], batch["next_observation"])
+
+
+@pytest.mark.parametrize("quirk", [bytes, before_the_scan])
+def test_a_truncated_jpeg_is_never_filled_in(quirk):
+    ((clean,),) = dr.Encoded.from_pixels("jpeg", footage(0, 1)).frames
+    with pytest.raises(ValueError, match="image 0"):
+        np.asarray(dr.Encoded.from_jpegs([quirk(clean)[:-40]], SHAPE))
+
+
 @pytest.mark.parametrize("bgr", [False, True])
 def test_jpeg_files_are_kept_and_decode_to_what_pillow_gives(path, bgr):
     pillow = pytest.importorskip("PIL.Image")
