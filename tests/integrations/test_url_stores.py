@@ -188,6 +188,25 @@ def test_a_cache_with_room_comes_to_hold_it_all_and_is_then_read_like_a_local_st
     same_batches(later, dr.open(path))
 
 
+@pytest.mark.parametrize("codec", ["raw", "lz4"])
+@pytest.mark.parametrize("share_left", [0, 0.9])
+def test_a_file_in_the_cache_that_was_cut_short_is_fetched_again(web, big_chunks, codec, share_left, tmp_path):
+    cameras(web.folder / "a.zarr", 1, codecs=codec)
+    local = dr.open(web.folder / "a.zarr")
+
+    def read_until_whole():
+        with dr.open(f"{web.url}/a.zarr") as remote:
+            until(lambda: same_batches(remote, local, size=64) or ("observation",) not in remote_arrays(remote))
+
+    read_until_whole()
+    largest = max((tmp_path / "cache").glob("*.whole"), key=os.path.getsize)
+    content = largest.read_bytes()
+    largest.unlink()  # the first reader may still have it mapped
+    largest.write_bytes(content[: int(len(content) * share_left)])
+    read_until_whole()
+    assert largest.read_bytes() == content
+
+
 def test_refresh_picks_up_a_newer_upload_and_keeps_what_was_cached(web, tmp_path):
     recorder = record(tmp_path / "a.zarr")
     dr.copy(recorder.path, web.folder / "a.zarr")

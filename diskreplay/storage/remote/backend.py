@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -28,7 +29,7 @@ from diskreplay.storage.registry import backend_class, latest_commit
 from diskreplay.storage.remote import source
 from diskreplay.storage.remote.cached_source import CachedSource
 from diskreplay.storage.remote.chunks import Chunk, chunks_of
-from diskreplay.storage.remote.disk_cache import DiskCache, touch
+from diskreplay.storage.remote.disk_cache import CachedChunk, DiskCache, touch
 from diskreplay.storage.remote.keys import history_names, store_key
 from diskreplay.storage.remote.source import UrlSource
 from diskreplay.storage.remote.watch import is_later_state
@@ -243,8 +244,17 @@ class RemoteStore(Backend):
         self._changes_seen = cache.changes()
         opened = self._opened
         return frozenset(
-            column for column in opened.chunks if all(map(touch, map(self._whole_path, opened.chunks_in(column))))
+            column for column in opened.chunks if all(self._is_whole(cache, each) for each in opened.chunks_in(column))
         )
+
+    def _is_whole(self, cache: DiskCache, chunk: Chunk) -> bool:
+        assert self._opened
+        path = self._whole_path(chunk)
+        with suppress(OSError):  # it is absent, or has just been evicted
+            if chunk.fits(path):
+                return touch(path)
+            CachedChunk(cache, self._opened.key_of(chunk)).discard_whole()
+        return False
 
     def _whole_path(self, chunk: Chunk) -> str:
         assert self._opened

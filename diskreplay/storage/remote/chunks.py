@@ -1,9 +1,12 @@
 """A commit's chunks, as the cache sees them: each is some bytes that never change, counted from 0."""
 
+import os
 from typing import NamedTuple
 
 import xxhash
 
+from diskreplay.errors import CorruptStore
+from diskreplay.storage import disk
 from diskreplay.storage.codecs.registry import RAW
 from diskreplay.storage.layout import WIDE, Extent
 from diskreplay.storage.manifest import Part
@@ -46,6 +49,17 @@ class Chunk(NamedTuple):
         """The share of its rows that nobody reads, since they are evicted or were never written."""
         first_kept = self.part.rows(self.part.arrays[self.array]).start
         return max(first_kept - self.extent.first, 0) / self.rows
+
+    def fits(self, path: str) -> bool:
+        """Whether a local file is long enough to hold it. Reading a map past a file's end would kill the process."""
+        if self.size is not None:
+            return os.stat(path).st_size >= self.size
+        with disk.opened(path) as file:
+            try:
+                shard.size(file, path, self.part.arrays[self.array], self.extent.present)
+            except CorruptStore:
+                return False
+        return True
 
     def key(self, history: str) -> str:
         """A name for its bytes, given that of its part's history."""

@@ -213,6 +213,11 @@ class CachedChunk:
                     self._remove(".log" if is_complete else ".draft")
         self.look()
 
+    def discard_whole(self) -> None:
+        """Remove a whole file that has turned out to be damaged, so that its bytes are fetched again."""
+        with suppress(OSError), self._cache.locked():
+            self._remove(".whole")
+
     def _start_over(self, header: bytes) -> None:
         self._header = header
         self._end = len(header)
