@@ -22,7 +22,7 @@ from pages import run_page
 from s3_server import serving
 
 import diskreplay as dr
-from diskreplay.integrations.remote import copy_hdf5, copy_shard, describe_remote
+from diskreplay.integrations.remote import copy_hdf5, copy_shard
 from diskreplay.integrations.remote.places import upload_part_size
 from diskreplay.storage import manifest
 from diskreplay.storage.hdf5.backend import Hdf5File
@@ -294,7 +294,7 @@ def test_a_failed_upload_resumes_though_the_source_has_grown(s3, record, compres
         holds(pulled(url, tmp_path), old)
     else:
         with pytest.raises(dr.NotFound, match="unfinished copy"):
-            describe_remote(url)
+            dr.describe(url)
     fill(source)
     s3.log.clear()
     dr.copy(source.path, url)
@@ -395,7 +395,7 @@ def test_an_interrupted_hdf5_copy_leaves_the_old_one(s3, record, tmp_path, monke
         with pytest.raises(KeyboardInterrupt):
             dr.copy(source, target, storage_options=options, progress=stopping(1))
     assert s3.requests("DELETE") and not s3.fs.list_multipart_uploads(s3.bucket.removeprefix("s3://"))
-    assert describe_remote(url)["steps"] == len(dr.open(back)) == 1
+    assert dr.describe(url)["steps"] == len(dr.open(back)) == 1
     assert os.listdir(back.parent) == ["back.h5"]
     dr.copy(source, url, storage_options=options)
     dr.copy(url, back)
@@ -517,7 +517,7 @@ def test_shares_and_info_agree_with_the_store(s3, record, kind, capacity, tmp_pa
     source.store.update_attrs({"note": "kept"})
     source.close()
     dr.copy(source.path, url)
-    summary = describe_remote(url)
+    summary = dr.describe(url)
     assert summary == dr.describe(source.path) | {"path": url, "bytes": summary["bytes"]}
     assert summary["bytes"] == s3.fs.du(url)
     for rank, suffix in enumerate([".zarr", ".h5", ".zarr"]):
@@ -561,7 +561,7 @@ def test_a_share_and_info_download_little(s3, kind, tmp_path, monkeypatch):
             store.add_episode(episode, np.arange(20), np.ones(20), terminated=True)
     dr.copy(path, url)
     s3.log.clear()
-    assert describe_remote(url)["reward_sum"] == 320
+    assert dr.describe(url)["reward_sum"] == 320
     # An HDF5 store's 45 kB of metadata are read twice, the second time to check that the upload was not replaced.
     second_look = 45_000 if kind.name == "hdf5" else 0
     assert sum(request.size for request in s3.requests("GET")) < frames.nbytes / 50 + second_look

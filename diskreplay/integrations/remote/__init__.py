@@ -24,10 +24,8 @@ from diskreplay.storage.manifest import Manifest
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.registry import backend_class, is_store, latest_commit
 from diskreplay.storage.zarr.commit import ZarrCommit
-from diskreplay.store.store import open
-from diskreplay.tools.describe import describe
 
-__all__ = ["Copied", "copy", "describe_remote"]
+__all__ = ["Copied", "copy"]
 
 _ATTEMPTS = 10
 _COPIERS: dict[type[StoredCommit], Callable[[Any, Place, Progress], None]] = {
@@ -103,12 +101,6 @@ def copy(
         steps = _count_steps(destination)
     counted_side = destination if isinstance(destination, Remote) else origin
     return Copied(destination.name, steps, counted_side.bytes_moved)
-
-
-def describe_remote(url: str, *, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Return what `describe` does, for a store at a URL, and keep nothing in the cache. No episode counts as open."""
-    with open(url, cache_size=0, storage_options=storage_options) as store:
-        return describe(store)
 
 
 def _with_latest_commit(place: Place, job: Callable[[StoredCommit], None]) -> None:
