@@ -3,11 +3,14 @@
 import inspect
 import warnings
 
-from diskreplay.text import escape_controls
+from diskreplay.text import escape_controls, without_credentials
 
 
 class DiskReplayError(Exception):
-    """Base of every error raised on purpose."""
+    """Base of every error raised on purpose. Any URL in its message loses its user, password and query."""
+
+    def __init__(self, *arguments: object):
+        super().__init__(*(without_credentials(each) if isinstance(each, str) else each for each in arguments))
 
     def __str__(self) -> str:
         # Messages quote users' names and paths, and a traceback must not let those drive a terminal.
@@ -73,4 +76,4 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").startswith("diskreplay."):
         frame = frame.f_back
         level += 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(without_credentials(message), stacklevel=level)

@@ -1,15 +1,30 @@
-"""Spell things for people: counts, lists, and text from files that must not drive a terminal."""
+"""Spell things for people: counts, lists, URLs with no credentials, and text that must not drive a terminal."""
 
 import re
 from collections.abc import Sequence
 
 # The C0 and C1 controls but tab and newline, the marks that reorder or break a line, and undecodable bytes of a path.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# These know a URL by what follows its scheme. That may be one slash, since `Path` drops the other.
+_AFTER_SCHEME = re.compile(r"(?<=\w\w:/)(?:(?!://)\S)+")
+_QUERY = re.compile(r"(?<=\w\w:/)([^\s?]*)(?:\?(?:\S*[^\s'\"):,.])?)?")
+_USER = re.compile(r"(/?)(?:[^/:?]*:(?!\d+[/?]).*|[^/?]*)@")
+"""A password may hold any character, as the slashes in an AWS key. Digits after the colon are a port."""
 
 
 def escape_controls(text: str) -> str:
     r"""Spell out the characters that a terminal would obey, so that ESC reads `\x1b`. Lines and tabs stay."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def without_credentials(text: object) -> str:
+    """Take the user, the password and the query out of every URL in a text."""
+    return _QUERY.sub(r"\1", _AFTER_SCHEME.sub(_without_user, str(text)))
+
+
+def _without_user(rest_of_url: re.Match[str]) -> str:
+    user = _USER.match(rest_of_url[0])
+    return user[1] + rest_of_url[0][user.end() :] if user else rest_of_url[0]
 
 
 def counted(number: int, noun: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from diskreplay.errors import DiskReplayError
+from diskreplay.text import without_credentials
 from diskreplay_cli.terminal import filter_output
 
 COMMANDS = (
@@ -47,6 +48,9 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.ClickException as error:  # it may quote an argument
+            error.message = without_credentials(error.message)
+            raise
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(128 + signal.SIGINT)
@@ -62,7 +66,7 @@ class Commands(click.Group):
         except OSError as error:
             from diskreplay.storage.disk import advice_for
 
-            where = f"{error.filename}: " if error.filename else ""
+            where = f"{without_credentials(error.filename)}: " if error.filename else ""
             raise click.ClickException(f"{where}{error.strerror or error}. {advice_for(error)}") from error
 
 

@@ -4,6 +4,7 @@ import shlex
 
 import click
 
+from diskreplay.text import without_credentials
 from diskreplay_cli.terminal import printable, progress_bar
 
 SHOWN = 20
@@ -42,7 +43,7 @@ def command(store: str, repair: bool) -> None:
         click.echo(f"Damaged: {listed(verdict.damaged_episodes, 100)}.")
     share = f"{verdict.intact_steps:,} of its {verdict.steps:,} steps"
     if not verdict.problems:
-        click.echo(f"{store} is OK: {verdict.steps:,} steps match their checksums.")
+        click.echo(f"{without_credentials(store)} is OK: {verdict.steps:,} steps match their checksums.")
     elif repair:
         click.echo(f"Repaired {store}: it keeps {share}. The store as it was is now {verdict.set_aside}.")
     else:

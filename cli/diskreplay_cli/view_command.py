@@ -5,6 +5,7 @@ import webbrowser
 
 import click
 
+from diskreplay.text import without_credentials
 from diskreplay_cli.terminal import printable
 
 
@@ -33,7 +34,9 @@ def command(store: str, edit: bool, port: int, no_browser: bool) -> None:
     from diskreplay.tools.viewer.server import serve
 
     def announce(link: str) -> None:
-        click.echo(f"{'Editing' if edit else 'Showing'} {printable(store)} until Ctrl-C, at:\n{link}")
+        click.echo(
+            f"{'Editing' if edit else 'Showing'} {printable(without_credentials(store))} until Ctrl-C, at:\n{link}"
+        )
         if not no_browser:  # some browsers return only once they are closed
             threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
 

@@ -12,7 +12,7 @@ from diskreplay.storage.hdf5.backend import Hdf5File
 from diskreplay.storage.manifest import NewerFormat
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
-from diskreplay.storage.url import Address, is_url, local_path, without_credentials
+from diskreplay.storage.url import Address, is_url, local_path
 from diskreplay.storage.zarr.backend import ZarrFolder
 
 _BY_SUFFIX: dict[str, type[Backend]] = {".h5": Hdf5File, ".hdf5": Hdf5File}
@@ -27,8 +27,7 @@ def backend_for(path: str | os.PathLike[str]) -> Backend:
     """Make the back end for a path, touching no file. The path is made absolute, so a later `chdir` does no harm."""
     if is_url(path):
         raise InvalidInput(
-            f"{without_credentials(path)} is a URL, and this needs a store on a disk. "
-            "Fetch it first: diskreplay copy URL STORE"
+            f"{path} is a URL, and this needs a store on a disk. Fetch it first: diskreplay copy URL STORE"
         )
     absolute = local_path(path)
     return backend_class(absolute)(absolute)

@@ -1,7 +1,6 @@
 """The URL of a store, and the settings that go with it, kept apart from the credentials among them."""
 
 import os
-import re
 import secrets
 import weakref
 from collections.abc import Iterator, Mapping
@@ -11,6 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from diskreplay.errors import InvalidInput, InvalidType
+from diskreplay.text import without_credentials
 
 _PUBLIC_OPTIONS = {
     *("timeout", "attempts", "anon", "endpoint", "endpoint_url", "profile", "project", "region_name"),
@@ -20,8 +20,6 @@ _PUBLIC_OPTIONS = {
 """Storage options that are known to hold no secret, at any depth. All others are treated as if they did."""
 _PUBLIC_TOKENS = (False, "anon", "google_default", "cloud", "cache")
 """Values of the option `token` that only say where to look for one."""
-_USER = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
 
 _addresses: "weakref.WeakValueDictionary[str, Address]" = weakref.WeakValueDictionary()
 
@@ -30,17 +28,12 @@ def is_url(path: object) -> bool:
     return isinstance(path, str) and "://" in path and not path.startswith(("file://", "local://"))
 
 
-def without_credentials(text: object) -> str:
-    """Take the user, the password and the query out of every URL in a text."""
-    return _QUERY.sub(r"\1", _USER.sub("", str(text)))
-
-
 def local_path(path: str | os.PathLike[str]) -> Path:
     """The absolute path for something that is not `is_url`."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidType(f"a store's path is a string or a Path, not {type(path).__name__}.")
     if isinstance(path, Path) and len(path.parts) > 1 and path.parts[0].endswith(":"):
-        shown = without_credentials(os.fspath(path).replace(":/", "://", 1))
+        shown = os.fspath(path).replace(":/", "://", 1)
         raise InvalidInput(f"{shown} looks like a URL that Path has shortened. Give the URL as a string.")
     return Path(os.fspath(path).removeprefix("file://").removeprefix("local://")).expanduser().absolute()
 
@@ -96,8 +89,11 @@ class Address:
     def scrubbed(self, text: object) -> str:
         """A library's message, less whatever it quotes of the credentials."""
         text = without_credentials(text)
-        password = "".join(_USER.findall(self.full_url)).rstrip("@").rpartition(":")[2]
-        for secret in (password, unquote(password), *_secrets(self.options)):
+        password = self.full_url.partition("://")[2].rpartition("@")[0].rpartition(":")[2]
+        query = self.full_url.partition("?")[2]
+        is_password = password not in self.url  # and not the path before the @ of a revision
+        spellings = (password, unquote(password)) if is_password else ()
+        for secret in (*spellings, query, unquote(query), *_secrets(self.options)):
             if len(secret) > 3:
                 text = text.replace(secret, "***")
         return text

@@ -13,10 +13,11 @@ from diskreplay.formats.dtypes import still_true
 from diskreplay.formats.new_store import PathLike
 from diskreplay.storage.manifest import CodecSetting, Field
 from diskreplay.storage.registry import is_store
-from diskreplay.storage.url import is_url, without_credentials
+from diskreplay.storage.url import is_url
 from diskreplay.store.schema import INDEX_COLUMNS
 from diskreplay.store.store import Store
 from diskreplay.store.view import View
+from diskreplay.text import without_credentials
 from diskreplay.tools.output import reading
 from diskreplay.tree import Key
 
