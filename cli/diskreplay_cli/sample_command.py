@@ -81,17 +81,26 @@ def command(
 
 
 def batches_per_second(sampler: "Sampler", seconds: float, update_priorities: bool) -> float:
-    """Draw batches for `seconds`, and at least one."""
+    """Draw batches for `seconds`, and at least one.
+
+    Any batch may be the first to need a compiled loop. The clock starts again after one that compiles or loads it.
+    """
     import numpy as np
+    from numba.core.event import install_recorder
 
     errors = np.random.default_rng(0).random(sampler.batch_size)
     batches = 0
     start = time.perf_counter()
-    while True:
-        batch = sampler.sample()
-        if update_priorities:
-            sampler.update_priorities(batch["id"], errors)
-        batches += 1
-        elapsed = time.perf_counter() - start
-        if elapsed > seconds:
-            return batches / elapsed
+    with install_recorder("numba:compiler_lock") as compilations:
+        while True:
+            batch = sampler.sample()
+            if update_priorities:
+                sampler.update_priorities(batch["id"], errors)
+            batches += 1
+            elapsed = time.perf_counter() - start
+            if compilations.buffer:
+                compilations.buffer.clear()
+                batches = 0
+                start = time.perf_counter()
+            elif elapsed > seconds:
+                return batches / elapsed

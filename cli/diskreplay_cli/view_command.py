@@ -2,6 +2,7 @@
 
 import threading
 import webbrowser
+from contextlib import ExitStack
 
 import click
 
@@ -31,13 +32,17 @@ def command(store: str, edit: bool, port: int, no_browser: bool) -> None:
       diskreplay view robot.zarr --edit
       diskreplay view robot.zarr --port 8000 --no-browser
     """
+    from diskreplay.tools.viewer.redirect import private_redirect
     from diskreplay.tools.viewer.server import serve
 
     def announce(link: str) -> None:
         click.echo(
             f"{'Editing' if edit else 'Showing'} {printable(without_credentials(store))} until Ctrl-C, at:\n{link}"
         )
-        if not no_browser:  # some browsers return only once they are closed
-            threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
+        if not no_browser:
+            address = cleanup.enter_context(private_redirect(link))
+            # Some browsers return only once they are closed.
+            threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
 
-    serve(store, announce, edit=edit, port=port)
+    with ExitStack() as cleanup:
+        serve(store, announce, edit=edit, port=port)

@@ -4,9 +4,12 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import numba
 import numpy as np
 import pytest
+from diskreplay_cli import sample_command
 from diskreplay_cli.main import COMMANDS
 from editing_model import contents, episode, numbers, one_kind_is_quick, read, run, write
 
@@ -119,6 +122,24 @@ def test_info_without_numbers_to_show(make_store, episodes):
 def test_sample_shows_shapes_and_a_rate(path, options, row):
     text = run("sample", path, "--batch-size", 4, "--seconds", 0, *options.split())
     assert row in " ".join(text.split()) and "batches/s" in text
+
+
+def test_the_rate_leaves_out_a_loop_that_a_later_batch_compiles(store, monkeypatch):
+    """On this test's clock a batch takes one second, and compiling a thousand."""
+    now = 0
+    loop = numba.njit(lambda: 0)
+
+    def spend_time(batch):
+        nonlocal now
+        now += 1
+        if now == 3:
+            now += 1000 + loop()
+        return batch
+
+    monkeypatch.setattr(sample_command, "time", SimpleNamespace(perf_counter=lambda: now))
+    sampler = dr.Sampler(write(store, EPISODES), 4, transforms=[spend_time])
+    assert sample_command.batches_per_second(sampler, 10, update_priorities=False) == 1
+    assert loop.signatures
 
 
 @one_kind_is_quick

@@ -34,10 +34,10 @@ def chromium():
 
 
 @contextmanager
-def viewer(store, *options):
+def viewer(store, *options, pass_fds=()):
     """Give the link that the command prints."""
     command = [sys.executable, "-m", "diskreplay_cli.main", "view", str(store), "--no-browser", *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, pass_fds=pass_fds) as process:
         try:
             process.stdout.readline()
             yield process.stdout.readline().strip()

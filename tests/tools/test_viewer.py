@@ -1,12 +1,23 @@
 """The viewer's server, asked as its page asks it. test_viewer_browser.py drives the page itself."""
 
 import io
+import json
+import os
+import resource
+import signal
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname, urlopen
 
 import numpy as np
 import pytest
+from browser import viewer
 from editing_model import contents, invoke
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -355,6 +366,35 @@ def test_the_command_says_why_it_cannot_start(store, tmp_path):
     assert "diskreplay convert" in invoke("view", tmp_path / "store.h5", "--edit").output
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Choose another with --port" in invoke("view", store.path, "--port", taken.getsockname()[1]).output
+
+
+def test_the_browser_gets_the_token_from_a_private_file_and_not_from_its_command_line(store):
+    command = [sys.executable, "-m", "diskreplay_cli.main", "view", store.path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | {"BROWSER": "echo"}) as process:
+        try:
+            _, link, arguments = (process.stdout.readline().strip() for _ in range(3))
+            assert link.split("token=")[1] not in arguments
+            page = Path(url2pathname(urlsplit(arguments).path))
+            assert f"url={link}" in page.read_text()
+            assert page.stat().st_mode & 0o077 == 0
+        finally:
+            process.send_signal(signal.SIGINT)
+    assert not page.exists()
+
+
+def test_the_server_answers_with_over_a_thousand_files_open(store):
+    store.add_episode(np.zeros(3), np.zeros(2))
+    store.flush()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= limits[1] < 2048:
+        pytest.skip("this process may not open so many files")
+    with ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2048), limits[1]))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        files = [stack.enter_context(open(os.devnull)).fileno() for _ in range(1100)]
+        link = stack.enter_context(viewer(store.path, pass_fds=range(3, max(files) + 1)))
+        with urlopen(link.replace("/?", "/api/episodes?"), timeout=120) as reply:
+            assert json.load(reply)["total"] == 1
 
 
 @pytest.mark.sweep

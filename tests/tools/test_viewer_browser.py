@@ -13,6 +13,7 @@ import pytest
 from browser import chromium, viewer
 
 import diskreplay as dr
+from diskreplay.tools.viewer.redirect import private_redirect
 
 MARKUP = '<img src=x onerror="document.title=1"></script>'
 SHOWN = """() => [...document.querySelectorAll("#cameras canvas")]
@@ -183,3 +184,12 @@ def test_the_page_fits_wide_and_narrow_windows_in_light_and_dark(browser, expect
                 assert page.evaluate("document.documentElement.scrollWidth") == width
                 background = page.evaluate("getComputedStyle(document.body).backgroundColor")
                 assert (int(re.findall(r"\d+", background)[0]) > 127) == (scheme == "light")
+
+
+def test_the_private_page_leads_to_the_viewer(browser, expect, store):
+    store.add_episode(np.zeros(3), np.zeros(2), info={"task": "fold the towel"})
+    store.flush()
+    with viewer(store.path) as link, private_redirect(link) as address, browser.new_page() as page:
+        page.goto(address, wait_until="commit")
+        expect(page.locator("body")).to_contain_text("fold the towel")
+        assert page.url.startswith(link)

@@ -37,7 +37,13 @@ def serve(path: PathLike, announce: Callable[[str], None], *, edit: bool = False
     token = secrets.token_urlsafe(24)
     with _open(path, edit) as store, _listen(port) as listener:
         app = make_app(store, token, editable=edit)
-        server = waitress.create_server(app, sockets=[listener], threads=_THREADS, max_request_body_size=1 << 20)
+        server = waitress.create_server(
+            app,
+            sockets=[listener],
+            threads=_THREADS,
+            max_request_body_size=1 << 20,
+            asyncore_use_poll=True,  # `select` fails on descriptors from 1,024 up, which a large store's chunks reach
+        )
         announce(f"http://{HOST}:{listener.getsockname()[1]}/?token={token}")
         server.run()
 
