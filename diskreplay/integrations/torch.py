@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from diskreplay.errors import FixedSetting, InvalidInput, InvalidType
+from diskreplay.integrations.loader_board import LoaderBoard
 from diskreplay.optional import require
 from diskreplay.sampling import checks
 from diskreplay.sampling.prioritized import PriorityState
@@ -23,6 +24,7 @@ __all__ = ["SamplerDataset", "to_tensors"]
 
 _PASSES: WeakKeyDictionary[Sampler, Passes] = WeakKeyDictionary()
 """Counted for each sampler, not each dataset: workers never move the original on, so a new dataset would repeat."""
+_BOARDS: WeakKeyDictionary[Sampler, LoaderBoard] = WeakKeyDictionary()
 
 
 def to_tensors(batch: Any, dtype: torch.dtype | None = None, device: torch.device | str | None = None) -> Any:
@@ -77,6 +79,7 @@ class SamplerDataset(torch.utils.data.IterableDataset):
         self.dtype, self.device = _checked(dtype, device)
         if sampler not in _PASSES:
             _PASSES[sampler] = Passes()
+            _BOARDS[sampler] = LoaderBoard()
         self._connect(None)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -94,9 +97,14 @@ class SamplerDataset(torch.utils.data.IterableDataset):
     def __iter__(self) -> Iterator[dict[str, Any]]:
         # Not a generator: a worker must join every pass, even one that is broken off before its first batch.
         worker = torch.utils.data.get_worker_info()
-        if worker and not self._join_pass(worker):
+        if worker is None:
+            batches = iter(self.sampler)
+        elif self._join_pass(worker):
+            _BOARDS[self.sampler].begin_pass(worker.id, worker.num_workers)
+            batches = self._drawn_by(worker.id, iter(self.sampler))
+        else:
             return iter(())
-        return (to_tensors(batch, self.dtype, self.device) for batch in self.sampler)
+        return (to_tensors(batch, self.dtype, self.device) for batch in batches)
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
         """`Sampler.update_priorities` for tensors on any device, with or without gradients."""
@@ -110,20 +118,30 @@ class SamplerDataset(torch.utils.data.IterableDataset):
         """Return the sampler's state, moved on past what workers have drawn. Without workers it is just the sampler's.
 
         Args:
-            taken: Workers read ahead, so say how many batches the loop has taken in this pass to resume inside an
-                epoch of `Epochs`. Otherwise the state resumes with a fresh pass.
+            taken: How many batches the loop has taken in this pass. Workers read ahead, so inside an epoch of
+                `Epochs` only the loop knows that. Leave it out between epochs.
+
+        Raises:
+            InvalidInput: Workers are inside an epoch, and `taken` is left out.
         """
         passes = _PASSES[self.sampler]
         stream = stream_of(self.sampler)
         if stream.turn is not None:  # a StatefulDataLoader asks each worker's copy
             return passes.worker_state(stream)
+        if taken is None and stream.epochs and _BOARDS[self.sampler].is_inside_pass():
+            raise InvalidInput(
+                "the loader's workers are inside an epoch, and cannot tell how much of it the loop has taken. "
+                "Give that number of batches, as in dataset.state_dict(taken=10), or use a StatefulDataLoader."
+            )
         return passes.state(stream, None if taken is None else checks.whole("taken", taken, 0))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from this dataset's state or a sampler's, with any number of workers. Call it before they start."""
+        """Go on from this dataset's state or a sampler's, with any number of workers. Make the loader afterwards."""
         if torch.utils.data.get_worker_info() is None:
             self.sampler.load_state_dict(state)
             _PASSES[self.sampler] = Passes()
+            _BOARDS[self.sampler].retire()
+            _BOARDS[self.sampler] = LoaderBoard()
         elif "turn" in state:
             self._worker_state = state
         else:
@@ -136,6 +154,7 @@ class SamplerDataset(torch.utils.data.IterableDataset):
         return {
             "attributes": vars(self),
             "passes": _PASSES[self.sampler],
+            "board": _BOARDS[self.sampler],
             "resumed": stream_of(self.sampler).resumed,
             "relay": self._relay,
         }
@@ -143,6 +162,7 @@ class SamplerDataset(torch.utils.data.IterableDataset):
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         vars(self).update(pickled["attributes"])
         _PASSES[self.sampler] = pickled["passes"]
+        _BOARDS[self.sampler] = pickled.get("board") or LoaderBoard()  # pickles from before 0.3 have none
         stream_of(self.sampler).resumed = pickled["resumed"]
         self._connect(pickled["relay"] if isinstance(pickled["relay"], Relay) else None)
 
@@ -156,6 +176,18 @@ class SamplerDataset(torch.utils.data.IterableDataset):
         selector = stream_of(self.sampler).selector
         if isinstance(selector, PriorityState) and selector.relay is None:
             selector.relay = relay or Relay()
+
+    def _drawn_by(self, worker: int, batches: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        """Yield a worker's batches of one pass, and keep in touch with the training process."""
+        board = _BOARDS[self.sampler]
+        for batch in batches:
+            if board.is_retired():
+                raise InvalidInput(
+                    "a state was loaded after these workers had started, so they would go on from the old one. "
+                    "Make a new DataLoader after load_state_dict."
+                )
+            yield batch
+        board.end_pass(worker)
 
     def _join_pass(self, worker: Any) -> bool:
         """Set this worker's copy of the sampler up. Return False if it resumes a pass that it had finished."""

@@ -529,11 +529,14 @@ def test_unstack_can_name_the_stacked_fields(store):
         Record(with_state(), store, unstack=3)
 
 
-def test_stacks_that_begin_with_zeros_are_warned_of(store):
-    with pytest.warns(UserWarning, match='padding_type="reset"') as caught:
-        play(Record(stacked(Counter(5), padding_type="zero"), store, unstack=4), 4)
-    assert len(caught) == 1
-    assert stories(store) == [([5, 6, 7], "terminated"), ([15, 16, 17], "truncated")]
+def test_stacks_that_begin_with_zeros_are_refused(store):
+    def make():
+        return stacked(Counter(5), padding_type="zero")
+
+    for env in Record(make(), store, unstack=4), RecordVector(gym.vector.SyncVectorEnv([make] * 2), store, unstack=4):
+        with pytest.raises(dr.InvalidInput, match='padding_type="reset"'):
+            env.reset()
+    assert len(store) == 0
 
 
 def test_the_manual(tmp_path, monkeypatch):

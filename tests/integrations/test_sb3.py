@@ -268,6 +268,25 @@ def test_a_loaded_model_goes_on_from_its_store_with_any_number_of_envs(tmp_path,
     assert loaded.replay_buffer.store.episodes["length"].tolist()[: len(lengths)] == lengths
 
 
+def test_a_new_model_trains_on_an_earlier_runs_steps_only_if_it_is_told_to(tmp_path, kind):
+    path = tmp_path / f"replay{kind.suffix}"
+    earlier = make_model(path).learn(30)
+    earlier.save_replay_buffer(tmp_path / "buffer.pkl")
+    earlier.replay_buffer.close()
+    capacity = dr.open(path).capacity
+
+    by_hand = DiskReplayBuffer(2000, VECTOR, TORQUE, "cpu", path=path, scaled_actions=True)
+    for use in lambda: make_model(path, buffer_size=2000).learn(1), lambda: by_hand.sample(1), by_hand.reset:
+        with pytest.raises(dr.InvalidInput, match=r"already holds 30 online steps.*resume=True"):
+            use()
+    assert (len(dr.open(path)), dr.open(path).capacity) == (30, capacity)
+
+    make_model(path, options={"resume": True}).learn(5).replay_buffer.close()
+    with_saved_buffer = make_model(path)
+    with_saved_buffer.load_replay_buffer(tmp_path / "buffer.pkl")
+    assert with_saved_buffer.learn(5).replay_buffer.size() == 40
+
+
 def test_loading_a_model_to_predict_makes_no_store(tmp_path, path):
     model = make_model(path).learn(5)
     model.save(tmp_path / "model")
@@ -431,10 +450,13 @@ def test_a_loop_of_ones_own_is_asked_for_the_units_of_its_actions(tmp_path):
 
     assert stored("units", 1.5, scaled_actions=False) == 1.5
     assert stored("scaled", 0.5, scaled_actions=True) == 1.0
-    with pytest.warns(UserWarning, match="scaled_actions"):
-        assert stored("unsaid", 0.5) == 1.0
-    with pytest.warns(UserWarning), pytest.raises(dr.InvalidInput, match=r"1\.5.*scaled_actions=False"):
-        stored("too large", 1.5)
+    with pytest.raises(dr.InvalidInput, match="cannot tell the units"):
+        stored("unsaid", 0.5)
+    with pytest.raises(dr.InvalidInput, match=r"1\.5.*scaled_actions=False"):
+        stored("too large", 1.5, scaled_actions=True)
+    only_samples = DiskReplayBuffer(9, VECTOR, spaces.Box(-2, 2, (1,)), "cpu", path=tmp_path / "units", resume=True)
+    with pytest.raises(dr.InvalidInput, match="cannot tell the units"):
+        only_samples.sample(1)
 
 
 def test_assigning_a_setting_works_or_raises(path):

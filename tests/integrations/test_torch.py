@@ -208,6 +208,41 @@ def test_an_epoch_resumes_at_its_batch_with_any_number_of_workers(store, before,
     assert rows(loader) == expected[1]
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_state_from_inside_an_epoch_needs_the_number_of_batches_taken(store, persistent):
+    fill(store, 100)
+
+    def make():
+        return SamplerDataset(dr.Sampler(store, 4, seed=0, select=dr.Epochs()))
+
+    def resumed_from(state):
+        dataset = make()
+        dataset.load_state_dict(state)
+        return rows(dataset)
+
+    sampler = make().sampler
+    expected = [rows(sampler) for _ in range(3)]
+    dataset = make()
+    loader = loader_of(dataset, persistent_workers=persistent)
+    assert rows(loader, 3) == expected[0][:3]
+    with pytest.raises(dr.InvalidInput, match=r"state_dict\(taken="):
+        dataset.state_dict()
+    assert resumed_from(dataset.state_dict(taken=3)) == expected[0][3:]
+    assert rows(loader) == expected[1]
+    assert resumed_from(dataset.state_dict()) == expected[2]
+
+
+def test_workers_that_were_started_before_a_state_was_loaded_refuse_to_go_on(store):
+    dataset = SamplerDataset(dr.Sampler(fill(store, 20), 4, seed=0, select=dr.Epochs()))
+    start = dataset.state_dict()
+    loader = loader_of(dataset, 1, persistent_workers=True)
+    first = rows(loader)
+    dataset.load_state_dict(start)
+    with pytest.raises(dr.InvalidInput, match="Make a new DataLoader"):
+        rows(loader)
+    assert rows(loader_of(dataset, 1)) == first
+
+
 @pytest.mark.filterwarnings("ignore:.*set_vital.*")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("select", [dr.Epochs(), dr.Uniform()], ids=["epochs", "uniform"])

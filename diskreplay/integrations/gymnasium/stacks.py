@@ -1,6 +1,5 @@
 """Observations that are stacks of the latest frames, of which only the newest needs storing."""
 
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +28,6 @@ class Stacks:
     def __init__(self, space: gym.Space, unstack: Unstack):
         self._unstack = unstack
         self._keys: list[Key] = []
-        self._has_warned = False
         self._unmatched = set(unstack) if isinstance(unstack, Mapping) else set()
         self.frame_space = space if unstack is None else self._frame_space(space, OBSERVATION)
         """The space of what is stored."""
@@ -49,19 +47,16 @@ class Stacks:
         return nest(leaves)["observation"]
 
     def check_start(self, observation: Any, envs: np.ndarray | None = None) -> None:
-        """Warn, once, if an episode's first stack is not its first frame repeated, as a sampler rebuilds it."""
-        if not self._keys or self._has_warned:
+        """Raise unless an episode's first stack is its first frame repeated, as a sampler rebuilds it."""
+        if not self._keys:
             return
         for key, stacks in self._stacks(observation, envs).items():
             if stacks[:, 1:].tobytes() != stacks[:, :-1].tobytes():
-                self._has_warned = True
-                warnings.warn(
+                raise InvalidInput(
                     f"the first stack of {name_of(key)} in an episode is not its first frame repeated, so the first "
-                    'stacks that are sampled will differ from those the env gave. Stack with padding_type="reset", '
-                    "or leave unstack out.",
-                    stacklevel=3,
+                    'stacks that are sampled would differ from those the env gave. Stack with padding_type="reset", '
+                    "or leave unstack out."
                 )
-                return
 
     def check_step(self, before: Any, after: Any, envs: np.ndarray | None = None) -> None:
         """Raise unless each stack has moved on by one frame, since the frames that are dropped would be lost."""

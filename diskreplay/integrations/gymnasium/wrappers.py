@@ -99,7 +99,8 @@ class Record(_Recorder, gym.Wrapper):
     Raises:
         InvalidType: A space has no fixed shape.
         InvalidInput: In `step`, before the env moves: the action has the wrong shape, or a value that its integer
-            dtype cannot hold. After it: a stack has not moved on by exactly one frame.
+            dtype cannot hold. After it: a stack has not moved on by exactly one frame. In `reset`: a stack is not one
+            frame repeated.
 
     Example:
         ```python
@@ -131,9 +132,10 @@ class Record(_Recorder, gym.Wrapper):
             self._stream.cut()
         self._observation = None
         observation, info = self.env.reset(seed=seed, options=options)
-        self._observation = self._copy_observation(observation)
+        first = self._copy_observation(observation)
+        self._stacks.check_start(first)
+        self._observation = first
         self._episode_info = _seed_info("seed", seed)
-        self._stacks.check_start(self._observation)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
@@ -230,15 +232,16 @@ class RecordVector(_Recorder, gym.vector.VectorWrapper):
         """Reset all envs, or those in `options["reset_mask"]`, and begin new episodes for them."""
         envs = autoreset.envs_to_reset(self.env, options)  # Read it first, since the env pops the mask.
         observations, info = self.env.reset(seed=seed, options=options)
+        firsts = self._copy_observations(observations)
+        self._stacks.check_start(firsts, envs)
         if self._stream is None or not autoreset.resets_twice(self.env):
             self._in_episode[envs] = True
         if self._stream is None:
             self._stream = self._store.stream(self.num_envs, expert=self._expert)
         self._stream.cut(envs[~self._has_just_ended[envs]])
-        self._observations = self._copy_observations(observations)
+        self._observations = firsts
         for env in envs.tolist():
             self._episode_infos[env] = self._seed_info_of(env, seed)
-        self._stacks.check_start(self._observations, envs)
         return observations, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:

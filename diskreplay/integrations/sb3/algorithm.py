@@ -70,7 +70,7 @@ def _load_replay_buffer(model: Any, original: Callable[[], None]) -> None:
 
 def _introduce(model: Any) -> None:
     if isinstance(model.replay_buffer, DiskReplayBuffer):
-        model.replay_buffer.serve_algorithm(model.n_steps, model.gamma)
+        model.replay_buffer.serve_algorithm(model.n_steps, model.gamma, has_trained=model.num_timesteps > 0)
 
 
 def _copy_steps(ram: Any, disk: DiskReplayBuffer) -> None:

@@ -1,7 +1,6 @@
 """A Stable-Baselines3 replay buffer that keeps its steps in a store."""
 
 import os
-import warnings
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -37,7 +36,7 @@ _only_writers: "weakref.WeakValueDictionary[Path, DiskReplayBuffer]" = weakref.W
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
-    """A replay buffer for SAC, TD3 and DQN that lives in a store, and goes on from what the store holds.
+    """A replay buffer for SAC, TD3 and DQN that lives in a store.
 
     The store is opened on first use, so loading a model only to predict touches no file. Pickling the buffer flushes
     it and saves its path and random state, not its steps. `pos` and `full` never change: ask `size()`.
@@ -50,17 +49,19 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         optimize_memory_usage: Makes no difference, since observations are stored once anyway.
         handle_timeout_termination: Bootstrap after a time limit. The store keeps the two ends apart either way.
         path: The store. It is made if need be.
+        resume: Train on the online steps that the store already holds. A model or a buffer that is loaded from a
+            checkpoint does so in any case.
         n_steps: Sum this many rewards, discounted by `gamma`. An algorithm's own `n_steps` needs neither.
         gamma: The discount of that sum.
         expert_ratio: The share of each batch that is demonstrations. None: every step is equally likely.
         compress: Compress images losslessly. None: as the store is set.
         scaled_actions: Whether `add` takes, and `sample` gives, Box actions scaled to [-1, 1]. The store has them in
             the environment's units either way. None: True for a Stable-Baselines3 algorithm, and False if `infos` is
-            one dict, as in CleanRL. Any other caller gets True and a warning.
+            one dict, as in CleanRL. Any other caller has to say, unless the two are the same.
 
     Raises:
-        InvalidInput: A setting is invalid. On first use: the store holds another environment's steps, or more online
-            steps than `buffer_size`.
+        InvalidInput: A setting is invalid. On first use: the store holds another environment's steps, more online
+            steps than `buffer_size`, or any that the buffer is not to resume from.
 
     Example:
         ```python
@@ -79,6 +80,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         handle_timeout_termination: bool = True,
         *,
         path: str | os.PathLike[str] | None = None,
+        resume: bool = False,
         n_steps: int = 1,
         gamma: float | None = None,
         expert_ratio: float | None = None,
@@ -94,6 +96,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._path = backend_for(path).path
         self._compress = compress
         self._scaled_actions = scaled_actions
+        self._resume = bool(resume)
         self._was_opened = False
         self._store: Store | None = None
         self._layouts: tuple[Layout, Layout] | None = None
@@ -123,6 +126,11 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         return self._path
 
     @property
+    def resume(self) -> bool:
+        """Whether it goes on from online steps that were in the store before it."""
+        return self._resume
+
+    @property
     def compress(self) -> bool | None:
         """The argument of that name."""
         return self._compress
@@ -150,7 +158,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             InvalidInput: A value does not fit its space, or a scaled action lies outside [-1, 1].
         """
         if self._scaled_actions is None:
-            self._infer_action_units(infos)
+            self._infer_action_units(is_cleanrl=isinstance(infos, Mapping))
         observations, actions = self._layouts or self._make_layouts()
         ended = np.asarray(done, bool).reshape(-1)
         count = len(ended)
@@ -182,6 +190,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             NotEnoughData: The store has no steps, or none of a segment that `expert_ratio` asks for.
         """
         sampler = self._make_sampler() if self._sampler is None else self._sampler
+        if self._scaled_actions is None:
+            self._infer_action_units(is_cleanrl=False)
         observation_layout, action_layout = self._layouts or self._make_layouts()
         self._rewards.env = env
         batch = sampler.sample(batch_size)
@@ -219,7 +229,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._sampler = None
         self._layouts = None
 
-    def serve_algorithm(self, n_steps: int, gamma: float) -> None:
+    def serve_algorithm(self, n_steps: int, gamma: float, has_trained: bool) -> None:
         """Take on the settings of the Stable-Baselines3 algorithm that uses this buffer. This is called for you.
 
         Raises:
@@ -234,6 +244,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
                 self.gamma = gamma
             self.n_steps = n_steps
         self._scaled_actions = True
+        self._resume |= has_trained
 
     def __getstate__(self) -> dict[str, Any]:
         if self._store is not None:
@@ -248,7 +259,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             state["gamma"] = shape.gamma if shape.n_step > 1 else None
             state["expert_ratio"] = state.pop("_expert_ratio")
             state["_scaled_actions"] = True
-        vars(self).update(state)
+        vars(self).update({"_resume": False} | state)  # Pickles from before 0.3 lack that.
 
     def _checked(self, name: str, value: Any) -> Any:
         """Validate one of the sampler's settings."""
@@ -266,16 +277,14 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             )
         return value
 
-    def _infer_action_units(self, infos: Any) -> None:
+    def _infer_action_units(self, is_cleanrl: bool) -> None:
         """Settle `scaled_actions` for a caller that is no Stable-Baselines3 algorithm."""
-        scaled = not isinstance(infos, Mapping)
-        if scaled and is_rescaled(self.action_space):
-            warnings.warn(
-                "DiskReplayBuffer takes these actions to be scaled to [-1, 1], as Stable-Baselines3 scales them. "
-                "Say so with scaled_actions=True, or give scaled_actions=False if they are in the environment's units.",
-                stacklevel=3,
+        if not is_cleanrl and is_rescaled(self.action_space):
+            raise InvalidInput(
+                "DiskReplayBuffer cannot tell the units of this loop's actions. Make it with scaled_actions=True if "
+                "they are scaled to [-1, 1], or with scaled_actions=False if they are in the environment's units."
             )
-        self._scaled_actions = scaled
+        self._scaled_actions = not is_cleanrl
         self._layouts = None
 
     def _open(self) -> Store:
@@ -297,6 +306,12 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
                 raise InvalidInput(
                     f"{self._path} holds {held:,} online steps, and buffer_size={capacity:,} would delete the oldest. "
                     f'Raise buffer_size, or delete them first with dr.open(path, "a", capacity={capacity}).close().'
+                )
+            if held and not (self._resume or self._was_opened):
+                raise InvalidInput(
+                    f"{self._path} already holds {held:,} online steps, which a new model would train on. For a new "
+                    "experiment, use a new path. To go on, load the model's checkpoint, or give the buffer "
+                    'resume=True, as in replay_buffer_kwargs={"path": ..., "resume": True}.'
                 )
         except BaseException:
             store.close()
