@@ -61,7 +61,7 @@ class Chains:
     def sync(self, until: np.ndarray, view_generation: int) -> None:
         """`until` says which episodes the view has, as `Matches` does. It is empty if the view has all."""
         index = self._index
-        basis = (index.generation, index.rows.edits.version, view_generation)
+        basis = (index.generation, index.rows.edits.episodes.journal.position, view_generation)
         if basis != self._basis:
             self._table = spill.zeros((_ONWARD + 1, 0))
             self.ahead = self.stamps = np.zeros(0, np.int64)
@@ -124,8 +124,7 @@ class Chains:
         if len(self.stamps) < len(index.stamps):
             self.stamps = np.pad(self.stamps, (0, len(index.stamps) - len(self.stamps)))
 
-        trims = index.rows.edits.trims
-        cut_short = trims.ids[trims.stops < NO_LIMIT]
+        cut_short = [episode for episode, trim in index.rows.edits.episodes.trims.items() if trim.stop < NO_LIMIT]
         _unlink(table, start, known, index.size)
         for first in range(start, index.size, _EPISODES_AT_ONCE):
             places = np.arange(first, min(first + _EPISODES_AT_ONCE, index.size))

@@ -1,7 +1,7 @@
 """Refuse a bad setting when it is given, with the reason."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -12,7 +12,6 @@ from diskreplay.store.schema import as_array
 from diskreplay.tree import spelled_out
 
 T = TypeVar("T")
-_INT64 = np.dtype(np.int64)
 
 
 def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
@@ -80,19 +79,6 @@ def integers(name: str, value: Any) -> np.ndarray:
     if array.size and array.dtype.kind not in "iu":
         raise InvalidType(f"{name} holds {array.dtype}. Give integers.")
     return array.astype(np.int64, order="C").reshape(-1)
-
-
-def step_ids(value: Any, highest: Callable[[], int]) -> np.ndarray:
-    """Return ids as int64. Refuse a dtype too narrow for the `highest` id in use, since they may have wrapped round."""
-    if type(value) is np.ndarray and value.ndim == 1 and value.dtype == _INT64 and value.flags.carray:
-        return value
-    array = as_array(("ids",), value)
-    if array.dtype.kind in "iu" and np.iinfo(array.dtype).max < highest():
-        raise InvalidType(
-            f"the ids are {array.dtype}, which cannot hold this source's, so they may now name other steps. Keep "
-            'batch["id"] as int64. JAX narrows it: move batches with diskreplay.integrations.jax.to_jax.'
-        )
-    return integers("ids", array)
 
 
 def errors(value: Any, count: int) -> np.ndarray:

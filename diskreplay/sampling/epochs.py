@@ -163,13 +163,14 @@ class EpochState(SelectorState):
         total = int(self._snapshots[pool].stops[-1])
         own = len(range(rank, total, world))
         laps, in_lap = np.divmod(np.arange(positions.start, positions.stop), own)
-        for lap in range(max(1, laps[0]), laps[-1] + 1):
-            in_lap[laps == lap] = self._order(pool, own, lap)[in_lap[laps == lap]]
+        for lap in range(max(world == 1, laps[0]), laps[-1] + 1):
+            in_lap[laps == lap] = self._order(pool, own, lap + 1)[in_lap[laps == lap]]
         return self._order(pool, total, 0)[in_lap * world + rank]
 
-    def _order(self, pool: int, size: int, lap: int) -> Permutation:
-        """The first lap's order is kept for the whole epoch, and of the later ones only the latest."""
-        key = (pool, lap > 0)
-        if key not in self._orders or self._orders[key][0] != lap:
-            self._orders[key] = lap, Permutation(size, [self.context.seed, self._epoch, pool, lap])
+    def _order(self, pool: int, size: int, turn: int) -> Permutation:
+        """Turn 0 deals the items to the ranks, which may have different seeds. Each later one orders a rank's lap."""
+        key = (pool, turn > 0)
+        if key not in self._orders or self._orders[key][0] != turn:
+            seed = self.context.seed if turn or self.context.world == 1 else 0
+            self._orders[key] = turn, Permutation(size, [seed, self._epoch, pool, turn])
         return self._orders[key][1]

@@ -16,7 +16,7 @@ from diskreplay.sampling.shapes import Plan
 from diskreplay.storage.manifest import Field
 from diskreplay.storage.records import WORDS
 from diskreplay.store.read.damage import name_episode
-from diskreplay.store.read.episode_info import info_column, read_infos
+from diskreplay.store.read.episode_info import infos_in_batch
 from diskreplay.store.read.strings import read_strings
 from diskreplay.tree import Key
 
@@ -128,12 +128,8 @@ def _from_index(anchors: Anchors, plan: Plan, spec: BatchSpec) -> Arrays:
     if plan.chain is not None:
         batch["episode",] = plan.chain.episodes
     if spec.info:
-        places = plan.places(anchors)
-        distinct, of_rows = np.unique(places, return_inverse=True)
-        infos, which = read_infos(anchors.index, distinct)
-        which = np.broadcast_to(which[of_rows.reshape(places.shape)], shape)
-        for name, kind in spec.info.items():
-            batch[name,] = info_column(infos, name, kind)[which]
+        for name, values in infos_in_batch(anchors.index, plan.places(anchors), spec.info).items():
+            batch[name,] = np.broadcast_to(values, shape).copy()
     if spec.has_row_ids:
         batch["row_id",] = _row_ids(anchors, plan)
     batch["step",] = plan.steps
@@ -148,7 +144,7 @@ def _from_index(anchors: Anchors, plan: Plan, spec: BatchSpec) -> Arrays:
     if flags is not None:
         batch["terminated",] = flags[0]
         batch["truncated",] = flags[1]
-    if anchors.reader.rows.edits.shortens:
+    if anchors.reader.rows.edits.episodes.trims:
         _follow_trims(batch, anchors, plan)
 
     if is_sequence:

@@ -26,7 +26,7 @@ def common_fields(stores: Sequence[Fields], is_wanted: Callable[[str], bool], pa
     _check_nesting(wanted)
     for key in wanted:
         rows = rows_by_key[key]
-        if len(rows) < len(stores) and key[0] in ("observation", "action") and not pad:
+        if len(rows) < len(stores) and key[0] in ("observation", "action", "reward") and not pad:
             raise _misfit(f"one has no {name_of(key)}. Leave it out of `fields`, or give the Mix pad=True.")
         if len(set(rows)) > 1:
             common[key] = Field(_common_dtype(key, rows), _common_shape(key, rows, pad))

@@ -54,7 +54,7 @@ class Pool:
         """Whether every visible step that passes `_step_tests` is an item."""
         self._segments = np.array([False in selection.segments, True in selection.segments])
         self._matches = selection.matches(by_steps=rule.stride == WHOLE_EPISODES)
-        self._trims = self.rows.edits.trims
+        self._trims = self.rows.edits.episodes.journal.position
         self._gaps = self.rows.edits.gaps
         self._matches_generation = 0
         self._by_episode = numbering.ByEpisode(self.index, self._segments)
@@ -69,8 +69,8 @@ class Pool:
         rows = self.rows
         if self.version == rows.version:
             return
-        if self._trims is not rows.edits.trims or self._gaps is not rows.edits.gaps:
-            self._trims = rows.edits.trims
+        if self._trims != rows.edits.episodes.journal.position or self._gaps is not rows.edits.gaps:
+            self._trims = rows.edits.episodes.journal.position
             self._gaps = rows.edits.gaps
             self.rebuilds += 1
         chooses_episodes = self._matches is not None and self._follow_matches()
@@ -79,7 +79,9 @@ class Pool:
             self.chains.sync(self._until(), self._matches_generation)
 
         segments = self.selection.segments
-        loses_steps = rows.edits.hides_steps or (self.rule.needs_next and not rows.unknown_finals.isdisjoint(segments))
+        loses_steps = bool(rows.edits.episodes.trims) or (
+            self.rule.needs_next and not rows.unknown_finals.isdisjoint(segments)
+        )
         takes_stored_steps = self._rule_allows_every_step and not loses_steps and not chooses_episodes
         self._spans_are_items = takes_stored_steps and self._step_tests is None
         # After `compact`, a range of real ids includes some whose steps are gone.
@@ -152,7 +154,7 @@ class Pool:
         last_anchors = (snapshot.firsts + (counts - 1) * self.rule.stride)[known]
         places = places[known]
         is_evicted = np.minimum(last_anchors, self.index.stop[places] - 2) < self.index.first[places]
-        is_trimmed = np.isin(self.index.id[places], self.rows.edits.trims.ids)
+        is_trimmed = np.isin(self.index.id[places], list(self.rows.edits.episodes.trims))
         return bool((is_evicted | is_trimmed | self._anchors_item(places, last_anchors)).all())
 
     def still_offered(self, items: Items) -> Items:

@@ -1,7 +1,9 @@
 """Items in proportion to their priorities, with the weights that correct for it."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet, finalize
 
 import numpy as np
 
@@ -34,8 +36,8 @@ class Prioritized(Selector):
         replace: With False, no source gives an item twice in one batch.
         initial: The name of an extra that holds each step's first error, whichever process wrote it. Without it, and
             where that value is not finite, a new step gets the largest priority there is.
-        within_segments: Work the weights out for each segment and each source of a `Mix` alone. By default they also
-            correct for `expert_ratio` and the mix, and so at `beta=1` they undo those.
+        within_segments: Give each segment, and each source of a `Mix`, the share of the weight that it has of the rows.
+            With False the weights also correct for `expert_ratio` and the mix, and so at `beta=1` they undo those.
         new_first: As in `Uniform`. Such an item's weight is the one that its priority gives.
 
     Example:
@@ -51,7 +53,7 @@ class Prioritized(Selector):
     eps: float = 1e-6
     replace: bool = True
     initial: str | None = field(default=None, kw_only=True)
-    within_segments: bool = field(default=False, kw_only=True)
+    within_segments: bool = field(default=True, kw_only=True)
     new_first: bool = field(default=False, kw_only=True)
 
     adds = ("weight", "id")
@@ -64,9 +66,21 @@ class Prioritized(Selector):
         elif name == "new_first" and name in vars(self):
             raise FixedSetting("new_first is fixed. Make another Prioritized, and a sampler with it.")
         super().__setattr__(name, value)
+        for state in _users.get(id(self), ()):
+            if state.options is not self:
+                setattr(state.options, name, value)
 
     def start(self, context: SamplerContext) -> SelectorState:
-        return PriorityState(context, self)
+        if id(self) not in _users:
+            _users[id(self)] = WeakSet()
+            finalize(self, _users.pop, id(self))
+        state = PriorityState(context, self)
+        _users[id(self)].add(state)
+        return state
+
+
+_users: dict[int, WeakSet["PriorityState"]] = {}
+"""The samplers that were given each `Prioritized`. One that has made itself a copy still follows what is assigned."""
 
 
 class PriorityState(SelectorState):
@@ -91,9 +105,11 @@ class PriorityState(SelectorState):
 
     def weights(self, draw: Draw) -> np.ndarray:
         chances: list[Any] = [items.probability for items in draw.values()]
-        if self.options.within_segments:
-            chances = [own / own.min() for own in chances]
-        return _importance_weights(chances[0] if len(chances) == 1 else np.concatenate(chances), self.options.beta)
+        if len(chances) == 1 or not self.options.within_segments:
+            return _importance_weights(chances[0] if len(chances) == 1 else np.concatenate(chances), self.options.beta)
+        weights = [_importance_weights(own, self.options.beta) for own in chances]
+        means = [own.mean() for own in weights]
+        return np.concatenate([own * (min(means) / mean) for own, mean in zip(weights, means, strict=True)])
 
     def priorities(self, errors: np.ndarray) -> np.ndarray:
         """Turn float64 errors into the weights of a `PriorityTable`."""
@@ -115,6 +131,8 @@ class PriorityState(SelectorState):
 
     def load(self, state: dict[str, Any]) -> None:
         super().load(state)
+        if state["beta"] != self.options.beta and len(_users.get(id(self.options), ())) > 1:
+            self.options = copy.copy(self.options)  # the other samplers keep their beta
         self.options.beta = state["beta"]
         for table, saved in zip(self._tables, state["priorities"], strict=True):
             table.load(saved, self._first_priority if self.options.initial else None)

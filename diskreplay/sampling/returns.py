@@ -8,6 +8,7 @@ import numpy as np
 from diskreplay.block import ranges
 from diskreplay.sampling import checks
 from diskreplay.sampling.anchors import Anchors
+from diskreplay.sampling.mixed_fields import common_fields
 from diskreplay.sampling.n_step import TERMINATED
 from diskreplay.sampling.row_reader import RowReader
 from diskreplay.sampling.shapes import Columns, Plan
@@ -47,7 +48,7 @@ class Returns(Transform):
         checks.real("gamma", self.gamma, 0, 1)
 
     def start(self, setup: Setup) -> Transform:
-        return _Summing(float(self.gamma), setup.sources, setup.shape.columns().get("return", slice(None)))
+        return _Summing(float(self.gamma), setup.sources, setup.pad, setup.shape.columns().get("return", slice(None)))
 
 
 class _Summing(Transform):
@@ -55,7 +56,8 @@ class _Summing(Transform):
 
     adds = Returns.adds
 
-    def __init__(self, gamma: float, sources: list[View], columns: Columns):
+    def __init__(self, gamma: float, sources: list[View], pad: bool, columns: Columns):
+        self._pad = pad
         self._gamma = gamma
         self._columns = columns
         self._tails = {handle_of(source).index: _Tails(gamma, handle_of(source).index) for source in sources}
@@ -69,7 +71,9 @@ class _Summing(Transform):
         element_shape = max(row.shape for row in stored)
         returns = np.zeros((*steps.shape, prod(element_shape)))
         own = anchors.reader.rows.manifest.fields.get(REWARD)
-        if own is not None:
+        if own is None:
+            common_fields([index.rows.manifest.fields for index in self._tails], "reward".__eq__, self._pad)
+        else:
             tails = self._tails[anchors.index]
             own_returns = returns[..., : prod(own.shape)]  # a Mix may pad it
             with np.errstate(all="ignore"):
@@ -119,7 +123,7 @@ class _Tails:
         self._reader = reader
         self._elements = prod(reader.rows.manifest.fields[REWARD].shape)
         # After writes are undone an episode may have other steps, and after an edit other rewards.
-        basis = reader.rows.resets, reader.rows.manifest.array_of(REWARD), reader.rows.edits.revision(REWARD)
+        basis = reader.rows.resets, reader.rows.edits.revision(REWARD)
         if self._basis != basis:
             self._tables = {}
             self._basis = basis

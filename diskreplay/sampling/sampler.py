@@ -10,7 +10,9 @@ import numpy as np
 
 from diskreplay.errors import FixedSetting, InvalidInput, InvalidType, NotEnoughData, UnknownKey
 from diskreplay.sampling import checks
+from diskreplay.sampling.batch_transforms import ScaleReward
 from diskreplay.sampling.mix import Mix
+from diskreplay.sampling.normalize import Normalize
 from diskreplay.sampling.pacing import wait_until
 from diskreplay.sampling.prioritized import PriorityState
 from diskreplay.sampling.selector import Selector
@@ -18,6 +20,7 @@ from diskreplay.sampling.shapes import Shape, Transitions
 from diskreplay.sampling.stream import BatchStream, Settings
 from diskreplay.sampling.transform import Batch, Transform
 from diskreplay.sampling.uniform import Uniform
+from diskreplay.store.ids import as_ids
 from diskreplay.store.image_sizes import ImageSize, as_image_size
 from diskreplay.store.view import View, handle_of
 from diskreplay.tree import nest
@@ -55,7 +58,7 @@ class Sampler:
             included. Beyond that, a batch waits for another thread or process to add more. Ranks and DataLoader
             workers share the allowance evenly. A newly assigned ratio holds for the steps that arrive from then on.
         image_size: `(height, width)` for every image, or a dict of those by field. Images are resized as they are
-            decoded. Bytes and colour floats are blended bilinearly, and depth takes the nearest pixel.
+            decoded. Pictures are blended bilinearly, and depth and masks take the nearest pixel.
 
     Example:
         ```python
@@ -195,16 +198,24 @@ class Sampler:
 
         Args:
             ids: Those of a batch, or of an add.
-            offset: Shift the steps by so many, one number or one each, but not out of their episodes.
+            offset: Shift the steps by so many, one number or one each. A step outside its episode is missing.
             missing: "raise", or "mask" to add `found` and give zeros for the steps that cannot be returned.
                 It hides a stored extra called `found`.
 
         Raises:
-            UnknownKey: A step was evicted, is not in this sampler's source, or has no next observation.
+            UnknownKey: A step was evicted, is not in this sampler's source, has no next observation, or would lie
+                outside its episode.
+            InvalidInput: The sampler has `Normalize` or `ScaleReward`, so that its batches are on another scale.
             InvalidType: The ids have been narrowed to 32 bits, as JAX does, and may name other steps.
         """
         sources = self._stream.sources
-        ids = checks.step_ids(ids, partial(sources.hold, sources.highest_id))
+        for transform in self.transforms:
+            if isinstance(transform, Normalize | ScaleReward):
+                raise InvalidInput(
+                    f"get gives stored values, which {transform.title} would not have changed as it does this "
+                    "sampler's batches. Get them from a sampler with no transforms, and call it on the result."
+                )
+        ids = as_ids(ids, partial(sources.hold, sources.highest_id)).reshape(-1)
         offsets = checks.integers("offset", offset)
         if not len(ids) or len(offsets) not in (1, len(ids)):
             raise InvalidInput(
@@ -220,8 +231,9 @@ class Sampler:
             found[rows] = True
             if missing == "raise" and not found.all():
                 raise UnknownKey(
-                    f"there is no step with id {ids[found.argmin()]} to return: it was evicted, is not in this "
-                    'sampler\'s source, or has no next observation. Use recent ids, or give missing="mask".'
+                    f"there is no step to return for the id {ids[found.argmin()]}: it was evicted, is not in this "
+                    "sampler's source, has no next observation, or its offset leads out of its episode. "
+                    'Use recent ids, or give missing="mask".'
                 )
             arrays, _ = sources.read([draw], (), self._stream.transform_rng)
             batch = {key: _placed(arrays[key], rows, len(ids)) for key in sources.spec().keys if key in arrays}
@@ -242,7 +254,7 @@ class Sampler:
         sources = self._stream.sources
         if not isinstance(selector, PriorityState):
             raise InvalidInput("this sampler keeps no priorities. Make it with select=dr.Prioritized().")
-        ids = checks.step_ids(ids, partial(sources.hold, sources.highest_id))
+        ids = as_ids(ids, partial(sources.hold, sources.highest_id)).reshape(-1)
         priorities = selector.priorities(checks.errors(errors, len(ids)))
 
         def update() -> None:
@@ -263,6 +275,8 @@ class Sampler:
             InvalidInput: The state is of another store, rank, selector or length of window.
         """
         self._stream.load(state)
+        if isinstance(self._stream.selector, PriorityState):
+            vars(self)["select"] = self._stream.selector.options
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTINGS:

@@ -27,7 +27,7 @@ def rates_of(size: int, weights: tuple[float, ...], expert_ratio: float | None, 
             f"expert_ratio is {expert_ratio:g}, but there are no expert steps to sample (with shard: for this rank). "
             "Add or import some as expert, or leave expert_ratio out."
         )
-    expert_rows = size * expert_ratio
+    expert_rows = _tidy(size * expert_ratio)
     if not any(online_weights):
         expert_rows = size
     elif expert_rows >= 1:

@@ -108,11 +108,7 @@ class Sources:
 
     def highest_id(self) -> int:
         """No batch has had an id above this."""
-        highest = 0
-        for pool in self.pools:
-            own = max(pool.rows.highest_id, pool.rows.spans["high"].max(initial=0)) - 1
-            highest = max(highest, int(own) + self.id_offsets[pool.source])
-        return highest
+        return max(pool.rows.highest_id() + self.id_offsets[pool.source] for pool in self.pools)
 
     def check_cache(self) -> bool:
         """Call once for each batch. Return whether reads are going to the disk, and tell the readers."""
@@ -195,10 +191,9 @@ class Sources:
             rows = np.flatnonzero(is_left & pool.rows.is_visible(own_ids))
             anchors = pool.locate(own_ids[rows])
             places, first, last = anchors.bounds()
-            has = pool.has(places) & (last >= first)
-            has &= (anchors.step <= last) | (offsets[rows] != 0)  # else it would silently be the step before
+            steps = anchors.step + offsets[rows]
+            has = pool.has(places) & (steps >= first) & (steps <= last)
             has &= (anchors.step >= first) & (anchors.step < pool.index.stop[places])  # it is not trimmed away
-            steps = np.clip(anchors.step + offsets[rows], first, last)
             if has.any():
                 draw[position] = pool.items_around(places[has], steps[has])
             found.append(rows[has])

@@ -57,7 +57,12 @@ class BatchStream:
     def __init__(self, settings: Settings, entropy: int, seeded: bool):
         self.settings = settings
         views = settings.views
-        setup = Setup(views, settings.shape, lambda shape: self.sources.spec_of_observations(shape))
+        setup = Setup(
+            views,
+            getattr(settings.source, "pad", False),
+            settings.shape,
+            lambda shape: self.sources.spec_of_observations(shape),
+        )
         self._transforms = [
             transform.start(setup) if isinstance(transform, Transform) else transform
             for transform in settings.transforms

@@ -23,6 +23,7 @@ class Setup:
     """What a transform learns of its sampler."""
 
     sources: list[View]
+    pad: bool
     shape: Shape
     spec_of_observations: Callable[[Shape], BatchSpec]
     observation_keys: list[str] = field(default_factory=lambda: ["observation", "next_observation"])
@@ -66,6 +67,7 @@ def check_all(transforms: Iterable[Any], spec: BatchSpec | None) -> None:
     for transform in transforms:
         if not isinstance(transform, Transform):
             blank = None  # there is no telling what a user's transform makes of it
+            changed_by = changed_by or "a function"
             continue
         name = transform.title
         if transform.reads_stored_values and changed_by:

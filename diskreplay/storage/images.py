@@ -15,6 +15,7 @@ _CHANNELS = (1, 3, 4)
 _SHORTEST_SIDE = 16
 """Anything smaller is more likely a grid of symbols or a list of points than a picture."""
 _LONGEST_SIDE = 1 << 14
+_MOST_LABELS = 16
 
 
 def has_channels_first(shape: tuple[int, ...]) -> bool:
@@ -69,12 +70,12 @@ def resize_rows(rows: np.ndarray, out: np.ndarray, positions: np.ndarray) -> Non
 def resize(image: np.ndarray, target: np.ndarray) -> None:
     """Fill `target` from `image`. Both are (height, width, channels).
 
-    Bytes, and floats in colour, are blended. Anything else, such as depth, takes the nearest pixel: a blend of a near
-    and a far surface would be a point in the air between them.
+    Pictures of bytes, and floats in colour, are blended. Anything else takes the nearest pixel: a blend of a near and
+    a far surface would be a point in the air between them, and a blend of two labels would be a third.
     """
     if image.shape == target.shape:
         target[...] = image
-    elif image.dtype == np.uint8 or (image.dtype.kind == "f" and image.shape[2] == 3):
+    elif (image.dtype == np.uint8 and not _has_labels(image)) or (image.dtype.kind == "f" and image.shape[2] == 3):
         from diskreplay.storage.blending import blend  # here, so that only resizing loads Numba
 
         blend(image, target)
@@ -82,6 +83,14 @@ def resize(image: np.ndarray, target: np.ndarray) -> None:
         lines = _nearest(image.shape[0], target.shape[0])
         columns = _nearest(image.shape[1], target.shape[1])
         target[...] = image.take(lines, 0).take(columns, 1)
+
+
+def _has_labels(image: np.ndarray) -> bool:
+    """Whether an image of bytes could be a mask: it has one channel, and few levels or large flat areas."""
+    if image.shape[2] > 1:
+        return False
+    levels = np.count_nonzero(np.bincount(image.ravel()))
+    return bool(levels <= _MOST_LABELS or 2 * np.count_nonzero(image[:, 1:] != image[:, :-1]) < image.size)
 
 
 def _nearest(old: int, new: int) -> np.ndarray:

@@ -75,7 +75,8 @@ def encode_entries(entries: list[Entry]) -> bytes:
 def decode_entries(content: bytes) -> tuple[list[Entry], int]:
     """Return the entries of the sound lines, and how many lines are damaged."""
     lines = [line.partition(b" ") for line in content.removesuffix(b"\n").split(b"\n")] if content else []
-    entries = [json.loads(text) for checksum, _, text in lines if checksum == _line_checksum(text)]
+    texts = [text for checksum, _, text in lines if checksum == _line_checksum(text)]
+    entries = json.loads(b"[%s]" % b",".join(texts))
     return entries, len(lines) - len(entries)
 
 

@@ -118,7 +118,7 @@ class Part:
     codecs: CodecSetting = since_version_2(None)
     """Like `compress`, the store's setting when the part was made. It decides the codecs of the part's new arrays."""
     clean_at: int = since_version_2(0)
-    """For a layer of updates: once it keeps this many rows, those that are out of date are freed."""
+    """For a layer of updates, or a ring's log: once it keeps this many rows, those that are out of date are freed."""
 
     @property
     def visible(self) -> int:

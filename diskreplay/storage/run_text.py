@@ -4,11 +4,12 @@ It is the episode's info, as JSON. Two things may stand around that:
 
 - Before it, how far back the episode's predecessor is, as a binary number spelled in blanks. JSON ignores those, so
   a store that records predecessors is still one of version 1.
-- After it, on a line of its own, the strings that the run's text extras hold.
+- After it, on a line of its own, the strings that the run's text extras hold, by rising hash.
 """
 
 import json
 from collections.abc import Sequence
+from json.decoder import scanstring  # type: ignore[attr-defined]
 from typing import Any
 
 import xxhash
@@ -16,6 +17,8 @@ import xxhash
 LONGEST_DISTANCE = 64
 """The most blanks that a distance takes."""
 
+_BYTES_FOR_A_SEARCH = 1024
+"""Searching for one string takes about as long as parsing so much text."""
 _BLANKS = b" \t"
 _TO_BLANKS = bytes.maketrans(b"01", _BLANKS)
 _TO_DIGITS = bytes.maketrans(_BLANKS, b"01")
@@ -52,3 +55,39 @@ def strings_of(content: bytes) -> list[str]:
     line = content.partition(b"\n")[2]
     # Unlike `str`, `str.__str__` raises TypeError for anything but a string.
     return [str.__str__(string) for string in json.loads(line)] if line else []
+
+
+def strings_in(content: bytes, hashes: Sequence[int]) -> dict[int, str]:
+    """The strings of a run's text that have these hashes. Raises KeyError, ValueError or TypeError if it is damaged."""
+    if len(hashes) * _BYTES_FOR_A_SEARCH < len(content):
+        line = content.partition(b"\n")[2].decode()
+        found = {number: _search(line, number) for number in hashes}
+        if all(found.values()):
+            return found
+    listed = {hash_of(string): string for string in strings_of(content)}
+    return {number: listed[number] for number in hashes}
+
+
+def _search(line: str, wanted: int) -> str:
+    """Find a string in a JSON list that is sorted by hash, without parsing the rest.
+
+    This gives "" if it is misled: by a string that holds the list's separator, or by a list in another order, as
+    `compact` wrote them in format 2.
+    """
+    low, high = 0, len(line)
+    while low < high:
+        middle = (low + high) // 2
+        start = line.rfind('", "', 0, middle + 4)
+        start = start + 4 if start >= 0 else 2
+        try:
+            string, stop = scanstring(line, start)
+        except ValueError:
+            break
+        number = hash_of(string)
+        if number == wanted:
+            return string
+        if number < wanted:
+            low = max(stop - 1, middle + 1)
+        else:
+            high = min(start - 4, middle)
+    return ""

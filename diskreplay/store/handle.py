@@ -8,11 +8,14 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
-from diskreplay.errors import CorruptStore, DiskReplayError, InvalidInput, ReadOnly
+import numpy as np
+
+from diskreplay.errors import CorruptStore, DiskReplayError, InvalidInput, InvalidType, ReadOnly
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.messages import AT_A_URL
 from diskreplay.storage.registry import backend_for
 from diskreplay.store import lifecycle
+from diskreplay.store.ids import as_ids
 from diskreplay.store.locking import RECHECK_SECONDS, holding, holding_within
 from diskreplay.store.read_state import ReadState
 from diskreplay.store.write.writer import CLOSED, Writer
@@ -35,7 +38,7 @@ class Handle:
         salt: A random number. Added to episode ids, it gives names that differ from those of any other handle.
     """
 
-    def __init__(self, backend: Backend, writes: bool, refusal: str = _OPENED_TO_READ):
+    def __init__(self, backend: Backend, writes: bool, refusal: str = _OPENED_TO_READ, by_flags: bool = False):
         self.backend = backend
         self.lock = threading.RLock()
         self._reads = ReadState(backend)
@@ -44,7 +47,7 @@ class Handle:
         self.index = self._reads.index
         self.uid = self.rows.manifest.uid
         self.salt = secrets.randbits(62)
-        self._writer = Writer(self._reads, self.lock) if writes else None
+        self._writer = Writer(self._reads, self.lock, by_flags) if writes else None
         if backend.is_remote:
             refusal = AT_A_URL
         self._refusal = CLOSED if writes else refusal
@@ -110,6 +113,29 @@ class Handle:
         """Move to the latest commit, and return whether there was one. With `wait`, also to our own one in flight."""
         with self.lock:
             return self._reads.using(partial(self._refresh, wait))
+
+    def open_episodes(self) -> list[int]:
+        """The ids of the episodes that a living writer may still continue. Call it inside `read`."""
+        writer = self.writer
+        found: list[int] = []
+        for number, part in self.rows.manifest.parts.items():
+            if writer and number in writer.draft.parts:
+                found += writer.streams[part.expert].open_episodes()
+            elif part.open and self.backend.is_claimed(number):
+                found += part.open
+        return found
+
+    def episode_ids(self, given: Any) -> np.ndarray:
+        """Check a user's episode ids, and return them as a flat array."""
+
+        def highest() -> int:
+            self.index.sync()
+            return max(self.rows.manifest.episodes - 1, int(self.index.id.max(initial=0)))
+
+        ids = np.atleast_1d(as_ids(given, partial(self.read, highest)))
+        if ids.ndim > 1:
+            raise InvalidType(f"the ids have shape {ids.shape}. Give a list of episode ids.")
+        return ids
 
     def flush(self) -> None:
         """Make every completed add durable. A signal handler may call this."""

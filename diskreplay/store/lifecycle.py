@@ -1,10 +1,12 @@
 """What becomes of open stores when a handle is dropped, a process exits, or it forks. See docs/concurrency.md."""
 
 import os
+import signal
 import sys
 import threading
 import warnings
 import weakref
+from contextlib import suppress
 from typing import Protocol
 
 from diskreplay.errors import DiskReplayError
@@ -43,7 +45,10 @@ class _WorkerExit:
 
     def register(self) -> None:
         util = sys.modules.get("multiprocessing.util")  # every such child has it loaded
-        if util is None or self._registered_in == os.getpid():
+        if util is None:
+            return
+        _commit_when_terminated()
+        if self._registered_in == os.getpid():
             return
         self._registered_in = os.getpid()
         util.Finalize(None, _close_when_alone, exitpriority=-100)  # the lowest priorities run last
@@ -117,6 +122,28 @@ def _close_when_alone() -> None:
         threading.Thread(target=close_all, daemon=False).start()
     else:
         close_all()
+
+
+def _commit_when_terminated() -> None:
+    """`with Pool():` ends its workers by SIGTERM. A handler that the program has set is left as it is."""
+    is_worker = sys.modules["multiprocessing"].parent_process() is not None
+    if (
+        is_worker
+        and any(handle.writer for handle in _open_handles())
+        and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    ):
+        with suppress(ValueError):  # only the main thread may set one
+            signal.signal(signal.SIGTERM, _close_and_die)
+
+
+def _close_and_die(number: int, frame: object) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    try:
+        for handle in _open_handles():
+            if handle.writer and not handle.in_foreign_transaction():
+                _close(handle.writer)
+    finally:
+        signal.raise_signal(number)
 
 
 def _before_fork() -> None:

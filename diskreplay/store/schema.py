@@ -19,6 +19,7 @@ NO_REWARD = Field(np.dtype(np.float32), ())
 STRINGS = np.dtype(object)
 """The dtype that users see for a text extra, and that its values have until they are staged."""
 INDEX_COLUMNS = ("id", "length", "return", "end", "expert", "final")
+"""No key of episode info may have one of these names."""
 RESERVED = frozenset(
     {"next_observation", "terminated", "truncated", "expert", "episode", "step", "id", "info"}
     | {"discount", "mask", "weight", "source", "return"}
@@ -109,6 +110,26 @@ def check_fields(fields: Mapping[Key, Field], new: Mapping[Key, Field], info_key
                 f"{name_of(key)} does not fit the store's {key[0]}, which is: {held}. "
                 "Nest it the same way, or use another store."
             )
+
+
+def check_tuples(fields: Collection[Key], given: Collection[Key]) -> None:
+    """Refuse a tuple of another length than the store's. Its missing positions would read as zeros."""
+    held = _tuple_lengths(fields)
+    for key, length in _tuple_lengths(given).items():
+        if held.get(key, length) != length:
+            raise InvalidInput(
+                f"{name_of(key)} is a tuple of {length}, and the store holds tuples of {held[key]}. "
+                "Pad it to that length with a value of your choice, or store a mask."
+            )
+
+
+def _tuple_lengths(keys: Collection[Key]) -> dict[Key, int]:
+    lengths: dict[Key, int] = {}
+    for key in keys:
+        for depth, position in enumerate(key):
+            if isinstance(position, int):
+                lengths[key[:depth]] = max(lengths.get(key[:depth], 0), position + 1)
+    return lengths
 
 
 def enter_info_key(types: dict[str, str], name: str, kind: str, fields: Mapping[Key, Field]) -> None:

@@ -4,8 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from diskreplay.errors import InvalidInput
 from diskreplay.store.conditions import Condition, Tests, matching_steps, sort_conditions
 from diskreplay.store.handle import Handle
+from diskreplay.text import counted
 
 if TYPE_CHECKING:
     from diskreplay.store.read.matches import Matches
@@ -35,6 +37,7 @@ class Selection:
         self._places = np.zeros(0, np.int64)
         self._places_as_of: tuple[int, ...] = ()
         self._matching_steps: int | None = None
+        self._shown_ids: np.ndarray | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Selection, (self.handle, self.segments, self.ids, self.conditions)
@@ -71,7 +74,7 @@ class Selection:
         matches = self.matches(by_steps=True) if self.conditions else None
         if matches:
             matches.sync()
-        now = (index.generation, index.clock, matches.generation if matches else 0)
+        now = (index.generation, index.stamps.max(initial=0), matches.generation if matches else 0)
         if self._places_as_of != now:
             self._matching_steps = None
             shown = (index.stop > index.first) & self._in_segments(index.expert)
@@ -86,10 +89,34 @@ class Selection:
             self._places_as_of = now
         return self._places
 
+    def show_places(self) -> np.ndarray:
+        """`places`, for columns from which the user may make a mask."""
+        places = self.places()
+        self._shown_ids = self.handle.index.id[places]
+        return places
+
+    def has_shifted(self) -> bool:
+        """Whether it has other episodes than when it last gave columns, but as many, so that a mask seems to fit."""
+        ids = self.handle.index.id[self.places()]
+        return self._shown_ids is not None and len(ids) == len(self._shown_ids) and (ids != self._shown_ids).any()
+
+    def require_whole_episodes(self, job: str) -> None:
+        """Refuse a job that works on episodes, if it would take along steps that `where` has left out."""
+        if not self.tests().of_steps:
+            return
+        index = self.handle.index
+        places = self.places()
+        others = int((index.stop[places] - index.first[places]).sum()) - self.count_steps()
+        if others:
+            raise InvalidInput(
+                f"{job} takes whole episodes, and those of this view also have {counted(others, 'step')} that `where` "
+                'leaves out. To take them whole, give store.select_ids(view.episodes["id"]).'
+            )
+
     def count_steps(self) -> int:
         rows = self.handle.rows
         index = self.handle.index
-        if self.is_whole_segments and not len(rows.edits.trims.ids):
+        if self.is_whole_segments and not rows.edits.episodes.trims:
             return rows.count(self.segments)
         if self.is_whole_segments:
             index.sync()

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 
@@ -30,7 +29,7 @@ from diskreplay.store.write.add_batch import add_batch
 from diskreplay.store.write.add_block import add_block, add_episode
 from diskreplay.store.write.add_step import add_step
 from diskreplay.store.write.commit import edit
-from diskreplay.store.write.validate import as_dtypes, as_rows, as_segment, check_dtypes, leaves_of
+from diskreplay.store.write.validate import as_dtypes, as_rows, as_segment, check_dtypes, leaves_of, with_done
 from diskreplay.store.write.writer import Writer
 from diskreplay.tree import Key
 
@@ -43,13 +42,15 @@ def open(
     compress: bool | None = None,
     codecs: str | Mapping[str, Any] | None = None,
     dtypes: Mapping[str, Any] | None = None,
+    evict: bool = False,
+    continuity: str = "observations",
     cache: str | os.PathLike[str] | None = None,
     cache_size: float | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> "Store":
     """Open a store. No step data is read.
 
-    The settings are stored, and hold when a later call leaves them out.
+    `capacity`, `compress`, `codecs` and `dtypes` are stored, and hold when a later call leaves them out.
 
     Args:
         path: One HDF5 file if it ends in .h5 or .hdf5, else a Zarr folder. It may also be a URL (s3://, gs://,
@@ -63,6 +64,11 @@ def open(
             "jpeg[:QUALITY]", "h264[:CRF]" and "av1[:CRF]", which take only colour images. A dict gives codecs by field,
             as in {"observation/wrist": "h264:23", "observation/depth": "zstd"}, and there "*" stands for the rest.
         dtypes: Fix dtypes before the first write does, as in {"observation": "float32", "observation/rgb": "uint8"}.
+        evict: Allow a `capacity` that is below the number of online steps, whose oldest are then evicted at once.
+        continuity: What tells this handle's adds that a step goes on with its episode. With "observations", it must
+            start on the last step's next observation, bit for bit. With "flags", only a flag, `cut` and closing end an
+            episode. That is for observations that are rescaled between steps. A step's next observation may then be
+            read back as the observation of the step after it.
         cache: For a URL: the folder that keeps what was fetched, for all processes and later runs. The default is
             $DISKREPLAY_CACHE, or else "diskreplay" in the user's cache folder.
         cache_size: The most bytes in that folder, or 0 for no cache. The default is $DISKREPLAY_CACHE_SIZE, or 10e9.
@@ -96,6 +102,8 @@ def open(
         )
     if capacity is not None and not _is_positive_whole(capacity):
         raise InvalidInput(f"capacity is {capacity!r}. Give a positive whole number of steps, or leave it out.")
+    if continuity not in ("observations", "flags"):
+        raise InvalidInput(f'continuity is {continuity!r}. Give "observations" or "flags".')
     if capacity and not backend.evicts:
         raise _not_on_offer(backend, "capacity")
     if compress and not backend.has_codecs:
@@ -107,9 +115,10 @@ def open(
     try:
         if mode == "a":
             background.uninterrupted(
-                lambda: _prepare_to_write(backend, capacity, compress, spelled_codecs, spelled_dtypes)
+                lambda: _prepare_to_write(backend, capacity, evict, compress, spelled_codecs, spelled_dtypes)
             )
-        return Store(Selection(Handle(backend, writes=mode == "a"), frozenset({False, True})))
+        handle = Handle(backend, writes=mode == "a", by_flags=continuity == "flags")
+        return Store(Selection(handle, frozenset({False, True})))
     except BaseException:
         backend.close()
         raise
@@ -124,10 +133,6 @@ class Store(View):
     Threads may share a store. A forked or unpickled copy only reads. Every method that writes raises `ReadOnly` on a
     store that only reads or is closed, and `StorageError` if the disk refuses it or has refused the last commit.
     """
-
-    def __init__(self, selection: Selection):
-        super().__init__(selection)
-        self._streams: WeakSet[Stream] = WeakSet()
 
     def __enter__(self) -> "Store":
         return self
@@ -146,9 +151,10 @@ class Store(View):
         action: Any,
         reward: Any = None,
         next_observation: Any = None,
-        terminated: Any = False,
+        terminated: Any = None,
         truncated: Any = False,
         *,
+        done: Any = None,
         expert: bool = False,
         info: Mapping[str, Any] | None = None,
         **extras: Any,
@@ -156,7 +162,7 @@ class Store(View):
         """Append one step. The values are copied.
 
         The step continues the episode of the last `add` to its segment if that is open and `observation` is, bit for
-        bit, that step's `next_observation`. Otherwise that episode is cut, and a new one starts.
+        bit, that step's `next_observation`. Otherwise that episode is cut, and a new one starts. See `continuity`.
 
         The first write of an array fixes its shape and dtype. Later values are cast only within their kind: float64
         into float32, an integer that fits, an integer into a float. bfloat16 is widened to float32.
@@ -169,11 +175,13 @@ class Store(View):
             next_observation: Nested like `observation`. It is required.
             terminated: The episode ends here, and its value must not be bootstrapped. It wins over `truncated`.
             truncated: The episode ends here, at a time limit.
+            done: The episode ends here either way, as older libraries say it. Beside `truncated` it is terminated
+                unless that is set, and beside `terminated` it is truncated unless that is set.
             expert: Add to the demonstrations, which are never evicted.
             info: Strings and numbers that are merged into the info of the step's episode.
             **extras: Further fields, such as `log_prob`. One may first appear at any time, and reads as zeros where
-                absent. It cannot have a name that samplers produce, such as `discount`, `mask` or `weight`. One that
-                is named much like an argument, such as `done` or `termination`, gives a warning. An extra may be
+                absent. It cannot have a name that samplers produce, such as `discount`, `mask` or `weight`. Nor can
+                a new one be named much like a flag, such as `terminal`, since it would end no episode. An extra may be
                 text, which reads as "" where absent.
 
         Returns:
@@ -189,6 +197,8 @@ class Store(View):
         """
         leaves = leaves_of(observation, action, reward, extras)
         segment = expert is not False and as_segment(expert)
+        if done is not None:
+            terminated, truncated = self._handle.write(with_done, leaves, terminated, truncated, done)
         return self._handle.write(add_step, leaves, next_observation, terminated, truncated, segment, info)
 
     def add_batch(
@@ -197,9 +207,10 @@ class Store(View):
         action: Any,
         reward: Any = None,
         next_observation: Any = None,
-        terminated: Any = False,
+        terminated: Any = None,
         truncated: Any = False,
         *,
+        done: Any = None,
         mask: Any = None,
         expert: bool = False,
         info: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None = None,
@@ -208,7 +219,7 @@ class Store(View):
         """Append one step for each env, as `add` would. Row i is always env i.
 
         A process's first call loads a compiled loop, which takes about a second. Rows that look like consecutive
-        steps of one env give a warning, and so does a mask that looks like `1 - done`.
+        steps of one env give a warning, and a mask that looks like `1 - done` is refused.
 
         Args:
             observation: As for `add`, with a row for each env in every array.
@@ -217,6 +228,7 @@ class Store(View):
             next_observation: Nested like `observation`. For an env that has reset, the episode's final observation.
             terminated: A flag for each env, or one for all.
             truncated: The same.
+            done: The same.
             mask: False for the rows to skip, such as envs that are resetting. They may hold anything.
             expert: One flag for the whole call.
             info: One dict for all envs, or a dict or None for each.
@@ -229,7 +241,9 @@ class Store(View):
             InvalidInput: A value does not fit its field, or the numbers of rows differ.
         """
         leaves = leaves_of(observation, action, reward, extras)
-        flags = terminated, truncated, True if mask is None else mask
+        if done is not None:
+            terminated, truncated = self._handle.write(with_done, leaves, terminated, truncated, done)
+        flags = False if terminated is None else terminated, truncated, True if mask is None else mask
         segment = expert is not False and as_segment(expert)
         return self._handle.write(add_batch, leaves, next_observation, flags, segment, info)
 
@@ -238,9 +252,10 @@ class Store(View):
         observation: Any,
         action: Any,
         reward: Any = None,
-        terminated: Any = False,
+        terminated: Any = None,
         truncated: Any = False,
         *,
+        done: Any = None,
         expert: bool = False,
         info: Mapping[str, Any] | None = None,
         **extras: Any,
@@ -258,6 +273,7 @@ class Store(View):
             terminated: One flag, or T of them. An inner one stops bootstrapping, n-step sums and returns without
                 ending the episode.
             truncated: One flag. With neither this nor `terminated`, the episode is cut.
+            done: As for `add`, but the episode can end only at its last step.
             expert: Add to the demonstrations, which are never evicted.
             info: The episode's strings and numbers.
             **extras: As for `add`, with T rows.
@@ -274,6 +290,9 @@ class Store(View):
             ```
         """
         leaves = leaves_of(observation, action, reward, extras)
+        if done is not None:
+            terminated, truncated = self._handle.write(with_done, leaves, terminated, truncated, done)
+        terminated = False if terminated is None else terminated
         return self._handle.write(add_episode, leaves, terminated, truncated, as_segment(expert), info)
 
     def add_block(self, block: Block) -> None:
@@ -310,8 +329,9 @@ class Store(View):
         The episode ends as truncated, or as terminated if its last `add` says so. If an exception leaves the block, it
         is cut. Its final observation is unknown. Several takes can be open at once, beside the other ways to add.
 
-        The newest step waits in the take for its next observation, so `flush`, `close` and a crash all miss that one.
-        An HDF5 store records a take in a transaction: other threads wait for it, and a crash or `close` loses it whole.
+        The newest step waits in the take for its next observation, so `flush` and a crash miss that one. Closing the
+        store cuts the take, and saves all of it. An HDF5 store records a take in a transaction: other threads wait
+        for it, and a crash loses it whole.
 
         Args:
             info: The episode's strings and numbers.
@@ -332,7 +352,7 @@ class Store(View):
         """Return a way to add for one of several recorders that share this store.
 
         `add` and `add_batch` each follow one source, so two envs that took turns at them would cut each other's
-        episodes. Streams keep them apart. They take the places of those two methods, so do not call those as well.
+        episodes. Streams keep them apart, from one another and from those two methods.
 
         Args:
             envs: How many envs a vector env has. Leave it out for a lone env.
@@ -349,10 +369,7 @@ class Store(View):
         """
         if envs is not None and not _is_positive_whole(envs):
             raise InvalidInput(f"envs is {envs!r}. Give the number of envs, or leave it out for a lone one.")
-        with self._handle.lock:
-            stream = Stream(self._handle, self._streams, as_segment(expert), None if envs is None else int(envs))
-            self._streams.add(stream)
-        return stream
+        return Stream(self._handle, as_segment(expert), None if envs is None else int(envs))
 
     def cut(self, envs: Any = None) -> None:
         """End open episodes as cut.
@@ -371,7 +388,7 @@ class Store(View):
                 if envs is None:
                     streams.cut()
                 else:
-                    streams.envs.cut(as_rows(envs))
+                    streams.cut_rows(None, as_rows(envs))
 
         self._handle.write(cut)
 
@@ -407,9 +424,10 @@ class Store(View):
         episodes.set_info(self, which, info)
 
     def delete(self, which: Any) -> None:
-        """Durably hide episodes, and any steps that they are still to get. `restore` works until `compact` is called.
+        """Durably hide episodes. `restore` works until `compact` is called.
 
         Later episodes move up to fill their positions. In a ring, their steps take up room until they are evicted.
+        An episode that this handle is recording is cut first, and one that another is recording is refused.
 
         Args:
             which: Positions, a slice or a mask, as for `select`; or a view of this store.
@@ -488,7 +506,8 @@ class Store(View):
         Args:
             name: The reward, the action or an extra. An extra may be text, whose distinct strings are held in memory.
             function: Takes a batch of single steps, in no promised order, and returns an array with a row for each.
-                It also gets the steps of deleted episodes, since those may be restored.
+                It also gets the steps of deleted episodes, since those may be restored. If it looks at
+                "next_observation", a last step that has none and is not terminated keeps the value that it has.
             fields: What the batch holds. By default: the stored fields, "next_observation", "terminated",
                 "truncated", "id", "episode", "step" and "expert". Keys of episode info can be named too.
             batch_size: The most steps in a batch. By default, as many as take about 16 MiB.
@@ -637,7 +656,12 @@ class Store(View):
 
 
 def _prepare_to_write(
-    backend: Backend, capacity: int | None, compress: bool | None, codecs: CodecSetting, dtypes: dict[str, str]
+    backend: Backend,
+    capacity: int | None,
+    evict: bool,
+    compress: bool | None,
+    codecs: CodecSetting,
+    dtypes: dict[str, str],
 ) -> None:
     """Make the store if need be, store the settings, and clean up after writers that are gone."""
     with disk.blaming(backend.path, "Check the path, its permissions and the free space."):
@@ -647,6 +671,13 @@ def _prepare_to_write(
         manifest.dtypes.update(dtypes)
         check_dtypes(manifest)
         if capacity is not None:
+            held = sum(part.visible for part in manifest.parts.values() if not part.expert)
+            if held > capacity and not evict:
+                raise InvalidInput(
+                    f"{backend.path} holds {held:,} online steps, so a capacity of {capacity:,.0f} would delete the "
+                    f"oldest {held - capacity:,.0f} at once. Give a larger one, keep them with mark_expert, or give "
+                    "evict=True."
+                )
             manifest.capacity = int(capacity)
         apply_settings(manifest, compress, codecs)
         # This raises for a missing or short chunk, so that nothing is changed in a damaged store.

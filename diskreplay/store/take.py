@@ -13,7 +13,7 @@ from diskreplay.store.write import slips
 from diskreplay.store.write.add_block import add_block
 from diskreplay.store.write.add_step import add_step
 from diskreplay.store.write.streams import Progress
-from diskreplay.store.write.validate import Leaves, admit, as_flag, declare_info, leaves_of
+from diskreplay.store.write.validate import Leaves, admit, as_flag, declare_info, leaves_of, with_done
 from diskreplay.store.write.writer import Writer
 from diskreplay.tree import nest
 
@@ -42,22 +42,25 @@ class Take:
         self._handle = handle_of(store)
         self._expert = expert
         self._undo = undo
-        self._info = self._handle.write(self._prepare, info)
         self._newest: _Step | None = None
         """The step that waits for its next observation."""
         self._episodes: set[int] = set()
         """The ids of its episodes. There is one, unless the store was cut or cleared meanwhile."""
         self._refusal = ""
         """Why it takes no more steps, if that is so."""
+        self._staging: tuple[Progress, tuple[int, int], _Step | None] | None = None
+        """While a step is being staged: the progress that it will move, from where, and the step that waits next."""
+        self._info = self._handle.write(self._prepare, info)
 
     def add(
         self,
         observation: Any,
         action: Any,
         reward: Any = None,
-        terminated: Any = False,
+        terminated: Any = None,
         truncated: Any = False,
         *,
+        done: Any = None,
         info: Mapping[str, Any] | None = None,
         **extras: Any,
     ) -> None:
@@ -69,6 +72,7 @@ class Take:
             reward: The same.
             terminated: This is the last step, and the episode ends as terminated.
             truncated: This is the last step, as if the `with` block were left here.
+            done: As for `Store.add`.
             info: Strings and numbers that are merged into the episode's info.
             **extras: Further fields. One may be text, such as `subtask="grasp"`.
 
@@ -76,10 +80,14 @@ class Take:
             InvalidInput: A value does not fit its field, which leaves the take as it was. Or the take has ended.
         """
         if self._refusal:
+            self._handle.writing()  # this raises if the store is closed
             raise InvalidInput(f"this take {self._refusal}. Start another with store.record().")
-        is_terminated = as_flag("terminated", terminated)
+        leaves = leaves_of(observation, action, reward, extras)
+        if done is not None:
+            terminated, truncated = self._handle.write(with_done, leaves, terminated, truncated, done)
+        is_terminated = terminated is not None and as_flag("terminated", terminated)
         is_truncated = as_flag("truncated", truncated)
-        self._handle.write(self._add, leaves_of(observation, action, reward, extras), info)
+        self._handle.write(self._add, leaves, info)
         if is_terminated or is_truncated:
             self.finish(End.TERMINATED if is_terminated else End.TRUNCATED)
 
@@ -93,10 +101,11 @@ class Take:
         """
         self._refusal = "was discarded"
         self._newest = None
+        if self._store.writable:
+            self._handle.write(self._leave)
         if self._undo:
             self._undo()
         elif self._episodes:
-            self._handle.write(self._leave)
             self._store.delete(self._store.select_ids(sorted(self._episodes)))
         self._episodes = set()
 
@@ -105,6 +114,8 @@ class Take:
         self._refusal = self._refusal or "has ended"
         if self._newest is not None:
             self._handle.write(self._add_last, self._newest, end)
+        elif self._store.writable:
+            self._handle.write(self._leave)
 
     def _prepare(self, writer: Writer, info: Mapping[str, Any] | None) -> Info:
         """Do now what would make the first steps wait for the disk."""
@@ -112,13 +123,26 @@ class Take:
         plain = declare_info(writer, {} if info is None else info)
         writer.buffer(self._expert, writer.manifest.fields, _ENVS)
         writer.reserve_episodes(1)
+        writer.takes[self] = self._save
         return plain
+
+    def _save(self, writer: Writer) -> None:
+        """The store is being closed, maybe by a signal handler that has interrupted `_stage_newest`."""
+        self._refusal = "was cut when its store was closed"
+        if self._staging:
+            progress, position, following = self._staging
+            if (progress.episode, progress.step) != position:
+                self._newest = following
+        if self._newest is None:
+            self._leave(writer)
+        else:
+            self._add_last(writer, self._newest, End.CUT)
 
     def _add(self, writer: Writer, leaves: Leaves, info: Mapping[str, Any] | None) -> None:
         writer.require_open()
         before = self._newest
         if before is None or before.leaves.keys() != leaves.keys():
-            slips.warn_of_names(leaves)
+            slips.check_names(writer, leaves)
         leaves, _, (plain_info,) = admit(writer, leaves, {}, [info], batched=False)
         step = _Step({key: values.copy() for key, values in leaves.items()}, plain_info)
         if before is None:
@@ -162,19 +186,22 @@ class Take:
         progress = self._progress(writer)
         position = progress.episode, progress.step
         try:
+            self._staging = progress, position, following
             stage(progress, (info if progress.step else self._info | info) or None)
         finally:  # Ctrl-C may come just after the step is staged, but not within these lines, which call nothing.
             if (progress.episode, progress.step) != position:
                 self._newest = following
                 self._info |= info
                 self._episodes |= {progress.episode}
+            self._staging = None
 
     def _progress(self, writer: Writer) -> Progress:
         """The writer keeps it, since a rollback must drop it."""
-        return writer.streams[self._expert].takes.setdefault(id(self), Progress())
+        return writer.streams[self._expert].others.setdefault(self, Progress())
 
     def _leave(self, writer: Writer) -> None:
-        writer.streams[self._expert].takes.pop(id(self), None)
+        writer.streams[self._expert].others.pop(self, None)
+        writer.takes.pop(self, None)
 
 
 @contextmanager
@@ -198,7 +225,7 @@ def recording(store: "Store", expert: bool, info: Mapping[str, Any] | None) -> I
             yield take
         except BaseException as error:
             interruption = error
-        if is_undone or (not can_delete and not store.writable):
+        if is_undone or (not can_delete and not store.writable):  # closing has ended the transaction
             raise _Undo
         if store.writable:
             take.finish(End.TRUNCATED if interruption is None else End.CUT)

@@ -89,7 +89,7 @@ class View:
 
     @property
     def episodes(self) -> Episodes:
-        """The index, as columns: "id", "length", "return", "end", "expert", "final" and the keys of episode info."""
+        """The index as columns: "id", "length", "return", "end", "expert", "final", "first_step", and info."""
         return Episodes(self._selection)
 
     @property
@@ -113,19 +113,11 @@ class View:
             best = store.select(store.episodes["return"] >= 400)
             ```
         """
-
-        def chosen_ids() -> np.ndarray:
-            places = self._selection.places()
-            return self._handle.index.id[places[self._chosen(positions_or_mask, len(places))]]
-
-        return View(self._selection.listing(self._handle.read(chosen_ids)))
+        return View(self._selection.listing(chosen_ids(self, positions_or_mask)))
 
     def select_ids(self, episode_ids: Any) -> "View":
         """Return a view of the episodes with these ids, in the order given. Those that are not here drop out."""
-        ids = np.atleast_1d(episode_ids)
-        if ids.ndim > 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise InvalidType(f"select_ids got {ids.dtype} {ids.shape}. Give a list of episode ids.")
-        ids = _without_repeats(ids.astype(np.int64))
+        ids = _without_repeats(self._handle.episode_ids(episode_ids).copy())
         if self._selection.ids is not None:
             ids = ids[np.isin(ids, self._selection.ids)]
         return View(self._selection.listing(ids))
@@ -135,8 +127,8 @@ class View:
 
         A condition on episode info chooses whole episodes. One on a field chooses steps: those are what samplers
         draw and what `len` and `stats` count. Stacks, n-step sums and windows still read the steps around them, and
-        everything that works on episodes, such as `episode`, `export` and `delete`, gets each episode with such a
-        step whole.
+        the view's episodes are those with such a step. `blocks`, `export` and `delete` work on whole episodes, so they
+        refuse a view that leaves out some of their steps.
 
         Args:
             conditions: Each names a key of episode info, a field with one value a step, a flag or `expert`, and
@@ -180,7 +172,7 @@ class View:
             stored = self._manifest().fields
             keys = keys_listed(dict.fromkeys([*stored, REWARD, *_FLAGS]), fields)
             to_read = [key for key in keys if key in stored]
-            return keys, next(scan(self._handle, self._place(position), to_read, _NO_LIMIT))
+            return keys, next(scan(self._handle, self._place(position), to_read, _NO_LIMIT, check=False))
 
         keys, block = self._handle.read(read)
         data = {key: rows if block.final[0] else rows[: len(block)] for key, rows in block.data.items()}
@@ -198,7 +190,12 @@ class View:
         return self._handle.read(read)
 
     def blocks(
-        self, fields: Iterable[Key | str] | None = None, max_bytes: int = 16 << 20, *, encoded: bool = False
+        self,
+        fields: Iterable[Key | str] | None = None,
+        max_bytes: int = 16 << 20,
+        *,
+        encoded: bool = False,
+        check: bool = True,
     ) -> Iterator[Block]:
         """Read the episodes as they are now, in order. An open one ends as cut.
 
@@ -206,15 +203,23 @@ class View:
             fields: Just these fields.
             max_bytes: About how much a block may hold. A longer episode comes in several.
             encoded: Give JPEG and video fields as `Encoded`, whose bytes `add_block` stores unchanged.
+            check: Compare the steps with their checksums. A checksum covers all of a step's fields, so this reads
+                those that are not asked for too.
+
+        Raises:
+            CorruptStore: Some steps fail their checksum.
+            StorageError: Steps were evicted or deleted, or a field was edited, before the reading reached them.
         """
-        if encoded:
+        if encoded or self._handle.rows.staged_edits:
             self._handle.share()
 
         def start() -> Iterator[Block]:
+            self._selection.require_whole_episodes("a copy or an export")
             keys = keys_listed(self._manifest().fields, fields)
-            return scan(self._handle, self._selection.places(), keys, max_bytes, encoded=encoded)
+            places = self._selection.places()
+            return scan(self._handle, places, keys, max_bytes, encoded=encoded, check=check and bool(keys))
 
-        return self._handle.read(start)
+        return self._handle.read(start, refresh=True)
 
     def stats(self, name: Key | str, quantiles: Any = None) -> dict[str, Any]:
         """Return the float64 "mean", "std" (of the population), "min" and "max" of a field, element by element.
@@ -251,12 +256,19 @@ class View:
         if isinstance(positions_or_mask, slice):
             return positions_or_mask
         wanted = np.atleast_1d(positions_or_mask)
+        if isinstance(wanted, np.ma.MaskedArray):  # a missing label chooses nothing
+            wanted = wanted.filled(False) if wanted.dtype == bool else wanted.compressed()
         if wanted.ndim > 1 or (wanted.size and wanted.dtype.kind not in "biu"):
             raise InvalidType(f"select got {wanted.dtype} {wanted.shape}. Give a list of positions, or a mask.")
         if wanted.dtype.kind != "b":
             return _without_repeats(self._positions(wanted.astype(np.int64), count))
         if len(wanted) != count:
             raise InvalidInput(f"the mask has {len(wanted)} entries for {count} episodes. Give one each.")
+        if self._selection.has_shifted():
+            raise InvalidInput(
+                f"episodes of {self.path} have come and gone since its columns were read, so the mask would choose "
+                'others. Read them again or, while it is being recorded, read "id" with them and use select_ids.'
+            )
         return wanted
 
     def _place(self, position: int) -> np.ndarray:
@@ -285,6 +297,16 @@ def handle_of(view: View) -> Handle:
     return view._handle
 
 
+def chosen_ids(view: View, positions_or_mask: Any) -> np.ndarray:
+    """The ids of the episodes that the argument of `select` stands for. This is for the package's own layers."""
+
+    def choose() -> np.ndarray:
+        places = view._selection.places()
+        return view._handle.index.id[places[view._chosen(positions_or_mask, len(places))]]
+
+    return view._handle.read(choose)
+
+
 def summarise(view: View, name: str, keeps_rows: bool) -> dict[Key, Summary]:
     """Read a field of a view through for its statistics. This is for the package's own layers, and not for users."""
     handle = handle_of(view)
@@ -303,7 +325,8 @@ def summarise(view: View, name: str, keeps_rows: bool) -> dict[Key, Summary]:
     tests = handle.read(selection.tests)
     read = list(dict.fromkeys(keys + [key for key, _ in tests.of_steps if key in fields]))
     summaries: dict[Key, Summary] = {}
-    for block in handle.read(lambda: scan(handle, selection.places(), read, _STATS_BYTES, skip_evicted=True)):
+    blocks = handle.read(lambda: scan(handle, selection.places(), read, _STATS_BYTES, is_live=True, check=False))
+    for block in blocks:
         chosen = tests.steps_in(block) if tests.of_steps else slice(None)
         for key in keys:
             rows = block.data[key]

@@ -83,8 +83,12 @@ def test_get_shifts_inside_the_episode_and_refuses_vanished_ids(make_store):
     first = store.add_episode(observation=np.arange(5), action=np.arange(4))
     second = store.add_episode(observation=np.arange(10, 15), action=np.arange(4))
     sampler = dr.Sampler(store, 1, transforms=[lambda batch: {}])
-    assert sampler.get([first[3], second[0]], offset=-9)["observation"].tolist() == [2, 10]
-    assert sampler.get([second[1], second[1]], offset=[1, 9])["observation"].tolist() == [12, 13]
+    ids, offsets = [first[3], first[3], second[1], second[1], second[3]], [-1, -2, 2, -2, 1]
+    shifted = sampler.get(ids, offset=offsets, missing="mask")
+    assert shifted["found"].tolist() == [True, False, True, False, False]
+    assert shifted["observation"].tolist() == [2, 0, 13, 0, 0]
+    with pytest.raises(dr.UnknownKey, match="out of its episode"):
+        sampler.get(ids, offset=offsets)
     with pytest.raises(dr.UnknownKey, match="evicted"):
         sampler.get(first[:1])
 
@@ -148,9 +152,12 @@ def test_a_mix_widens_dtypes_and_fills_what_a_store_lacks(make_store):
     plain.add_episode(observation=np.ones((2, 3), np.float32), action=[1])
     rich.add_episode(observation=np.ones((2, 3)), action=[1], reward=[2], cost=[3], info={"task": "lift"})
     other.add_episode(observation=np.ones((2, 4)), action=[1])
-    batch = dr.Sampler(
-        dr.Mix([(plain, 1), (rich, 1)]), 2, fields=["observation", "reward", "cost", "task", "id"]
-    ).sample()
+    fields = ["observation", "reward", "cost", "task", "id"]
+    with pytest.raises(dr.InvalidInput, match="one has no reward"):
+        dr.Sampler(dr.Mix([(plain, 1), (rich, 1)]), 2, fields=fields)
+    assert dr.Sampler(dr.Mix([(plain, 1), (rich, 1)]), 2, fields=["cost"]).sample()["cost"].tolist() == [0, 3]
+    batch = dr.Sampler(dr.Mix([(plain, 1), (rich, 1)], pad=True), 2, fields=fields).sample()
+    assert batch["valid"]["reward"].tolist() == [False, True]
     assert batch["observation"].dtype == np.float64
     assert [batch[name].tolist() for name in ("reward", "cost", "task")] == [[0, 2], [0, 3], ["", "lift"]]
     assert batch["id"][0] != batch["id"][1]

@@ -301,7 +301,9 @@ def test_returns_have_the_rewards_dtype_and_are_zero_without_rewards(make_store)
     add_numbers(double, [1.0], 20)
     for store, expected in (bare, [0, 0]), (half, [120_000, 60_000]):
         np.testing.assert_array_equal(everything(store, dr.Returns(1))["return"], np.float32(expected), strict=True)
-    batch = dr.Sampler(dr.Mix([(bare, 1), (double, 1)]), 2, transforms=[dr.Returns(1)]).sample()
+    with pytest.raises(dr.InvalidInput, match="no reward"):
+        dr.Sampler(dr.Mix([(bare, 1), (double, 1)]), 2, fields=["action"], transforms=[dr.Returns(1)]).sample()
+    batch = dr.Sampler(dr.Mix([(bare, 1), (double, 1)], pad=True), 2, transforms=[dr.Returns(1)]).sample()
     np.testing.assert_array_equal(batch["return"], np.float64([0, 1]), strict=True)
 
 
@@ -434,7 +436,9 @@ def test_transforms_run_in_order_and_get_skips_them(make_store):
     sampler = dr.Sampler(store, 1, transforms=[dr.ScaleReward(np.float64(10)), bonus, dr.Returns(1), dr.ScaleReward(2)])
     batch = sampler.sample()
     assert (batch["reward"].tolist(), batch["reward"].dtype, batch["return"].tolist()) == ([42], np.float32, [2])
-    assert sampler.get(ids)["reward"].tolist() == [2]
+    assert dr.Sampler(store, 1, transforms=[bonus]).get(ids)["reward"].tolist() == [2]
+    with pytest.raises(dr.InvalidInput, match="ScaleReward would not have changed"):
+        sampler.get(ids)
 
 
 def test_normalize_standardises_by_the_stores_statistics(make_store):

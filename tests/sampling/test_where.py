@@ -53,7 +53,10 @@ def test_a_view_by_steps_has_the_episodes_with_such_a_step(store):
     assert len(view.select([1])) == len(pickle.loads(pickle.dumps(view.select([1])))) == 1
     assert len(store.where(truncated=True, intervened=False)) == 4
     assert len(store.where(action=[1, 2, 99], expert=False)) == 2
-    store.delete(view)
+    for whole in store.delete, dr.View.blocks:
+        with pytest.raises(dr.InvalidInput, match="also have 18 steps"):
+            whole(view)
+    store.delete(store.select_ids(view.episodes["id"]))
     assert store.episodes["id"].tolist() == [1, 3]
 
 

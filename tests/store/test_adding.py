@@ -17,17 +17,27 @@ def store(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["termination", "terminate", "Terminated", "truncate", "dones"])
-def test_an_extra_named_like_a_flag_gives_a_warning(store, name):
-    with pytest.warns(UserWarning, match=f"{name} is stored as an extra and ends no episode") as warnings:
+def test_an_extra_named_like_a_flag_is_refused_unless_the_store_has_it(store, name):
+    with pytest.raises(dr.InvalidInput, match=f"{name} would be stored as an extra, and end no episode"):
         store.add(0, 0, 0.0, 1, **{name: True})
+    store.add(0, 0, 0.0, 1, flag=True)
+    store.rename("flag", name)
+    store.add(1, 0, 0.0, 2, **{name: True})
+    assert store.episode(0)[name].tolist() == [True, True]
+
+
+def test_an_extra_named_like_another_argument_gives_a_warning(store):
+    with pytest.warns(UserWarning, match="is_expert is stored as an extra") as warnings:
+        store.add(0, 0, 0.0, 1, is_expert=True)
     assert warnings[0].filename == __file__
 
 
-def test_a_mask_of_one_minus_done_gives_a_warning(store):
+def test_a_mask_of_one_minus_done_is_refused(store):
     done = np.array([0, 1])
     store.add_batch([0, 0], [0, 0], None, [1, 1])
-    with pytest.warns(UserWarning, match="seems to be 1 - done"):
+    with pytest.raises(dr.InvalidInput, match="seems to be 1 - done"):
         store.add_batch([1, 1], [0, 0], None, [2, 2], done, mask=1 - done)
+    assert len(store) == 2
     store.add_batch([2, 2], [0, 0], None, [3, 3], mask=[False, True])
 
 

@@ -125,7 +125,8 @@ def test_info_is_a_column_of_the_index_and_a_field_of_batches(make_store):
         episode(store, [0, 1], info={"task": "öffne =die \n Tür", "seed": 7})
         episode(store, [2, 3])
     store = dr.open(store.path)
-    assert store.episodes["task"].tolist() == ["öffne =die \n Tür", ""] and store.episodes["seed"].tolist() == [7, 0]
+    assert store.episodes["task"].tolist() == ["öffne =die \n Tür", None]
+    assert store.episodes["seed"].tolist() == [7, None]
     assert dr.Sampler(store.select([0]), 2, fields=["seed"]).sample()["seed"].tolist() == [7, 7]
 
 
@@ -238,12 +239,6 @@ def test_likely_slips_are_named(tmp_path, call, reason):
         with pytest.raises(dr.DiskReplayError, match=reason):
             call(store)
         assert not len(store)
-
-
-def test_an_extra_named_like_an_end_gives_a_warning(make_store):
-    with pytest.warns(UserWarning, match="done .* ends no episode") as caught:
-        make_store().add(0, 0, 0.0, 1, done=True)
-    assert caught[0].filename == __file__
 
 
 def test_the_keys_of_fields_serve_as_names(make_store):

@@ -102,6 +102,11 @@ class Editor:
         for episode in self.state.episodes:
             episode.end = "cut" if episode.end == "open" else episode.end
 
+    def _end(self, episode):
+        """An episode that loses its tail takes no more steps."""
+        self._envs = {env: own for env, own in self._envs.items() if own and own[0] is not episode}
+        episode.end = "cut" if episode.end == "open" else episode.end
+
     def snapshot(self):
         return copy.deepcopy(self.state)
 
@@ -145,6 +150,7 @@ class Editor:
         for episode, id in zip(chosen, ids, strict=True):
             episode.deleted = True
             episode.id = id
+            self._end(episode)
 
     def restore(self, positions):
         """These count among the deleted episodes."""
@@ -160,7 +166,9 @@ class Editor:
         kept = before[start:stop]
         if kept[0] is not before[0]:
             episode.origin = episode.steps.index(kept[0])
-        episode.lost_tail |= kept[-1] is not before[-1]
+        if kept[-1] is not before[-1]:
+            episode.lost_tail = True
+            self._end(episode)
         for step in before:
             step.trimmed = step not in kept
 
@@ -311,4 +319,4 @@ def _check_table(table, episodes):
     assert [end.replace("open", "cut") for end in table["end"]] == ends
     assert table.has("success").tolist() == ["success" in episode.shown_info for episode in episodes]
     if "success" in table:
-        assert table["success"].tolist() == [episode.shown_info.get("success", False) for episode in episodes]
+        assert table["success"].tolist() == [episode.shown_info.get("success") for episode in episodes]

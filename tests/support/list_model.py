@@ -85,8 +85,8 @@ def check(view, steps, still_open=None):
     ends = [step.end or (OPEN if step.episode in (still_open or ()) else CUT) for step in lasts]
     found = ["cut" if end == "open" and still_open is None else end for end in table["end"]]
     assert found == [end.name.lower() for end in ends]
-    for name, absent in ("task", ""), ("score", 0):
-        assert list(table.get(name, [absent] * len(lasts))) == [step.info.get(name, absent) for step in lasts]
+    for name in "task", "score":
+        assert table.get(name, np.full(len(lasts), None)).tolist() == [step.info.get(name) for step in lasts]
 
     pieces = [piece for block in view.blocks(max_bytes=40_000) for piece in block.pieces()]
     assert [n for piece in pieces for n in piece.data[("action",)]] == [s.number for own in episodes for s in own]

@@ -67,14 +67,15 @@ class Episode:
 class OpenEpisodes:
     """One episode for each segment and env. The steps of `add` have the env None."""
 
-    def __init__(self) -> None:
+    def __init__(self, by_flags: bool) -> None:
+        self._by_flags = by_flags
         self._episodes: dict[tuple[bool, int | None], Episode] = {}
 
     def append(self, expert: bool, env: int | None, step: Step) -> list[Episode]:
         """Add a step, and return the episodes that it finishes: its own, and one that it does not continue."""
         stream = expert, env
         finished = []
-        if stream in self._episodes and not self._episodes[stream].goes_on_with(step):
+        if stream in self._episodes and not (self._by_flags or self._episodes[stream].goes_on_with(step)):
             finished.append(self._episodes.pop(stream))
         self._episodes.setdefault(stream, Episode(expert)).append(step)
         if step.terminated or step.truncated:

@@ -14,7 +14,7 @@ from diskreplay.optional import require
 from diskreplay.storage.registry import backend_for
 from diskreplay.store.schema import OBSERVATION, as_array
 from diskreplay.store.store import open
-from diskreplay.store.write.validate import as_flags, as_info, as_rows, as_segment, leaves_of
+from diskreplay.store.write.validate import as_flags, as_info, as_rows, as_segment, ends_of, leaves_of
 from diskreplay.tree import Key, flatten, nest
 
 ray = require("ray", "ray")
@@ -65,8 +65,11 @@ class StoreWriter:
         here = strategies.NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._actor = ray.remote(_StoreActor).options(num_cpus=0, scheduling_strategy=here).remote()
         self._is_original = True
-        self._episodes = OpenEpisodes()
+        self._by_flags = options.get("continuity") == "flags"
+        self._episodes = OpenEpisodes(self._by_flags)
         self._call("open", self._path, "a", capacity=capacity, compress=compress, dtypes=dtypes, **options)
+        with open(self._path) as store:
+            self._has_done_extra = any(key[0] == "done" for key in store.fields)
 
     @property
     def path(self) -> Path:
@@ -85,7 +88,7 @@ class StoreWriter:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_is_original": False, "_episodes": OpenEpisodes()}
+        return vars(self) | {"_is_original": False, "_episodes": OpenEpisodes(self._by_flags)}
 
     def add(
         self,
@@ -93,14 +96,16 @@ class StoreWriter:
         action: Any,
         reward: Any = None,
         next_observation: Any = None,
-        terminated: Any = False,
+        terminated: Any = None,
         truncated: Any = False,
         *,
+        done: Any = None,
         expert: bool = False,
         info: Mapping[str, Any] | None = None,
         **extras: Any,
     ) -> None:
         """Add one step, as `Store.add` does."""
+        terminated, truncated = self._ends(terminated, truncated, done, extras)
         values, following = _arrays(leaves_of(observation, action, reward, extras), next_observation)
         terminated = as_flags("terminated", terminated, 1)[0]
         truncated = as_flags("truncated", truncated, 1)[0]
@@ -113,15 +118,17 @@ class StoreWriter:
         action: Any,
         reward: Any = None,
         next_observation: Any = None,
-        terminated: Any = False,
+        terminated: Any = None,
         truncated: Any = False,
         *,
+        done: Any = None,
         mask: Any = None,
         expert: bool = False,
         info: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None = None,
         **extras: Any,
     ) -> None:
         """Add one step for each env, as `Store.add_batch` does."""
+        terminated, truncated = self._ends(terminated, truncated, done, extras)
         values, following = _arrays(leaves_of(observation, action, reward, extras), next_observation)
         sizes = {rows.shape[:1] for rows in (*values.values(), *following.values())}
         if isinstance(info, Sequence):
@@ -144,14 +151,16 @@ class StoreWriter:
         observation: Any,
         action: Any,
         reward: Any = None,
-        terminated: Any = False,
+        terminated: Any = None,
         truncated: Any = False,
         *,
+        done: Any = None,
         expert: bool = False,
         info: Mapping[str, Any] | None = None,
         **extras: Any,
     ) -> None:
         """Send a whole episode, as `Store.add_episode` takes it."""
+        terminated, truncated = self._ends(terminated, truncated, done, extras)
         leaves = {key: as_array(key, rows) for key, rows in leaves_of(observation, action, reward, extras).items()}
         settings = {"terminated": terminated, "truncated": truncated, "expert": as_segment(expert), "info": info}
         self._call("add_episodes", [nest(leaves) | settings])
@@ -175,6 +184,12 @@ class StoreWriter:
             if self._is_original:
                 ray.kill(self._actor)
                 self._actor = None
+
+    def _ends(self, terminated: Any, truncated: Any, done: Any, extras: dict[str, Any]) -> tuple[Any, Any]:
+        if done is not None and not self._has_done_extra:
+            return ends_of(terminated, truncated, done)
+        extras["done"] = done
+        return False if terminated is None else terminated, truncated
 
     def _send(self, episodes: list[Episode]) -> None:
         if episodes:

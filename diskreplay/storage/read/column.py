@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from diskreplay.block import ranges
 from diskreplay.errors import CorruptStore
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.codecs.registry import RAW
@@ -137,6 +138,18 @@ class Column:
             self.prefetch_pages(addresses)
             return self._contiguous.rows.take(addresses, axis=0, mode="clip")
         return self._read(addresses, prefetch=bool(is_scattered), compiled=False, empty=np.empty)
+
+    def read_bytes(self, starts: np.ndarray, counts: np.ndarray) -> list[bytes]:
+        """The bytes of `counts` rows from each of `starts` on."""
+        if self._contiguous:
+            self.prefetch_pages(ranges(starts // mapping.PAGE, counts // mapping.PAGE + 2) * mapping.PAGE)
+            rows = self._contiguous.rows.data
+        else:
+            rows = self.scan(ranges(starts, counts)).data
+            starts = counts.cumsum() - counts
+        return [
+            rows[start:stop].tobytes() for start, stop in zip(starts.tolist(), (starts + counts).tolist(), strict=True)
+        ]
 
     def scan_encoded(self, addresses: np.ndarray, codec: str | None = None) -> Encoded | None:
         """Like `scan`, without decoding. See `ArrayReader.read_encoded`."""

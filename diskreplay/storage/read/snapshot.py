@@ -1,7 +1,7 @@
 """The committed arrays of one manifest, each as a column that is read by address."""
 
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.manifest import SPACES, Field, Manifest, space_of
+from diskreplay.storage.manifest import SPACES, Field, Manifest, Part, space_of
 from diskreplay.storage.read import mapping
 from diskreplay.storage.read.addresses import Layout
 from diskreplay.storage.read.column import Column
@@ -21,10 +21,21 @@ class Snapshot:
         self._layouts: dict[str, Layout] = {}
         self.columns: dict[Key | str, Column] = {}
         """Each field under its key, and each index array under its name."""
+        self._by_name: dict[str, Column] = {}
 
     def offset(self, space: str, part: int) -> int:
         """What a row's number in a part needs added to become its address. It can change at each `move_to`."""
         return self._layouts[space].regions[part].offset
+
+    def column_of(self, part: Part, name: str) -> Column:
+        """A column that reads one of a part's arrays, even if its field has been dropped."""
+        column = self._by_name.get(name)
+        if column is None:
+            array = part.arrays[name]
+            source = self._backend.source_of([part.number], name) or self._files
+            column = Column(name, array.row, self._layouts[array.space], source, self._may_map)
+            column.extend(self._backend, part)
+        return column
 
     def move_to(self, manifest: Manifest) -> None:
         """Take in the rows of `manifest`. If a chunk is missing, raise `CorruptStore` and stay readable as before."""
@@ -41,6 +52,7 @@ class Snapshot:
         self._manifest = manifest
         self._layouts = layouts
         self.columns = columns
+        self._by_name = {column.name: column for column in columns.values()}
         for column in columns.values():
             for part in manifest.parts.values():
                 column.trim(part)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from diskreplay.errors import StorageError
+from diskreplay.errors import CorruptStore, StorageError
 from diskreplay.progress import Progress
 from diskreplay.storage import disk, layers
 from diskreplay.storage import records as r
@@ -19,8 +19,9 @@ from diskreplay.store.edit.long_edit import LongEdit, long_edit
 from diskreplay.store.edit.packing import Packer
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.edits import read_entries
-from diskreplay.store.read.episode_edits import EpisodeEdits
-from diskreplay.store.write.layer_rows import GroupWriter, appending, check_values
+from diskreplay.store.read.episode_edits import EpisodeEdits, Trim
+from diskreplay.store.read.episode_info import relabelled
+from diskreplay.store.write.layer_rows import GroupWriter, appending, check_values, replace_log
 from diskreplay.store.write.writer import Writer
 
 SMALL_PART_BYTES = 256 << 20
@@ -37,8 +38,12 @@ def compact(handle: Handle, progress: Progress) -> None:
         idle = _claim_idle_parts(job)
         compaction = job.reader.read(lambda: _Compaction(job, idle, progress))
         if compaction.changes_something():
-            with disk.blaming(job.backend.path):
-                compaction.write()
+            try:
+                with disk.blaming(job.backend.path):
+                    compaction.write()
+            except CorruptStore:
+                compaction.refuse_if_overtaken()
+                raise
             job.publish(compaction.swap_in)
 
 
@@ -73,6 +78,8 @@ class _Compaction:
         self._edits = job.reader.rows.edits
         self._before = job.reader.rows.manifest
         self._part_of_episode = self._index.last_runs(np.arange(self._index.size)) >> r.RUN_BITS
+        self._idle = idle
+        self._relabelled = set(self._part_of_episode[relabelled(self._index)].tolist())
         self._groups = self._choose([part for number, part in self._before.parts.items() if number in idle])
         self._sources = {part.number: part for group in self._groups for part in group}
         self._entries = self._entries_left()
@@ -108,6 +115,13 @@ class _Compaction:
                 self._new_parts.append(part)
                 self._gaps += packer.gaps
 
+    def refuse_if_overtaken(self) -> None:
+        """After a failed read: files may be gone because another writer has freed them, and not through damage."""
+        starts = {group.number: group.start for group in self._job.backend.read().groups()}
+        groups = [*self._sources.values(), *self._before.layers.values()]
+        if any(starts.get(group.number) != group.start for group in groups):
+            raise self._overtaken() from None
+
     def swap_in(self, manifest: Manifest) -> None:
         before = self._before
         later_entries = self._later_entries(manifest)
@@ -127,10 +141,7 @@ class _Compaction:
                 manifest.layers = {name: layer for name, layer in manifest.layers.items() if name not in names}
         manifest.parts.update((part.number, part) for part in self._new_parts)
 
-        manifest.layers.pop(layers.LOG, None)
-        if self._entries or later_entries:
-            with appending(self._job.backend, manifest, layers.LOG) as log:
-                log.append_entries(self._entries + later_entries)
+        replace_log(self._job.backend, manifest, self._entries + later_entries)
         manifest.layers.pop(layers.GAPS, None)
         gaps = np.concatenate(self._gaps)
         if len(gaps):
@@ -158,7 +169,7 @@ class _Compaction:
         index = self._index
         manifest = self._before
         places = np.flatnonzero(self._part_of_episode == part.number)
-        if (index.stop[places] - index.first[places]).sum() < part.visible:
+        if (index.stop[places] - index.first[places]).sum() < part.visible or part.number in self._relabelled:
             return True
         if not part.arrays.keys() <= {*map(manifest.array_of, manifest.fields), *r.INDEX}:
             return True
@@ -181,17 +192,15 @@ class _Compaction:
         """
         index = self._index
         is_rewritten = np.isin(self._part_of_episode, list(self._sources))
-        staying = index.id[~is_rewritten & (index.stored_stop > index.stored_first)]
-        rewritten = index.id[is_rewritten & (index.stop > index.first)]
-        trims = self._edits.trims
-        labels = self._edits.labels
-        entries = EpisodeEdits(
-            trims.only(np.isin(trims.ids, staying)), labels.only(np.isin(labels.ids, staying))
-        ).entries()
-        late = trims.only(np.isin(trims.ids, rewritten) & (trims.starts > 0))
-        if len(late.ids):
-            entries.append({"episodes": late.ids.tolist(), "start": late.starts.tolist()})
-        return entries
+        edits = self._edits.episodes
+        left = EpisodeEdits(
+            edits.entries(set(index.id[~is_rewritten & (index.stored_stop > index.stored_first)].tolist()))
+        )
+        # No part that is idle and stays holds a value which a label removes.
+        left.forget_removals(set(index.id[np.isin(self._part_of_episode, list(self._idle))].tolist()))
+        late = np.flatnonzero(is_rewritten & (index.stop > index.first) & (index.origin > 0))
+        left.trims.update(zip(index.id[late].tolist(), map(Trim, index.origin[late].tolist()), strict=True))
+        return left.entries(left.trims.keys() | left.labels.keys())
 
     def _gaps_left(self) -> np.ndarray:
         """The stretches that belong to parts which stay."""
@@ -219,7 +228,7 @@ class _Compaction:
 
     def _overtaken(self) -> StorageError:
         return StorageError(
-            f"{self._job.backend.path}: another writer has evicted, restored or compacted steps meanwhile, so nothing "
+            f"{self._job.backend.path}: another writer has edited, evicted or compacted steps meanwhile, so nothing "
             "was compacted. Try again."
         )
 

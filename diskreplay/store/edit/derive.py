@@ -1,6 +1,6 @@
 """`derive`: a new layer with a value for every step, which one commit lays over a field."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,10 +16,10 @@ from diskreplay.store.edit.checks import editing, refuse_transaction
 from diskreplay.store.edit.fields import as_key, refuse_other_writers, retire_arrays
 from diskreplay.store.edit.long_edit import long_edit
 from diskreplay.store.handle import Handle
-from diskreplay.store.read.episode_info import info_column, read_infos
+from diskreplay.store.read.episode_info import infos_in_batch
 from diskreplay.store.read.steps import Steps, find_steps
 from diskreplay.store.read.strings import read_strings
-from diskreplay.store.schema import NO_REWARD, REWARD, as_values, check_fields, keys_listed
+from diskreplay.store.schema import NO_REWARD, REWARD, STRINGS, as_values, check_fields, keys_listed
 from diskreplay.store.write.layer_rows import GroupWriter, write_strings
 from diskreplay.store.write.staged_strings import StagedStrings
 from diskreplay.store.write.validate import cast, new_field, next_key
@@ -57,10 +57,15 @@ def derive(
         output = GroupWriter(job.backend, job.new_group(), before.capacity)
         strings = StagedStrings()
         row = None
-        for ids, batch in _Batches(reader, keys, batch_size, output, progress):
+        batches = _Batches(reader, keys, batch_size, output, progress)
+        for steps, batch in batches:
+            ids = steps.id
             values = _one_row_each(key, function(batch), len(ids))
             row = row or _row_for(before, key, values)
             values = cast(key, values, row, batched=True)
+            if batch.has_given_next and not steps.has_next.all():
+                values = values.copy()
+                values[~steps.has_next] = reader.read(partial(batches.held, key, ids[~steps.has_next], values.dtype))
             with disk.blaming(job.backend.path):
                 output.append_values(ids, strings.rows_for(values) if row.dtype == TEXT else values)
         if row is None:
@@ -69,7 +74,7 @@ def derive(
             layer = output.finish()
 
         def swap_in(manifest: Manifest) -> None:
-            if _is_overtaken(manifest, before, key):
+            if _is_overtaken(manifest, before, key, layer):
                 raise StorageError(f"{job.backend.path}: {name_of(key)} was changed by another edit. Derive it again.")
             if manifest.fields.get(key, row) != row:
                 # The old values go, so the layer must have a value for every step.
@@ -96,6 +101,32 @@ def derive(
         handle.write(publish)
 
 
+class _Batch(dict[str, Any]):
+    """Notes whether the function has looked at the next observations, some of which may only be stand-ins."""
+
+    has_given_next = False
+
+    def __getitem__(self, name: str) -> Any:
+        self.has_given_next |= name == "next_observation"
+        return super().__getitem__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        """With this overridden, `dict(batch)` and `**batch` go through `__getitem__`."""
+        return super().__iter__()
+
+    # A dict's own versions of these would not go through `__getitem__` either.
+    get = Mapping.get  # type: ignore[assignment]
+    items = Mapping.items  # type: ignore[assignment]
+    values = Mapping.values  # type: ignore[assignment]
+
+    def pop(self, name: str, *default: Any) -> Any:  # type: ignore[override]
+        self.get(name)
+        return super().pop(name, *default)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class _Batches:
     """The steps that a store has now, by rising id, with those of deleted episodes: they may be restored."""
 
@@ -107,7 +138,7 @@ class _Batches:
         self._progress = progress
         self._manifest = reader.rows.manifest
 
-    def __iter__(self) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
+    def __iter__(self) -> Iterator[tuple[Steps, _Batch]]:
         reader = self._reader
         ranges = reader.read(lambda: reader.rows.ranges((False, True)))
         total = sum(high - low for low, high in ranges)
@@ -115,12 +146,23 @@ class _Batches:
         for low, high in ranges:
             while low < high:
                 wanted = np.arange(low, min(low + self._next_size(), high))
-                ids, batch = reader.read(partial(self._read, wanted))
-                if len(ids):
-                    yield ids, batch
+                steps, batch = reader.read(partial(self._read, wanted))
+                if len(steps.id):
+                    yield steps, _Batch(batch)
                 low += len(wanted)
                 done += len(wanted)
                 self._progress(done, total)
+
+    def held(self, key: Key, ids: np.ndarray, dtype: np.dtype) -> Any:
+        """The values that these steps have now. A field that is new, or a step that is gone, has zeros."""
+        rows = self._reader.rows
+        blank = "" if dtype == STRINGS else 0
+        if key not in self._manifest.fields:
+            return blank
+        values = np.full((len(ids), *self._manifest.fields[key].shape), blank, dtype)
+        is_stored = rows.is_visible(ids)
+        values[is_stored] = self._field(key, find_steps(rows, rows.packed_ids(ids[is_stored])))
+        return values
 
     def _next_size(self) -> int:
         if self._size is not None:
@@ -131,28 +173,28 @@ class _Batches:
         longest = _FIRST_BATCH if output is None else min(BATCH_BYTES // output.row.nbytes, _LONGEST_BATCH)
         return max(1, min(BATCH_BYTES // max(given, 1), longest))
 
-    def _read(self, ids: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+    def _read(self, ids: np.ndarray) -> tuple[Steps, dict[str, Any]]:
         rows = self._reader.rows
         index = self._reader.index
         if rows.manifest.renamed != self._manifest.renamed:
             raise StorageError(f"{rows.backend.path}: its fields were changed by another edit. Derive again.")
         steps = find_steps(rows, rows.packed_ids(ids[rows.is_visible(ids)]))
-        trims = rows.edits.trims.of(steps.episode)
-        is_kept = (steps.number >= trims.starts) & (steps.number < trims.stops)
-        steps = steps.only(is_kept)
-        trims = trims.only(is_kept)
+        firsts, stops = rows.edits.episodes.trims_of(steps.episode).applied(steps.number, steps.number + 1)
+        steps = steps.only(firsts < stops)
+        trims = rows.edits.episodes.trims_of(steps.episode)
 
         terminated = (steps.entry & End.TERMINATED) != 0
         is_last_after_trim = steps.number + 1 == trims.stops
         truncated = (((steps.entry & End.TRUNCATED) != 0) | is_last_after_trim) & ~terminated
         from_index = terminated, truncated, steps.id, steps.episode, steps.number - trims.starts, steps.expert
         arrays: dict[Key, np.ndarray] = {(name,): own.copy() for name, own in zip(_FROM_INDEX, from_index, strict=True)}
-        if any(key[0] in self._manifest.info_keys for key in self._keys):
+        kinds = {name: kind for name, kind in self._manifest.info_keys.items() if (name,) in self._keys}
+        if kinds:
             index.sync()
-            infos, which = read_infos(index, index.places_of(steps.episode)[0])
-            for name, kind in self._manifest.info_keys.items():
-                arrays[name,] = info_column(infos, name, kind)[which]
-        return steps.id, nest({key: arrays[key] if key in arrays else self._field(key, steps) for key in self._keys})
+            places = index.places_of(steps.episode)[0]
+            infos = infos_in_batch(index, places, kinds)
+            arrays.update(((name,), values) for name, values in infos.items())
+        return steps, nest({key: arrays[key] if key in arrays else self._field(key, steps) for key in self._keys})
 
     def _field(self, key: Key, steps: Steps) -> np.ndarray:
         rows = self._reader.rows
@@ -227,11 +269,15 @@ def _row_for(manifest: Manifest, key: Key, values: np.ndarray) -> Field:
     return held if are_integers or np.can_cast(values.dtype, held.dtype, "same_kind") else row
 
 
-def _is_overtaken(manifest: Manifest, before: Manifest, key: Key) -> bool:
+def _is_overtaken(manifest: Manifest, before: Manifest, key: Key, layer: Part) -> bool:
     """Whether the field was edited since `before` in a way that the new layer would undo."""
     array = before.array_of(key)
     if manifest.array_of(key) != array or manifest.fields.get(key) != before.fields.get(key):
         return True
+    new_parts = [part for number, part in manifest.parts.items() if number not in before.parts and part.visible]
+    was_compacted = any(part.lowest_id < layer.lease for part in new_parts)
+    if was_compacted and manifest.edit_count > before.edit_count + 1:
+        return True  # another edit may have gone into the new parts, where nothing tells it from older values
     derived = manifest.layers.get(layers.derived(array))
     if derived is not None and derived != before.layers.get(layers.derived(array)):
         return True

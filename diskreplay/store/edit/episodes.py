@@ -14,8 +14,9 @@ from diskreplay.storage.manifest import Manifest
 from diskreplay.storage.records import RUN_BITS
 from diskreplay.store.edit.checks import editing
 from diskreplay.store.handle import Handle
+from diskreplay.store.read.edits import StagedEntries
 from diskreplay.store.schema import enter_info_key
-from diskreplay.store.view import View, handle_of
+from diskreplay.store.view import View, chosen_ids, handle_of, selection_of
 from diskreplay.store.write.add_block import add_block
 from diskreplay.store.write.layer_rows import write_edits
 from diskreplay.store.write.validate import as_info
@@ -44,8 +45,11 @@ def delete(store: View, which: Any) -> None:
     handle = handle_of(store)
     with handle.lock:
         editing(handle)
+        if isinstance(which, View):
+            handle_of(which).read(lambda: selection_of(which).require_whole_episodes("delete"))
         ids = _ids_of(store, which)
         if len(ids):
+            _end(handle, ids.tolist())
             handle.write(_log, {"episodes": ids.tolist(), "deleted": True})
 
 
@@ -61,10 +65,7 @@ def restore(handle: Handle, episode_ids: Any) -> None:
 
 def restorable(handle: Handle, episode_ids: Any) -> np.ndarray:
     """Return the ids as an array, having checked that the episodes still have steps."""
-    ids = np.atleast_1d(episode_ids)
-    if ids.ndim > 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise InvalidType(f'restore got {ids.dtype} {ids.shape}. Give episode ids, as in store.deleted["id"].')
-    ids = np.unique(ids.astype(np.int64))
+    ids = np.unique(handle.episode_ids(episode_ids))
 
     def find() -> np.ndarray:
         handle.index.sync()
@@ -109,6 +110,8 @@ def trim_each(store: View, slices: Mapping[int, slice]) -> None:
                 entry["start"].append(kept.start if kept.start > visible.start else 0)
                 entry["stop"].append(kept.stop if kept.stop < visible.stop else layers.NO_LIMIT)
         if entry["episodes"]:
+            bounds = zip(entry["episodes"], entry["stop"], strict=True)
+            _end(handle, [episode for episode, stop in bounds if stop < layers.NO_LIMIT])
             handle.write(_log, entry)
 
 
@@ -151,10 +154,24 @@ def mark_expert(store: View, which: Any) -> np.ndarray:
         return new_ids
 
 
+def _end(handle: Handle, episodes: list[int]) -> None:
+    """Before episodes lose their tails: see to it that no later step goes into them, where it would be hidden too."""
+    writer = handle.writing()
+    own = {episode for streams in writer.streams.values() for episode in streams.open_episodes()}
+    others = set(handle.read(handle.open_episodes, refresh=True)).intersection(episodes) - own
+    if others:
+        raise InvalidInput(
+            f"another writer is still recording the episode with id {min(others)} of {handle.backend.path}, and its "
+            'later steps would be lost too. Wait until it ends, or leave it out with store.episodes["end"] != "open".'
+        )
+    for streams in writer.streams.values():
+        streams.cut(own.intersection(episodes))
+
+
 def _ids_of(store: View, which: Any) -> np.ndarray:
     """The ids of the episodes that `which` stands for, as this handle sees the store now."""
     if not isinstance(which, View):
-        return store.select(which).episodes["id"]
+        return chosen_ids(store, which)
     if handle_of(which).uid != handle_of(store).uid or which.path.resolve() != store.path.resolve():
         raise InvalidInput(f"the view is of {which.path}, and the store is {store.path}. Select from the store itself.")
     return which.episodes["id"]
@@ -189,7 +206,7 @@ def _log(writer: Writer, entry: Entry, info_keys: Mapping[str, str] = {}) -> Non
     def change(manifest: Manifest) -> None:
         for name, kind in info_keys.items():
             enter_info_key(manifest.info_keys, name, kind, manifest.fields)
-        write_edits(writer.backend, manifest, (entry,))
+        write_edits(writer.backend, manifest, (StagedEntries([entry]),))
 
     writer.flush()  # the entry may name episodes that are still staged
     writer.edit(change)

@@ -1,7 +1,8 @@
 """Writing the visible steps of some parts into one new part, as a bulk import would have, and with the same ids."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -74,12 +75,11 @@ class Packer:
     def _pack_span(self, span: np.void) -> None:
         """Ids may jump from one span to the next, so each span with a visible step becomes one of the new part."""
         source = self._sources[int(span["part"])]
-        commits = range(source.start["commits"], source.stop["commits"])
-        commit_records = self._rows.backend.read_rows(source, r.COMMITS, commits)
+        commit_records = self._commits_of(source)
         stop = self._output.group.stop
         new_span = None
-        for low in range(span["low"], span["high"], self._window):
-            packed_ids = np.arange(low, min(low + self._window, span["high"]))
+        for low, high in self._windows(span, commit_records):
+            packed_ids = np.arange(low, high)
             steps, places = self._visible(find_steps(self._rows, packed_ids))
             if len(places):
                 if new_span is None:
@@ -96,6 +96,29 @@ class Packer:
                 self._ticket = max(self._ticket, int(commit[r.TICKET]) + source.ticket_offset)
                 self._write_commit(steps, places)
             self._advance(len(packed_ids))
+
+    def _windows(self, span: np.void, commit_records: np.ndarray) -> Iterator[tuple[int, int]]:
+        """The ranges of packed ids that each become a commit.
+
+        A ring evicts its parts' commits by age, so there no window holds commits between which another part has one.
+        """
+        manifest = self._rows.manifest
+        source = self._sources[int(span["part"])]
+        cuts: list[int] = []
+        if manifest.capacity and not source.expert:
+            tickets = [np.zeros(0, np.int64)]
+            for part in manifest.parts.values():
+                if part.visible and not part.expert and part.number != source.number:
+                    tickets.append(self._commits_of(part)[:, r.TICKET] + part.ticket_offset)
+            turns = np.sort(np.concatenate(tickets)).searchsorted(commit_records[:, r.TICKET] + source.ticket_offset)
+            ids = commit_records[1:, 0][np.diff(turns) != 0] - span["first_step"] + span["first_id"]
+            cuts = ids[(ids > span["low"]) & (ids < span["high"])].tolist()
+        for start, stop in pairwise([span["low"], *cuts, span["high"]]):
+            for low in range(start, stop, self._window):
+                yield low, min(low + self._window, stop)
+
+    def _commits_of(self, part: Part) -> np.ndarray:
+        return self._rows.backend.read_rows(part, r.COMMITS, range(part.start["commits"], part.stop["commits"]))
 
     def _visible(self, steps: Steps) -> tuple[Steps, np.ndarray]:
         """The steps that are neither deleted nor trimmed away, and their episodes' places."""
@@ -224,7 +247,8 @@ class Packer:
         for run in runs.tolist():
             start = records[run, r.START] - records[0, r.START]
             own = [each[start : start + records[run, r.LENGTH]].ravel().tolist() for each in strings]
-            content = run_text.compose(infos[which[run]], int(distances[run]), sorted(set().union(*own) - {""}))
+            listed = sorted(set().union(*own) - {""}, key=run_text.hash_of)
+            content = run_text.compose(infos[which[run]], int(distances[run]), listed)
             if content not in known:
                 known[content] = self._output.group.stop["info"] + len(new_text)
                 new_text += content

@@ -1,15 +1,17 @@
 """`update`: new values for some steps. They wait in RAM beside new steps, and are committed with them."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import InvalidInput, InvalidType
+from diskreplay.errors import InvalidInput, UnknownKey
 from diskreplay.storage.manifest import Field, Manifest
 from diskreplay.store.edit.checks import editing
 from diskreplay.store.handle import Handle
-from diskreplay.store.schema import REQUIRED, as_array, as_values, check_fields
+from diskreplay.store.ids import as_ids
+from diskreplay.store.schema import REQUIRED, as_values, check_fields, check_tuples
 from diskreplay.store.write.claims import ID_BITS
 from diskreplay.store.write.validate import cast, new_field
 from diskreplay.store.write.writer import Writer
@@ -18,7 +20,7 @@ from diskreplay.tree import Key, flatten, name_of
 
 def update(handle: Handle, ids: Any, values: Mapping[str, Any]) -> None:
     editing(handle)
-    ids = _as_ids(ids)
+    ids = as_ids(ids, partial(handle.read, handle.rows.highest_id, refresh=True))
     given = {key: value for name, value in values.items() for key, value in flatten(value, (name,)).items()}
     arrays = {key: _one_row_each(key, value, ids.shape) for key, value in given.items()}
     ids = ids.ravel()
@@ -39,19 +41,19 @@ def update(handle: Handle, ids: Any, values: Mapping[str, Any]) -> None:
         # A sampler in another process may have drawn from a later commit than this handle's.
         if (ids[~is_stored] >= 0).any() and handle.refresh(wait=True):
             is_stored = handle.read(lambda: handle.rows.is_visible(ids))
+        if not is_stored.all():
+            _refuse_foreign(handle, int(ids.max()))
         handle.write(stage, is_stored)
 
 
-def _as_ids(given: Any) -> np.ndarray:
-    ids = as_array(("ids",), given)
-    if ids.size and ids.dtype.kind not in "iu":
-        raise InvalidType(f'the ids are {ids.dtype}. Give whole numbers, as batch["id"] has.')
-    if ids.size and ids.max() >= 1 << ID_BITS:
+def _refuse_foreign(handle: Handle, highest: int) -> None:
+    if highest >= 1 << ID_BITS:
         raise InvalidInput(
-            f"the ids include {ids.max()}, which comes from a later store of a Mix. "
+            f"the ids include {highest}, which comes from a later store of a Mix. "
             f'Update each store with its own rows, and with batch["id"] % 2**{ID_BITS}.'
         )
-    return ids.astype(np.int64, copy=False)
+    if highest >= handle.rows.manifest.next_id:
+        raise UnknownKey(f"{handle.backend.path} has never had a step with id {highest}. Give this store's own ids.")
 
 
 def _one_row_each(key: Key, value: Any, leading: tuple[int, ...]) -> np.ndarray:
@@ -66,6 +68,7 @@ def _one_row_each(key: Key, value: Any, leading: tuple[int, ...]) -> np.ndarray:
 def _conform(manifest: Manifest, arrays: dict[Key, np.ndarray]) -> tuple[dict[Key, np.ndarray], dict[Key, Field]]:
     """Cast the arrays to their fields, and return them with the fields that are new."""
     fields = manifest.fields
+    check_tuples(fields, arrays)
     new = {
         key: new_field(manifest, key, rows.dtype, rows.shape[1:]) for key, rows in arrays.items() if key not in fields
     }

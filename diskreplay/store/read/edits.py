@@ -12,13 +12,17 @@ from diskreplay.store.read.gaps import Gaps
 from diskreplay.store.read.overlays import DerivedValues, Overlay, StagedValues, UpdatedValues
 from diskreplay.tree import Key
 
-StagedEdit = Entry | StagedValues
+
+class StagedEntries(list[Entry]):
+    """Entries of the log that an open transaction has made. The list only grows."""
+
+
+StagedEdit = StagedEntries | StagedValues
 """An edit that goes to the disk with its writer's next commit."""
 
 
 class _Committed(NamedTuple):
     layers: dict[str, Part]
-    episodes: EpisodeEdits
     gaps: Gaps | None
     values: dict[str, DerivedValues | UpdatedValues]
 
@@ -50,37 +54,30 @@ class Edits:
     """Follows the layers from manifest to manifest, at the cost of what they have gained.
 
     Attributes:
-        trims: The episodes that are trimmed or deleted. It is a new object whenever one of them changes.
-        shortens: Whether any of those is trimmed, and not just deleted.
-        labels: The episodes whose info is edited. The same holds.
+        episodes: What the log says, with the staged entries.
         gaps: None unless some step's packed id differs from its real one.
         overlays: For each field that has any, its sources of edited values, the newest first.
-        version: Goes up whenever `trims` or `labels` change.
     """
 
     def __init__(self, backend: Backend):
         self._backend = backend
-        self.version = 0
+        self.episodes = EpisodeEdits()
         self.reset()
 
     def reset(self) -> None:
-        self._committed = _Committed({}, EpisodeEdits(), None, {})
+        self._committed = _Committed({}, None, {})
         self._strings = EditedStrings()
-        self._shown: tuple[EpisodeEdits | None, list[Entry]] = (None, [])
+        self.episodes.start_over(())
+        self._log: Part | None = None
+        self._applied: tuple[StagedEntries | None, int] = (None, 0)
+        """The staged entries that `episodes` has, and how many of them."""
         self.show(Manifest(), ())
 
-    @property
-    def hides_steps(self) -> bool:
-        """Whether the spans may count steps that are not visible, so that only the table of episodes can tell."""
-        return len(self.trims.ids) > 0
-
-    def entries(self) -> list[Entry]:
-        """A short log that says the same as the store's."""
-        return EpisodeEdits(self.trims, self.labels).entries()
-
-    def revision(self, key: Key) -> list[object]:
-        """Differs whenever `derive` or `update` have changed a field's values."""
-        return [overlay.revision for overlay in self.overlays.get(key, ())]
+    def revision(self, key: Key, with_updates: bool = True) -> object:
+        """Differs whenever a field's name has passed to other values, or `derive` or `update` have changed them."""
+        overlays = self.overlays.get(key, ())
+        revisions = [overlay.revision for overlay in overlays if with_updates or isinstance(overlay, DerivedValues)]
+        return self._manifest.array_of(key), revisions
 
     def strings(self) -> dict[int, str]:
         """The strings of committed edits to text extras, by their hashes. They are read when first asked for."""
@@ -89,9 +86,9 @@ class Edits:
     def move_to(self, manifest: Manifest) -> None:
         """Read what is new in the layers of `manifest`. Call `show` afterwards."""
         before = self._committed
+        self._follow_log(manifest.layers.get(layers.LOG))
         if manifest.layers == before.layers and not self._backend.is_remote:  # there, the cache may have changed
             return
-        episodes = self._read_log(manifest.layers.get(layers.LOG))
         same_gaps = manifest.layers.get(layers.GAPS) == before.layers.get(layers.GAPS)
         gaps = before.gaps if same_gaps else read_gaps(self._backend, manifest)
         values = {}
@@ -104,18 +101,18 @@ class Edits:
             elif array is not None:
                 kind = DerivedValues if name == layers.derived(array) else UpdatedValues
                 values[name] = kind(self._backend, layer, is_text=array in layers.text_arrays(manifest))
-        self._committed = _Committed(dict(manifest.layers), episodes, gaps, values)
+        self._committed = _Committed(dict(manifest.layers), gaps, values)
 
     def show(self, manifest: Manifest, staged: tuple[StagedEdit, ...]) -> None:
         """Set the attributes, from the committed layers and the `staged` edits."""
         committed = self._committed
+        self._manifest = manifest
         self.gaps = committed.gaps
-        entries = [edit for edit in staged if isinstance(edit, dict)]
-        if self._shown[0] is not committed.episodes or self._shown[1] != entries:
-            self.trims, self.labels = committed.episodes.after(entries)
-            self.shortens = bool(((self.trims.starts > 0) | (self.trims.stops < layers.NO_LIMIT)).any())
-            self.version += 1
-            self._shown = (committed.episodes, entries)
+        for entries in staged:
+            if isinstance(entries, StagedEntries):
+                known, count = self._applied
+                self.episodes.apply(entries[count if entries is known else 0 :])
+                self._applied = entries, len(entries)
 
         updates = [edit for edit in reversed(staged) if isinstance(edit, StagedValues)]
         overlays = {}
@@ -128,15 +125,16 @@ class Edits:
                 overlays[key] = sources
         self.overlays: dict[Key | str, list[Overlay]] = overlays  # type: ignore[assignment]
 
-    def _read_log(self, log: Part | None) -> EpisodeEdits:
-        known = self._committed.layers.get(layers.LOG)
+    def _follow_log(self, log: Part | None) -> None:
+        known = self._log
         if log == known:
-            return self._committed.episodes
-        if log is None:
-            return EpisodeEdits()
-        if known is None or known.number != log.number:
-            return EpisodeEdits().after(read_entries(self._backend, log))
-        return self._committed.episodes.after(read_entries(self._backend, log, known.stop["info"]))
+            return
+        if log and known and log.number == known.number and log.stop["info"] >= known.stop["info"]:
+            self.episodes.apply(read_entries(self._backend, log, known.stop["info"]))
+        else:
+            self.episodes.start_over(read_entries(self._backend, log) if log else ())
+        self._applied = (None, 0)  # staged entries come after all of the log
+        self._log = log
 
 
 def read_entries(backend: Backend, log: Part, start: int = 0) -> list[Entry]:

@@ -8,11 +8,13 @@ from diskreplay.block import End, ranges
 from diskreplay.errors import UnknownKey
 from diskreplay.storage import records as r
 from diskreplay.storage.manifest import array_name
-from diskreplay.store.handle import Handle
 from diskreplay.store.read.episode_index import EpisodeIndex, Extents
 from diskreplay.store.read.episode_info import info_column, read_infos
 from diskreplay.store.schema import INDEX_COLUMNS, REWARD
 from diskreplay.store.selection import Selection
+
+COLUMNS = (*INDEX_COLUMNS, "first_step")
+"""Those that every store has. A key of episode info that is called "first_step" hides that one."""
 
 _END_NAMES = np.array([end.name.lower() for end in End])
 _BATCH = 1 << 14
@@ -23,8 +25,10 @@ class Episodes(Mapping[str, np.ndarray]):
     """Each column is a fresh array with a row for each episode, as the view is when the column is asked for.
 
     The columns are "id", "length", "return" (float64), "end" ("terminated", "truncated", "cut" or "open"), "expert",
-    "final" (whether the final observation is known), and one for each key of episode info, which is "" or 0 where
-    absent. A column with a text of more than 256 characters holds Python strings, and has the dtype `object`.
+    "final" (whether the final observation is known), "first_step" (how many steps a ring has evicted from its head),
+    and one for each key of episode info. Where some episode lacks a key, its column is a masked array, so that the
+    episode meets no condition on it, negated or not. A column with a text of more than 256 characters holds Python
+    strings, and has the dtype `object`.
     """
 
     def __init__(self, selection: Selection):
@@ -52,34 +56,32 @@ class Episodes(Mapping[str, np.ndarray]):
         for name in wanted:
             if name not in self:
                 raise UnknownKey(f"the episode index has no column {name!r}. Use one of: {', '.join(self)}.")
-        return self._handle.read(lambda: {name: self._column(name) for name in wanted})
 
-    def has(self, name: str) -> np.ndarray:
-        """Return whether each episode has this key of info, which tells a missing value from False, 0 and ""."""
-
-        def read() -> np.ndarray:
+        def read() -> dict[str, np.ndarray]:
             places = self._places()
-            pieces = [np.full(len(places) if name in INDEX_COLUMNS else 0, True)]
-            for first in range(0, 0 if name in INDEX_COLUMNS else len(places), _BATCH):
-                infos, which = read_infos(self._handle.index, places[first : first + _BATCH])
-                pieces.append(np.array([name in info for info in infos])[which])
-            return np.concatenate(pieces)
+            return {name: self._column(name, places) for name in wanted}
 
         return self._handle.read(read)
 
+    def has(self, name: str) -> np.ndarray:
+        """Return whether each episode has this key of info."""
+        return ~np.ma.getmaskarray(self[name]) if name in self else np.zeros(len(self["id"]), bool)
+
     def _places(self) -> np.ndarray:
-        return self._selection.places()
+        return self._selection.show_places()
 
     def _extents(self, places: np.ndarray) -> Extents:
         index = self._handle.index
         return Extents(index.first[places], index.stop[places], index.end[places])
 
     def _names(self) -> list[str]:
-        return self._handle.read(lambda: [*INDEX_COLUMNS, *self._handle.rows.manifest.info_keys])
+        return self._handle.read(lambda: list(dict.fromkeys([*COLUMNS, *self._handle.rows.manifest.info_keys])))
 
-    def _column(self, name: str) -> np.ndarray:
-        places = self._places()
+    def _column(self, name: str, places: np.ndarray) -> np.ndarray:
         index = self._handle.index
+        info_keys = self._handle.rows.manifest.info_keys
+        if name == "first_step" and name not in info_keys:
+            return self._extents(places).firsts - index.origin[places]
         if name == "id":
             return index.id[places]
         if name == "length":
@@ -91,19 +93,22 @@ class Episodes(Mapping[str, np.ndarray]):
             return self._extents(places).ends < r.BLIND
         if name == "end":
             ends = self._extents(places).ends % r.BLIND
-            has_writer = np.isin(index.id[places], _open_episodes(self._handle))
+            has_writer = np.isin(index.id[places], self._handle.open_episodes())
             ends[(ends == End.OPEN) & ~has_writer] = End.CUT
             return _END_NAMES[ends]
 
         batches = [places[first : first + _BATCH] for first in range(0, len(places), _BATCH)]
         if name == "return":
-            return np.concatenate([np.zeros(0), *(_returns(index, batch, self._extents(batch)) for batch in batches)])
-        kind = self._handle.rows.manifest.info_keys[name]
-        pieces = [info_column([], name, kind)]
+            return np.concatenate([np.zeros(0), *(returns_of(index, batch, self._extents(batch)) for batch in batches)])
+        pieces = [info_column([], name, info_keys[name])]
+        missing = [np.zeros(0, bool)]
         for batch in batches:
             infos, which = read_infos(index, batch)
-            pieces.append(info_column(infos, name, kind)[which])
-        return np.concatenate(pieces)
+            pieces.append(info_column(infos, name, info_keys[name])[which])
+            missing.append(np.array([name not in info for info in infos])[which])
+        values = np.concatenate(pieces)
+        is_missing = np.concatenate(missing)
+        return np.ma.masked_array(values, is_missing, fill_value=values.dtype.type()) if is_missing.any() else values
 
 
 class DeletedEpisodes(Episodes):
@@ -112,8 +117,7 @@ class DeletedEpisodes(Episodes):
     def _places(self) -> np.ndarray:
         index = self._handle.index
         index.sync()
-        trims = index.rows.edits.trims
-        places, known = index.places_of(trims.ids[trims.deleted])
+        places, known = index.places_of(index.rows.edits.episodes.deleted())
         firsts, stops, _ = index.if_restored(places[known])
         return places[known][stops > firsts]
 
@@ -121,19 +125,7 @@ class DeletedEpisodes(Episodes):
         return self._handle.index.if_restored(places)
 
 
-def _open_episodes(handle: Handle) -> list[int]:
-    """The ids of the episodes that a living writer may still continue."""
-    writer = handle.writer
-    found: list[int] = []
-    for number, part in handle.rows.manifest.parts.items():
-        if writer and number in writer.draft.parts:
-            found += writer.streams[part.expert].open_episodes()
-        elif part.open and handle.backend.is_claimed(number):
-            found += part.open
-    return found
-
-
-def _returns(index: EpisodeIndex, places: np.ndarray, extents: Extents) -> np.ndarray:
+def returns_of(index: EpisodeIndex, places: np.ndarray, extents: Extents) -> np.ndarray:
     """A committed run's record has its summed reward. Only staged, shortened and edited runs are summed here."""
     rows = index.rows
     if REWARD not in rows.manifest.fields:

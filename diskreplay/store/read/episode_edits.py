@@ -1,143 +1,143 @@
-"""What the log of edits says about each episode. These objects never change: further entries make new ones."""
+"""What the log of edits says about each episode."""
 
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay.block import Info
 from diskreplay.storage.layers import NO_LIMIT, Entry
+from diskreplay.store.read.journal import Journal
 
-_NO_IDS = np.zeros(0, np.int64)
+Label = dict[str, Any]
+"""Values to merge into an episode's info. None removes a key. Episodes share one, so it is never changed."""
+
+_NO_LABEL: Label = {}
+
+
+class Trim(NamedTuple):
+    """What is kept of an episode. Steps go by the numbers that they were stored with."""
+
+    start: int = 0
+    stop: int = NO_LIMIT
+    deleted: bool = False
+
+
+_WHOLE = Trim()
 
 
 class Trims(NamedTuple):
-    """The episodes that are trimmed or deleted, by rising id. Steps go by the numbers that they were stored with."""
+    """A `Trim` for each of some episodes, as arrays."""
 
-    ids: np.ndarray = _NO_IDS
-    starts: np.ndarray = _NO_IDS
-    """The first step that is kept."""
-    stops: np.ndarray = _NO_IDS
-    """The first step after those that are kept, or `NO_LIMIT`."""
-    deleted: np.ndarray = np.zeros(0, bool)
+    starts: np.ndarray
+    stops: np.ndarray
+    deleted: np.ndarray
 
-    def of(self, ids: np.ndarray) -> "Trims":
-        """A row for each of these episodes, whether or not it was edited."""
-        found = Trims(ids, np.zeros(len(ids), np.int64), np.full(len(ids), NO_LIMIT), np.zeros(len(ids), bool))
-        positions, rows = _matches(self.ids, ids)
-        for target, source in zip(found[1:], self[1:], strict=True):
-            target[positions] = source[rows]
-        return found
+    def applied(self, firsts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Narrow a range of steps in each episode to those that its trim keeps, whether or not it is deleted."""
+        firsts = np.minimum(np.maximum(firsts, self.starts), stops)
+        return firsts, np.maximum(np.minimum(stops, self.stops), firsts)
 
-    def after(self, entries: list[Entry]) -> "Trims":
-        entries = [entry for entry in entries if "info" not in entry]
-        if not entries:
-            return self
-        trims = self.of(_joined_ids(self.ids, entries))
+
+class EpisodeEdits:
+    """An entry costs what it names, however many came before. Applying entries a second time changes nothing.
+
+    Attributes:
+        trims: The episodes that are trimmed or deleted, by id.
+        labels: The episodes whose info is edited, by id.
+        journal: Notes the episodes that change.
+    """
+
+    def __init__(self, entries: Iterable[Entry] = ()):
+        self.trims: dict[int, Trim] = {}
+        self.labels: dict[int, Label] = {}
+        self.journal = Journal()
+        self.apply(entries)
+
+    def apply(self, entries: Iterable[Entry]) -> None:
+        entries = list(entries)
+        self.journal.note([episode for entry in entries for episode in entry["episodes"]])
         for entry in entries:
-            rows = trims.ids.searchsorted(entry["episodes"])
-            if "start" in entry:
-                trims.starts[rows] = np.maximum(trims.starts[rows], entry["start"])
-            if "stop" in entry:
-                trims.stops[rows] = np.minimum(trims.stops[rows], entry["stop"])
-            if "deleted" in entry:
-                trims.deleted[rows] = entry["deleted"]
-        return trims.only((trims.starts > 0) | (trims.stops < NO_LIMIT) | trims.deleted)
+            if "info" in entry:
+                self._label(entry["episodes"], entry["info"])
+            else:
+                self._trim(entry)
 
-    def only(self, which: np.ndarray) -> "Trims":
-        return Trims(*(column[which] for column in self))
+    def start_over(self, entries: Iterable[Entry]) -> None:
+        """Say what another log says."""
+        new = EpisodeEdits(entries)
+        for before, after in (self.trims, new.trims), (self.labels, new.labels):
+            self.journal.note([episode for episode in before | after if before.get(episode) != after.get(episode)])  # type: ignore[operator]
+        self.trims = new.trims
+        self.labels = new.labels
 
-    def changed_since(self, earlier: "Trims") -> np.ndarray:
-        """The ids of the episodes that differ."""
-        ids = np.union1d(self.ids, earlier.ids)
-        differences = [now != before for now, before in zip(self.of(ids), earlier.of(ids), strict=True)]
-        return ids[np.any(differences, axis=0)]
+    def trims_of(self, ids: np.ndarray) -> Trims:
+        """The trims of these episodes, whether or not they were edited."""
+        distinct, which = np.unique(ids, return_inverse=True)
+        table = np.tile(np.array(_WHOLE, np.int64), (len(distinct), 1))
+        edited = sorted(self.trims.keys() & distinct.tolist()) if self.trims else []
+        if edited:
+            table[distinct.searchsorted(edited)] = [self.trims[episode] for episode in edited]
+        return Trims(table[which, 0], table[which, 1], table[which, 2] == 1)
 
-    def entries(self) -> list[Entry]:
-        """The shortest log that says the same."""
-        has_start = self.starts > 0
-        has_stop = self.stops < NO_LIMIT
+    def deleted(self) -> np.ndarray:
+        return np.array(sorted(episode for episode, trim in self.trims.items() if trim.deleted), np.int64)
+
+    def labelled(self, ids: np.ndarray, infos: list[Info], which: np.ndarray) -> tuple[list[Info], np.ndarray]:
+        """Edit the infos of these episodes, which are given, and returned, as distinct ones and a position for each."""
+        if not self.labels:
+            return infos, which
+        edited: list[Info] = []
+        known: dict[tuple[int, int], int] = {}
+        positions = []
+        for episode, stored in zip(ids.tolist(), which.tolist(), strict=True):
+            label = self.labels.get(episode, _NO_LABEL)
+            position = known.setdefault((stored, id(label)), len(edited))
+            if position == len(edited):
+                edited.append({name: value for name, value in (infos[stored] | label).items() if value is not None})
+            positions.append(position)
+        return edited, np.array(positions, np.int64)
+
+    def entries(self, episodes: Collection[int]) -> list[Entry]:
+        """A short log that says the same about these episodes."""
+        trims = {episode: trim for episode, trim in sorted(self.trims.items()) if episode in episodes}
+        starts = {episode: trim.start for episode, trim in trims.items() if trim.start}
+        stops = {episode: trim.stop for episode, trim in trims.items() if trim.stop < NO_LIMIT}
         entries: list[Entry] = [
-            {"episodes": self.ids[has_start].tolist(), "start": self.starts[has_start].tolist()},
-            {"episodes": self.ids[has_stop].tolist(), "stop": self.stops[has_stop].tolist()},
-            {"episodes": self.ids[self.deleted].tolist(), "deleted": True},
+            {"episodes": list(starts), "start": list(starts.values())},
+            {"episodes": list(stops), "stop": list(stops.values())},
+            {"episodes": [episode for episode, trim in trims.items() if trim.deleted], "deleted": True},
         ]
+        alike = defaultdict(list)
+        for episode, label in sorted(self.labels.items()):
+            if label and episode in episodes:
+                alike[repr(label)].append(episode)
+        entries += [{"episodes": group, "info": self.labels[group[0]]} for group in alike.values()]
         return [entry for entry in entries if entry["episodes"]]
 
+    def forget_removals(self, episodes: Collection[int]) -> None:
+        """For episodes whose stored info has none of the keys that their labels remove."""
+        for episode, label in self.labels.items():
+            if episode in episodes:
+                self.labels[episode] = {name: value for name, value in label.items() if value is not None}
 
-class Labels(NamedTuple):
-    """The episodes whose info was edited, by rising id."""
+    def _label(self, episodes: list[int], changes: Label) -> None:
+        merged: dict[int, tuple[Label, Label]] = {}  # each earlier label is kept, so that its id stays its own
+        for episode in episodes:
+            earlier = self.labels.get(episode, _NO_LABEL)
+            if id(earlier) not in merged:
+                merged[id(earlier)] = earlier, earlier | changes
+            self.labels[episode] = merged[id(earlier)][1]
 
-    ids: np.ndarray = _NO_IDS
-    numbers: np.ndarray = _NO_IDS
-    """Which of `changes` each one has."""
-    changes: tuple[dict[str, Any], ...] = ({},)
-    """Values to merge into an info. None removes a key."""
-
-    def numbers_of(self, ids: np.ndarray) -> np.ndarray:
-        """0, which changes nothing, for an episode that was not edited."""
-        numbers = np.zeros(len(ids), np.int64)
-        positions, rows = _matches(self.ids, ids)
-        numbers[positions] = self.numbers[rows]
-        return numbers
-
-    def after(self, entries: list[Entry]) -> "Labels":
-        entries = [entry for entry in entries if "info" in entry]
-        if not entries:
-            return self
-        ids = _joined_ids(self.ids, entries)
-        numbers = self.numbers_of(ids)
-        changes = list(self.changes)
-        for entry in entries:
-            rows = ids.searchsorted(entry["episodes"])
-            earlier, which = np.unique(numbers[rows], return_inverse=True)
-            numbers[rows] = len(changes) + which
-            changes += [changes[number] | entry["info"] for number in earlier.tolist()]
-        return Labels(ids, numbers, tuple(changes))
-
-    def only(self, which: np.ndarray) -> "Labels":
-        return Labels(self.ids[which], self.numbers[which], self.changes)
-
-    def applied(self, ids: np.ndarray, infos: list[Info], which: np.ndarray) -> tuple[list[Info], np.ndarray]:
-        """Edit the infos of these episodes, which are given, and returned, as distinct ones and a position for each."""
-        pairs, which = np.unique(which * len(self.changes) + self.numbers_of(ids), return_inverse=True)
-        edited = []
-        for pair in pairs.tolist():
-            position, number = divmod(pair, len(self.changes))
-            merged = infos[position] | self.changes[number]
-            edited.append({name: value for name, value in merged.items() if value is not None})
-        return edited, which
-
-    def entries(self) -> list[Entry]:
-        """A log that says the same."""
-        order = self.numbers.argsort(kind="stable")
-        numbers, firsts = np.unique(self.numbers[order], return_index=True)
-        groups = np.split(self.ids[order], firsts)[1:]
-        return [
-            {"episodes": ids.tolist(), "info": self.changes[number]}
-            for number, ids in zip(numbers.tolist(), groups, strict=True)
-        ]
-
-
-class EpisodeEdits(NamedTuple):
-    trims: Trims = Trims()
-    labels: Labels = Labels()
-
-    def after(self, entries: list[Entry]) -> "EpisodeEdits":
-        return EpisodeEdits(self.trims.after(entries), self.labels.after(entries))
-
-    def entries(self) -> list[Entry]:
-        return self.trims.entries() + self.labels.entries()
-
-
-def _matches(known: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of the `wanted` ids that are among the sorted `known` ones, and where they are there."""
-    if not len(known):
-        return _NO_IDS, _NO_IDS
-    rows = np.minimum(known.searchsorted(wanted), len(known) - 1)
-    positions = np.flatnonzero(known[rows] == wanted)
-    return positions, rows[positions]
-
-
-def _joined_ids(ids: np.ndarray, entries: list[Entry]) -> np.ndarray:
-    named = np.array([episode for entry in entries for episode in entry["episodes"]], np.int64)
-    return np.union1d(ids, named)
+    def _trim(self, entry: Entry) -> None:
+        """Trims only narrow."""
+        for position, episode in enumerate(entry["episodes"]):
+            start, stop, deleted = self.trims.get(episode, _WHOLE)
+            if "start" in entry:
+                start = max(start, entry["start"][position])
+            if "stop" in entry:
+                stop = min(stop, entry["stop"][position])
+            self.trims[episode] = Trim(start, stop, entry.get("deleted", deleted))
+            if self.trims[episode] == _WHOLE:
+                del self.trims[episode]

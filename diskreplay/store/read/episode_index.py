@@ -85,7 +85,7 @@ class EpisodeIndex(EpisodeTable):
     def forget(self) -> None:
         self.clear()
         self._progress: dict[int, _Progress] = {}
-        self._trims = Trims()
+        self._edits_seen = self.rows.edits.episodes.journal.position
         self._hidden = np.zeros((0, 2), np.int64)
         """For each block of episodes and each segment: the steps that are deleted or trimmed away."""
         self._hidden_clock = 0
@@ -113,8 +113,8 @@ class EpisodeIndex(EpisodeTable):
             self._follow_buffer(buffer)
         for number in rows.evicting:
             self._follow_floor(number, rows.floors[number])
-        if self.has_stored_rows or len(rows.edits.trims.ids):
-            self._follow_trims(rows.edits.trims)
+        if self.has_stored_rows or rows.edits.episodes.trims:
+            self._follow_trims()
 
         self._layout = rows.layout
         self._version = rows.version
@@ -153,24 +153,24 @@ class EpisodeIndex(EpisodeTable):
 
     def if_restored(self, places: np.ndarray | slice) -> Extents:
         """The episodes as they are trimmed, whether or not they are deleted."""
-        return self._trimmed(places, self._trims.of(self.id[places]))
+        return self._trimmed(places, self.rows.edits.episodes.trims_of(self.id[places]))
 
     def _trimmed(self, places: np.ndarray | slice, trims: Trims) -> Extents:
         stored_stops = self.stored_stop[places]
-        stops = np.minimum(stored_stops, trims.stops)
-        firsts = np.minimum(np.maximum(self.stored_first[places], trims.starts), stops)
+        firsts, stops = trims.applied(self.stored_first[places], stored_stops)
         return Extents(firsts, stops, np.where(stops < stored_stops, int(End.TRUNCATED), self.stored_end[places]))
 
-    def _follow_trims(self, trims: Trims) -> None:
+    def _follow_trims(self) -> None:
         """Work out the visible steps anew, wherever an edit or the stored steps have changed them."""
+        edits = self.rows.edits.episodes
         if not self.has_stored_rows:
             self.keep_stored_rows()
-        if trims is not self._trims:
-            places, known = self.places_of(trims.changed_since(self._trims))
-            self.mark_changed(places[known])
-            self._trims = trims
+        changed = edits.journal.since(self._edits_seen)
+        places, known = self.places_of(self.id if changed is None else changed)
+        self.mark_changed(places[known])
+        self._edits_seen = edits.journal.position
         for _, block in self._blocks_changed_after(self.clock - 1):
-            own = trims.of(self.id[block])
+            own = edits.trims_of(self.id[block])
             firsts, stops, self.end[block] = self._trimmed(block, own)
             self.first[block] = firsts
             self.stop[block] = np.where(own.deleted, firsts, stops)

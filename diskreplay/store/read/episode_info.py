@@ -1,10 +1,12 @@
 """Episodes' info, read from the JSON text that their runs point into."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from diskreplay.block import Info, ranges
+from diskreplay.block import Info
+from diskreplay.errors import InvalidInput
 from diskreplay.storage import records as r
 from diskreplay.storage import run_text
 from diskreplay.store.read.episode_index import EpisodeIndex
@@ -17,6 +19,37 @@ _SHORT_TEXT = 256
 
 def read_infos(index: EpisodeIndex, places: np.ndarray) -> tuple[list[Info], np.ndarray]:
     """Return distinct infos, which must not be changed, and for each episode the position of its own."""
+    return index.rows.edits.episodes.labelled(index.id[places], *_recorded_infos(index, places))
+
+
+def relabelled(index: EpisodeIndex) -> np.ndarray:
+    """The places of the episodes whose stored info holds a value that `set_info` has removed or replaced."""
+    labels = index.rows.edits.episodes.labels
+    places, known = index.places_of(np.array(sorted(labels), np.int64))
+    places = places[known][(index.stored_stop > index.stored_first)[places[known]]]
+    infos, which = _recorded_infos(index, places)
+    pairs = zip(index.id[places].tolist(), which.tolist(), strict=True)
+    return places[[not infos[position].keys().isdisjoint(labels[episode]) for episode, position in pairs]]
+
+
+def infos_in_batch(index: EpisodeIndex, places: np.ndarray, kinds: Mapping[str, str]) -> dict[str, np.ndarray]:
+    """Some keys of info, with a value for each place. A missing text is "", but no number could stand for none."""
+    distinct, of_rows = np.unique(places, return_inverse=True)
+    infos, which = read_infos(index, distinct)
+    for name, kind in kinds.items():
+        is_missing = np.array([kind != "str" and name not in info for info in infos], bool)[which]
+        is_missing &= index.stop[distinct] > index.first[distinct]  # `derive` also reads deleted episodes
+        if is_missing.any():
+            raise InvalidInput(
+                f"the episode with id {index.id[distinct[is_missing][0]]} of {index.rows.backend.path} has no {name}, "
+                f"which would read as 0. Label the rest with store.set_info(~store.episodes.has({name!r}), ...), "
+                "or sample a view of those that have it."
+            )
+    which = which[of_rows.reshape(places.shape)]
+    return {name: info_column(infos, name, kind)[which] for name, kind in kinds.items()}
+
+
+def _recorded_infos(index: EpisodeIndex, places: np.ndarray) -> tuple[list[Info], np.ndarray]:
     rows = index.rows
     runs = index.last_runs(places)  # the last run has the latest info
     texts, which = read_run_texts(rows, runs)
@@ -29,8 +62,6 @@ def read_infos(index: EpisodeIndex, places: np.ndarray) -> tuple[list[Info], np.
         positions, records = buffer.find_runs(runs)
         which[positions] = len(infos) + np.arange(len(positions))
         infos += map(buffer.infos.of, records[:, r.EPISODE].tolist())
-    if len(rows.edits.labels.ids):
-        return rows.edits.labels.applied(index.id[places], infos, which)
     return infos, which
 
 
@@ -39,9 +70,7 @@ def read_run_texts(rows: Rows, runs: np.ndarray, most_bytes: int | None = None) 
     addresses, sizes = _locate_texts(rows, runs)
     starts, firsts, which = np.unique(np.where(sizes, addresses, -1), return_index=True, return_inverse=True)
     sizes = sizes[firsts].clip(0, most_bytes)
-    content = rows.scan(r.INFO, ranges(starts, sizes)).tobytes()
-    bounds = zip(sizes.cumsum().tolist(), sizes.tolist(), strict=True)
-    return [content[stop - size : stop] for stop, size in bounds], which
+    return rows.snapshot.columns[r.INFO].read_bytes(starts, sizes), which
 
 
 def info_column(infos: list[Info], name: str, kind: str) -> np.ndarray:
@@ -52,8 +81,9 @@ def info_column(infos: list[Info], name: str, kind: str) -> np.ndarray:
 
 
 def string_array(strings: list[str]) -> np.ndarray:
-    """NumPy's strings if all are short, and else Python's."""
-    return np.array(strings, object if max(map(len, strings), default=0) > _SHORT_TEXT else str)
+    """NumPy's strings, or Python's if one is long or ends in a NUL, which NumPy would drop."""
+    fits = all(len(string) <= _SHORT_TEXT and not string.endswith("\0") for string in strings)
+    return np.array(strings, str if fits else object)
 
 
 def _locate_texts(rows: Rows, runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

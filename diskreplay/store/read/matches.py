@@ -89,7 +89,8 @@ class Matches:
             self._layout = rows.layout
         basis: list[Any] = [self._index.generation, rows.resets]
         if self._conditions:
-            basis += [self.tests, rows.edits.version, *(rows.edits.revision(key) for key, _ in self.tests.of_steps)]
+            basis += [self.tests, rows.edits.episodes.journal.position]
+            basis += [rows.edits.revision(key) for key, _ in self.tests.of_steps]
         if basis != self._basis:
             self._table = spill.zeros((_UNTIL + 1, 0))
             self.until = self._table[_UNTIL]

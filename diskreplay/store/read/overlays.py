@@ -1,7 +1,7 @@
 """Values that `derive` and `update` have laid over a field. Each source of them finds a row for a step's id."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from diskreplay.block import ranges
 from diskreplay.storage import layers
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.layers import COUNT, FIRST_ID, TARGET
+from diskreplay.storage.layers import CHECK, COUNT, FIRST_ID, TARGET
 from diskreplay.storage.manifest import TEXT, Field, Manifest, Part
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.read.snapshot import Snapshot
@@ -19,6 +19,7 @@ from diskreplay.store.write.staged_strings import StagedStrings
 _VALUES = (layers.VALUES,)
 _PAGE_BITS = 8
 _RECORDS_AT_ONCE = 1 << 14
+_BATCH_BYTES = 16 << 20
 _STAGED_BYTES = 32 << 20
 _STAGED_ROWS = 1 << 16
 
@@ -32,6 +33,9 @@ class Overlay(ABC):
     def read(self, rows: np.ndarray, in_order: bool) -> np.ndarray:
         """A fresh array of these rows. With `in_order` they are read as a scan reads, which loads no compiler."""
 
+    def check(self, rows: np.ndarray) -> None:  # noqa: B027
+        """Raise `CorruptStore` unless these rows match their checksums, if they have any."""
+
     @property
     @abstractmethod
     def revision(self) -> object:
@@ -42,6 +46,7 @@ class StagedValues(Overlay):
     """Updates of one field that wait for their commit."""
 
     def __init__(self, array: str, row: Field, least_rows: int):
+        self._name = object()
         self.array = array
         self.count = 0
         self.strings = StagedStrings()
@@ -57,7 +62,7 @@ class StagedValues(Overlay):
 
     @property
     def revision(self) -> object:
-        return id(self), self.count
+        return self._name, self.count
 
     def append(self, ids: np.ndarray, values: np.ndarray) -> None:
         stop = self.count + len(ids)
@@ -100,18 +105,19 @@ class _StoredValues(Overlay):
         """Take in a later state of the same layer."""
         self._snapshot.move_to(Manifest(fields={_VALUES: self._row}, parts={layer.number: layer}))
         self.layer = layer
+        self._all_records: np.ndarray | None = None
 
     def read(self, rows: np.ndarray, in_order: bool) -> np.ndarray:
         column = self._snapshot.columns[_VALUES]
         addresses = rows + self._snapshot.offset("steps", self.layer.number)
         return column.scan(addresses) if in_order else column.take(addresses)
 
-    def _records(self, numbers: range) -> np.ndarray:
-        layer = self.layer
-        records = self._backend.read_rows(layer, layers.STRETCHES, numbers)
-        if not are_sound(records, layer):
-            raise damaged(self._backend.path, f"has a damaged list of edited steps in parts/{layer.number}")
-        return records
+    def check(self, rows: np.ndarray) -> None:
+        if self._all_records is None:
+            self._all_records = records_of(self._backend, self.layer)
+        records = self._all_records[np.unique(self._all_records[:, TARGET].searchsorted(rows, "right") - 1)]
+        for _ in checked_batches(self._backend, self.layer, records):
+            pass
 
 
 class DerivedValues(_StoredValues):
@@ -121,7 +127,7 @@ class DerivedValues(_StoredValues):
 
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
         if self._table is None:
-            self._table = _joined(self._records(range(self.layer.stop["runs"])))
+            self._table = _joined(records_of(self._backend, self.layer))
         firsts, stops, shifts = self._table
         stretches = firsts.searchsorted(ids, "right") - 1
         return np.where((stretches >= 0) & (ids < stops[stretches]), ids + shifts[stretches], -1)
@@ -160,7 +166,7 @@ class UpdatedValues(_StoredValues):
             self._start_over()
         try:
             for first in range(self._next_record, stop, _RECORDS_AT_ONCE):
-                self._take_in(self._records(range(first, min(first + _RECORDS_AT_ONCE, stop))))
+                self._take_in(records_of(self._backend, self.layer, range(first, min(first + _RECORDS_AT_ONCE, stop))))
         except BaseException:
             self._start_over()
             raise
@@ -217,7 +223,38 @@ def read_through(
     return values
 
 
-def are_sound(records: np.ndarray, layer: Part) -> bool:
+def check_through(overlays: list[Overlay], ids: np.ndarray) -> None:
+    """Compare the values that `read_through` gives for these ids with their checksums."""
+    for overlay in overlays:
+        rows = overlay.rows_of(ids)
+        if (rows >= 0).any():
+            overlay.check(rows[rows >= 0])
+            ids = ids[rows < 0]
+
+
+def records_of(backend: Backend, layer: Part, numbers: range | None = None) -> np.ndarray:
+    """The stretches of a layer of values that have these numbers, or all that it keeps."""
+    numbers = numbers or range(layer.start["runs"], layer.stop["runs"])
+    records = backend.read_rows(layer, layers.STRETCHES, numbers)
+    if not _are_sound(records, layer):
+        raise damaged(backend.path, f"has a damaged list of edited steps in parts/{layer.number}")
+    return records
+
+
+def checked_batches(backend: Backend, layer: Part, records: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield stretches with their values, a few at a time. They are checked, so that damage gets no new checksum."""
+    most_rows = max(_BATCH_BYTES // layer.arrays[layers.VALUES].row.nbytes, 1)
+    for batch in np.split(records, np.flatnonzero(np.diff(records[:, TARGET] // most_rows)) + 1):
+        first = int(batch[0, TARGET])
+        stop = int(batch[-1, TARGET] + batch[-1, COUNT])
+        values = backend.read_rows(layer, layers.VALUES, range(first, stop))
+        values = values[ranges(batch[:, TARGET] - first, batch[:, COUNT])]
+        if (layers.stretch_sums(batch, values) != batch[:, CHECK]).any():
+            raise damaged(backend.path, f"has edited values in parts/{layer.number} that fail their checksum")
+        yield batch, values
+
+
+def _are_sound(records: np.ndarray, layer: Part) -> bool:
     """Whether stretches fit their layer, and their rows follow one another."""
     return bool(fit_layer(records, layer).all() and (np.diff(records[:, TARGET]) == records[:-1, COUNT]).all())
 

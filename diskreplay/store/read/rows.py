@@ -65,7 +65,7 @@ class Rows:
         """Goes up whenever the table of spans is made anew, which may move any row to another address."""
         self.resets = 0
         """Goes up at each `reset`, after which steps that were visible may have been undone."""
-        self.highest_id = 0
+        self._id_limit = 0
         """No step of an earlier layout had an id as high as this."""
         self.known_strings: dict[int, str] = {}
         """Strings of text extras that were read lately, by their hashes."""
@@ -127,7 +127,7 @@ class Rows:
         self._seen_buffers = self.buffers
 
     def count(self, segments: Collection[bool]) -> int:
-        """How many steps of these segments are not evicted. Some may be deleted: see `Edits.hides_steps`."""
+        """How many steps of these segments are not evicted. Some may be deleted."""
         total = 0
         for expert in segments:
             total += self._visible[expert]
@@ -150,6 +150,10 @@ class Rows:
             else:
                 ranges.append((low, high))
         return ranges
+
+    def highest_id(self) -> int:
+        """No step that this handle has seen has had a higher id."""
+        return max(self._id_limit - 1, int(self.real_ids(self._highs - 1).max(initial=-1)))
 
     def is_visible(self, ids: np.ndarray) -> np.ndarray:
         """Whether these steps are stored and not evicted. The table of episodes tells whether they are deleted."""
@@ -192,13 +196,17 @@ class Rows:
     ) -> np.ndarray:
         """Read a field that has overlays. `read_stored` reads any array as the parts hold it."""
         flat = addresses.ravel()
-        ids = flat + self._id_shifts[self._first_addresses.searchsorted(flat, "right") - 1]
-        if self.reordered:
-            ids += read_stored(PLACE, flat)
-        ids = self.real_ids(ids, search)
+        ids = self.ids_at(flat, read_stored, search)
         overlays = self.edits.overlays[key]
         values = read_through(overlays, ids, lambda left: read_stored(key, flat[left]), in_order)
         return values.reshape(addresses.shape + values.shape[1:])
+
+    def ids_at(self, addresses: np.ndarray, read_stored: ReadRows, search: Search = plain_search) -> np.ndarray:
+        """The ids of the steps at these addresses, in a store that has overlays."""
+        ids = addresses + self._id_shifts[self._first_addresses.searchsorted(addresses, "right") - 1]
+        if self.reordered:
+            ids += read_stored(PLACE, addresses)
+        return self.real_ids(ids, search)
 
     def bytes_of(self, key: Key | str) -> RowBytes:
         """The memory behind a field or an index array, for this layout."""
@@ -263,7 +271,7 @@ class Rows:
         self._low_of: Any = self._lows.data
         self._high_of: Any = self._highs.data
         self._experts = self.spans["expert"].tolist()
-        self.highest_id = max(self.highest_id, int(self._highs.max(initial=0)))
+        self._id_limit = self.highest_id() + 1
         self._staged_spans = self.spans["first_id"].searchsorted([buffer.id for buffer in self.staged]).tolist()
         self._spans_of_part = defaultdict(list)
         for position, (number, first_id, first_step) in enumerate(

@@ -14,12 +14,15 @@ from diskreplay.storage.codecs.registry import is_lossy
 from diskreplay.storage.manifest import TEXT, Field, Part
 from diskreplay.store.handle import Handle
 from diskreplay.store.read import spill
+from diskreplay.store.read.checked import check_runs
 from diskreplay.store.read.damage import name_episode
+from diskreplay.store.read.episode_index import EpisodeIndex, Stretches
 from diskreplay.store.read.episode_info import read_infos
 from diskreplay.store.read.episode_links import previous_episodes
+from diskreplay.store.read.overlays import check_through
 from diskreplay.store.read.rows import Rows
 from diskreplay.store.read.strings import read_strings
-from diskreplay.tree import Key
+from diskreplay.tree import Key, name_of
 
 _STEP_BYTES = 96
 """What a step's addresses and index rows take while a block is read."""
@@ -46,13 +49,15 @@ def scan(
     places: np.ndarray,
     keys: list[Key],
     max_bytes: int,
-    skip_evicted: bool = False,
+    check: bool = True,
+    is_live: bool = False,
     encoded: bool = False,
     steps: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> Iterator[Block]:
     """Call inside `handle.read`, with the index in sync. The episodes are read later, at the length they have now.
 
-    Steps that are evicted or deleted meanwhile are an error, unless `skip_evicted`. `encoded` is as for `View.blocks`.
+    `check` and `encoded` are as for `View.blocks`. Steps that are evicted, deleted or updated meanwhile are an error,
+    unless the scan `is_live`. A field that is derived, renamed or dropped meanwhile always is.
     `steps` are the first and the stop of a range in each episode, which counts as cut unless that reaches its end.
     """
     index = handle.index
@@ -68,9 +73,58 @@ def scan(
     if encoded:
         step_bytes -= _number_encodings(handle, places, keys, extracts.encodings)
     portions = _portions(extracts, max(2, max_bytes // step_bytes))
-    read = _read_what_is_left if skip_evicted else _read
-    blocks = (handle.read(partial(read, handle, portion, keys, encoded)) for portion in portions)
+    reading = _Reading(handle, keys, check, is_live, encoded)
+    blocks = (handle.read(partial(reading.block, portion)) for portion in portions)
     return (block for block in blocks if block is not None)
+
+
+class _Reading:
+    """What the blocks of one scan have in common."""
+
+    def __init__(self, handle: Handle, keys: list[Key], check: bool, is_live: bool, encoded: bool):
+        self._handle = handle
+        self._keys = keys
+        self._check = check
+        self._is_live = is_live
+        self._encoded = encoded
+        self._revisions = self._revisions_now()
+        self._checked_runs = np.zeros(0, np.int64)
+        """Those of the last block, since a long run goes on in the next."""
+
+    def block(self, extracts: _Extracts) -> Block | None:
+        rows = self._handle.rows
+        index = self._handle.index
+        index.sync()
+        for key, before, now in zip(self._keys, self._revisions, self._revisions_now(), strict=True):
+            if now != before:
+                raise StorageError(
+                    f"{rows.backend.path}: {name_of(key)} was edited while it was being read, which would mix old "
+                    "values with new ones. Read it again once the edits are done."
+                )
+        if self._is_live:
+            extracts = _what_is_left(index, extracts)
+            if not len(extracts.ids):
+                return None
+        places, known = index.places_of(extracts.ids)
+        if not (known & (index.first[places] <= extracts.firsts) & (index.stop[places] >= extracts.stops)).all():
+            raise StorageError(
+                f"{rows.backend.path}: steps were evicted or deleted while they were being read. "
+                "Pause the writers, or choose newer episodes."
+            )
+        stretches = index.stretches(places, extracts.firsts, extracts.stops)
+        block = _read(self._handle, extracts, places, stretches, self._keys, self._encoded)
+        if self._check:
+            check_runs(rows, np.setdiff1d(stretches.runs, self._checked_runs))
+            self._checked_runs = stretches.runs
+            for key in self._keys:
+                if key in rows.edits.overlays:
+                    ids = rows.ids_at(ranges(stretches.addresses, stretches.lengths), rows.scan)
+                    check_through(rows.edits.overlays[key], ids)
+        return block
+
+    def _revisions_now(self) -> list[object]:
+        rows = self._handle.rows
+        return [rows.edits.revision(key, with_updates=not self._is_live) for key in self._keys]
 
 
 def _number_encodings(handle: Handle, places: np.ndarray, keys: list[Key], encodings: np.ndarray) -> int:
@@ -117,34 +171,28 @@ def _portions(extracts: _Extracts, most_rows: int) -> Iterator[_Extracts]:
             yield piece
 
 
-def _read_what_is_left(handle: Handle, extracts: _Extracts, keys: list[Key], encoded: bool) -> Block | None:
-    index = handle.index
-    index.sync()
+def _what_is_left(index: EpisodeIndex, extracts: _Extracts) -> _Extracts:
     places, known = index.places_of(extracts.ids)
     extracts = extracts.only(known)
     firsts = np.maximum(extracts.firsts, index.first[places[known]])
     extracts = extracts._replace(firsts=firsts, stops=np.minimum(extracts.stops, index.stop[places[known]]))
-    extracts = extracts.only(extracts.firsts < extracts.stops)
-    return _read(handle, extracts, keys, encoded) if len(extracts.ids) else None
+    return extracts.only(extracts.firsts < extracts.stops)
 
 
-def _read(handle: Handle, extracts: _Extracts, keys: list[Key], encoded: bool) -> Block:
+def _read(
+    handle: Handle, extracts: _Extracts, places: np.ndarray, stretches: Stretches, keys: list[Key], encoded: bool
+) -> Block:
     rows = handle.rows
     index = handle.index
-    index.sync()
-    places, known = index.places_of(extracts.ids)
-    if not known.all() or (index.first[places] > extracts.firsts).any() or (index.stop[places] < extracts.stops).any():
-        raise StorageError(
-            f"{rows.backend.path}: steps were evicted or deleted while they were being read. "
-            "Pause the writers, or choose newer episodes."
-        )
-
-    stretches = index.stretches(places, extracts.firsts, extracts.stops)
     closes_episode = np.diff(stretches.owners, append=-1) != 0
     steps = ranges(stretches.addresses, stretches.lengths)
     observations = ranges(stretches.observations, stretches.lengths + closes_episode)
+    if extracts.ends[-1] == End.OPEN and extracts.stops[-1] < index.stop[places[-1]]:
+        # It closes on the very row that the next block starts on.
+        following = index.stretches(places[-1:], extracts.stops[-1:], extracts.stops[-1:] + 1)
+        observations[-1] = following.observations[0]
     codecs: dict[Key, str] = {}
-    if encoded and steps.min() >= 0:  # staged steps are still pixels
+    if encoded and observations.min() >= 0:  # staged steps are still pixels
         codecs = _lossy_codecs(rows, rows.manifest.parts[int(stretches.runs[0] >> r.RUN_BITS)], keys)
     data = {}
     for key in keys:

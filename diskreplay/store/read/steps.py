@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from diskreplay.block import End
 from diskreplay.storage import records as r
 from diskreplay.store.read.rows import Rows, damaged_index
 
@@ -21,6 +22,8 @@ class Steps(NamedTuple):
     number: np.ndarray
     """The number that it was stored with in its episode."""
     expert: np.ndarray
+    has_next: np.ndarray
+    """False if its next observation is unknown, and it is not terminated either."""
 
     def only(self, which: np.ndarray | slice) -> "Steps":
         return Steps(*(column[which] for column in self))
@@ -54,4 +57,6 @@ def find_steps(rows: Rows, packed_ids: np.ndarray) -> Steps:
     check(observations, span("observation_start"), span("observation_stop") - 1)
     episodes = records[which, r.EPISODE] + span("episode_offset")
     numbers = records[which, r.STEP] + within_run
-    return Steps(rows.real_ids(packed_ids), addresses, observations, entries, episodes, numbers, span("expert") == 1)
+    has_next = (within_run + 1 < records[which, r.LENGTH]) | (records[which, r.END] < r.BLIND + End.TRUNCATED)
+    ids = rows.real_ids(packed_ids)
+    return Steps(ids, addresses, observations, entries, episodes, numbers, span("expert") == 1, has_next)

@@ -63,11 +63,11 @@ def add_batch(
     flags: tuple[Any, Any, Any],
     expert: bool,
     info: Any,
-    envs: range | None = None,
+    stream: object = None,
 ) -> np.ndarray:
     """Check a step for each env, stage them, and return their ids.
 
-    `flags` are terminated, truncated and mask. Row i is env i, or for a `Stream` the i-th of its `envs`.
+    `flags` are terminated, truncated and mask. `stream` is the `Stream` that adds them, if one does.
     """
     values = dict(leaves)
     if type(next_observation) is _ARRAY:
@@ -77,13 +77,9 @@ def add_batch(
     first = next(iter(values.values()))
     count = len(first) if type(first) is _ARRAY and first.ndim else _count_envs(values)
     signature = (count, *values)
-    first_env = 0
-    if envs is not None:
-        first_env = envs.start
-        if count != len(envs):
-            raise InvalidInput(f"the batch has {count} rows, and its stream is for {len(envs)} envs. Give a row each.")
+    envs, most_envs = writer.streams[expert].envs_of(stream, count)
 
-    kept = _kept_rows(writer, values, flags, expert, first_env, count)
+    kept = _kept_rows(writer, values, flags, expert, envs)
     if kept is not None and not len(kept):
         writer.require_open()
         _infos_by_env(info, count)
@@ -98,13 +94,13 @@ def add_batch(
             infos = _admit(writer, values, flags, info, kept, is_first=plan is None)
         episodes = writer.episode_numbers
         if plan is None or episodes[NEXT_ID] + count > episodes[STOP_ID]:
-            writer.buffer(expert, leaves, first_env + count)
+            writer.buffer(expert, leaves, most_envs)
             writer.reserve_episodes(count)
 
-        buffer = writer.buffer(expert, None, first_env + count)
+        buffer = writer.buffer(expert, None, most_envs)
         plan = buffer.arena.batch_plans.get(signature) or _make_plan(buffer.arena, signature)
         _fill_inbox(buffer, plan, values, flags, kept)
-        if _stage(writer, buffer, expert, first_env, infos, ids):
+        if _stage(writer, buffer, expert, envs, infos, ids):
             return ids
         if buffer is writer.active.get(expert):  # it is full, and was not sealed by a signal handler
             writer.rotate()
@@ -115,10 +111,11 @@ def _count_envs(values: Leaves) -> int:
 
 
 def _kept_rows(
-    writer: Writer, values: Leaves, flags: tuple[Any, Any, Any], expert: bool, first_env: int, count: int
+    writer: Writer, values: Leaves, flags: tuple[Any, Any, Any], expert: bool, envs: np.ndarray
 ) -> np.ndarray | None:
     """The rows that the mask keeps, or None if it keeps all."""
     terminated, truncated, mask = flags
+    count = len(envs)
     if mask is True and count:
         return None
     if type(mask) is _ARRAY and mask.dtype == _BOOL and 0 < count == np.count_nonzero(mask):
@@ -126,8 +123,8 @@ def _kept_rows(
     _count_envs(values)
     keeps = as_flags("mask", mask, count)
     ends = as_flags("terminated", terminated, count) | as_flags("truncated", truncated, count)
-    steps = writer.streams[expert].envs.table[ENV_STEP, first_env : first_env + count]
-    slips.warn_of_mask(mask, keeps, ends, np.flatnonzero(steps))
+    steps = writer.streams[expert].envs.table[ENV_STEP]
+    slips.check_mask(mask, keeps, ends, np.isin(envs, np.flatnonzero(steps)))
     return np.flatnonzero(keeps)
 
 
@@ -153,7 +150,7 @@ def _admit(
         else:
             leaves[key] = rows
     if is_first:
-        slips.warn_of_names(leaves)
+        slips.check_names(writer, leaves)
         slips.warn_of_consecutive_rows(leaves, nexts)
     return admit(writer, leaves, nexts, infos, batched=True)[2]
 
@@ -206,13 +203,13 @@ def _fill_inbox(
             rows[...] = as_flags(_FLAG_NAMES[position], flag, len(rows))
 
 
-def _stage(writer: Writer, buffer: Buffer, expert: bool, first_env: int, infos: list[Info], ids: np.ndarray) -> bool:
+def _stage(writer: Writer, buffer: Buffer, expert: bool, envs: np.ndarray, infos: list[Info], ids: np.ndarray) -> bool:
     """Move the steps from the inbox to `buffer`, and fill in `ids`. Return False if it is sealed or full."""
     arena = buffer.arena
     inbox = arena.inbox
-    envs = writer.streams[expert].envs
-    if envs.table.shape[1] < arena.envs:
-        envs.grow(arena.envs, inbox.observation_bytes)
+    progress = writer.streams[expert].envs
+    if progress.table.shape[1] < arena.envs:
+        progress.grow(arena.envs, inbox.observation_bytes)
     if buffer.lanes is None:
         lanes = np.zeros((4, arena.envs), np.int64)
         lanes[LANE_RUN] = -1
@@ -234,11 +231,12 @@ def _stage(writer: Writer, buffer: Buffer, expert: bool, first_env: int, infos: 
             buffer.records,
             buffer.counters,
             buffer.lanes,
-            envs.table,
-            envs.last,
+            progress.table,
+            progress.last,
             writer.episode_ids,
             ids,
-            first_env,
+            envs,
+            writer.by_flags,
             buffer.first_row,
             buffer.seq,
             buffer.run,

@@ -1,7 +1,7 @@
 """The compiled loop of `add_batch`. Importing this loads Numba, so only the first `add_batch` does.
 
 It copies rows as bytes, so it is compiled once for all dtypes. Every index comes from the writer's own counters and
-none from a file. Numba's cache does not notice a change to the constants imported here: touch this file after one.
+none from a file.
 """
 
 import numpy as np
@@ -44,7 +44,8 @@ def stage_batch(
     last: np.ndarray,
     episode_ids: np.ndarray,
     ids: np.ndarray,
-    first_env: int,
+    envs: np.ndarray,
+    by_flags: bool,
     first_row: int,
     first_step: int,
     first_run: int,
@@ -62,10 +63,11 @@ def stage_batch(
         progress, last: The arrays of the segment's `EnvProgress`.
         episode_ids: The writer's leased episode ids, of which there is one for each row.
         ids: Gets the id of each row's step, or -1.
-        first_env: The env of the call's first row.
+        envs: The env of each of the call's rows.
+        by_flags: Whether an episode goes on whatever its next observation is.
         first_row, first_step, first_run, first_id: The buffer's `first_row`, `seq`, `run` and `id`.
     """
-    if not counters[IS_OPEN] or not _give_lanes(flags[2, : len(ids)], first_env, len(words), counters, lanes):
+    if not counters[IS_OPEN] or not _give_lanes(flags[2, : len(ids)], envs, len(words), counters, lanes):
         return False
     observation_bytes = len(last) // progress.shape[1]
 
@@ -73,7 +75,7 @@ def stage_batch(
         if not flags[2, given]:
             ids[given] = -1
             continue
-        env = first_env + given
+        env = envs[given]
 
         # An episode goes on only from the very observation that it left off at.
         step = progress[ENV_STEP, env]
@@ -81,7 +83,7 @@ def stage_batch(
         for field in range(len(layout)):
             size = layout[field, 0]
             if layout[field, 3] >= 0:
-                if _differ(last, remembered, inbox, layout[field, 2] + given * size, size):
+                if not by_flags and _differ(last, remembered, inbox, layout[field, 2] + given * size, size):
                     step = 0
                 _copy(last, remembered, inbox, layout[field, 3] + given * size, size)
                 remembered += size
@@ -114,7 +116,7 @@ def stage_batch(
             if layout[field, 3] < 0:
                 _copy(memory, array + row * size, inbox, value, size)
                 continue
-            if is_new_run:
+            if is_new_run or by_flags:
                 _copy(memory, array + (observation_row - 1) * size, inbox, value, size)
             _copy(memory, array + observation_row * size, inbox, layout[field, 3] + given * size, size)
 
@@ -135,11 +137,11 @@ def stage_batch(
 
 
 @kernel
-def _give_lanes(added: np.ndarray, first_env: int, slots: int, counters: np.ndarray, lanes: np.ndarray) -> bool:
+def _give_lanes(added: np.ndarray, envs: np.ndarray, slots: int, counters: np.ndarray, lanes: np.ndarray) -> bool:
     """See to it that each env that adds a step has a lane with two free rows. Return whether that is possible."""
     lacking = 0
     for given in range(len(added)):
-        env = first_env + given
+        env = envs[given]
         if added[given] and lanes[LANE_OBSERVATION_ROW, env] + 2 > lanes[LANE_STOP, env]:
             if lanes[LANE_STOP, env]:
                 return False
@@ -154,7 +156,7 @@ def _give_lanes(added: np.ndarray, first_env: int, slots: int, counters: np.ndar
     if width < 2:
         return False
     for given in range(len(added)):
-        env = first_env + given
+        env = envs[given]
         if added[given] and not lanes[LANE_STOP, env]:
             lanes[LANE_STEP_ROW, env] = top
             lanes[LANE_OBSERVATION_ROW, env] = top

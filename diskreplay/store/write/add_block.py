@@ -30,7 +30,7 @@ from diskreplay.tree import Key, name_of
 
 def add_episode(writer: Writer, leaves: Leaves, terminated: Any, truncated: Any, expert: bool, info: Any) -> np.ndarray:
     """Append an episode, and return its steps' ids."""
-    slips.warn_of_names(leaves)
+    slips.check_names(writer, leaves)
     block = _episode_block(leaves, terminated, truncated, expert, info)
     id_ranges = add_block(writer, block, Progress())
     return np.concatenate([np.arange(ids.start, ids.stop) for ids in id_ranges])
@@ -216,7 +216,7 @@ def _stage(writer: Writer, buffer: Buffer, block: Block, progress: Progress) -> 
     observations = [block.data[key] for key in buffer.arena.fields if key[0] == "observation"]
     observations += [rows[[0, -1]].digests() for key, rows in buffer.encoded.items() if key[0] == "observation"]
 
-    goes_on = progress.step > 0 and [rows[0].tobytes() for rows in observations] == progress.last
+    goes_on = progress.step > 0 and (writer.by_flags or [rows[0].tobytes() for rows in observations] == progress.last)
     episodes = writer.next_episode - goes_on + np.arange(pieces)
     first_steps = np.zeros(pieces, np.int64)
     if goes_on:

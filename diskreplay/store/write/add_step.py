@@ -55,8 +55,9 @@ def add_step(
     progress: Progress | None = None,
 ) -> int:
     """Check a step, stage it, and return its id. `progress` is that of its source, if this is not `Store.add`."""
-    if type(terminated) is not bool or type(truncated) is not bool:
+    if terminated is not None and type(terminated) is not bool:
         terminated = as_flag("terminated", terminated)
+    if type(truncated) is not bool:
         truncated = as_flag("truncated", truncated)
     end = _TERMINATED if terminated else _TRUNCATED if truncated else _OPEN
     nexts: Leaves
@@ -68,7 +69,7 @@ def add_step(
         plan = buffer.arena.step_plans.get(keys) if buffer and buffer.is_usable else None
         if buffer is None or plan is None or info is not None:
             if plan is None:
-                slips.warn_of_names(leaves)
+                slips.check_names(writer, leaves)
             leaves, nexts, (info,) = admit(writer, leaves, nexts, [info], batched=False)
             buffer, plan = _make_room(writer, expert, leaves, keys)
         elif buffer.numbers[OBSERVATIONS_TOP] + 2 > buffer.slots or (writer.job and writer.job.failed):
@@ -170,7 +171,8 @@ def _stage(
     # Find the step's episode, and its run.
     episode = progress.episode
     step = progress.step
-    is_new_episode = not step or starts_on != progress.last
+    has_jumped = starts_on != progress.last
+    is_new_episode = not step or (has_jumped and not writer.by_flags)
     distance = 0
     if is_new_episode:
         writer.reserve_episodes(1)
@@ -183,12 +185,16 @@ def _stage(
     if episode != buffer.single_episode or top != buffer.single_top or buffer.lengths[run] == LONGEST_RUN:
         run = runs
         runs += 1
-        _place_first_observation(plan, starts_on, first_row + top)
+        for _, _, _, array in observations:  # a run's first step needs its own observation too, before the next one
+            array[first_row + top + 1] = array[first_row + top]
+        _place_observation(plan, starts_on, first_row + top)
         start = buffer.seq + row
         shift = top - row
         length = 0
         buffer.records[run, : DISTANCE + 1] = start, shift, length, episode, step, _OPEN, distance
         top += 1
+    elif has_jumped:
+        _place_observation(plan, starts_on, first_row + top - 1)
     buffer.words[row] = (buffer.run + run) << 2 | end
     buffer.order[count] = row - count
     buffer.place[row] = count - row
@@ -218,8 +224,6 @@ def _stage(
     return None
 
 
-def _place_first_observation(plan: _Plan, observation: list[bytes], row: int) -> None:
-    """A run's first step needs its own observation too. That goes in `row`, and the next one moves up by a row."""
+def _place_observation(plan: _Plan, observation: list[bytes], row: int) -> None:
     for (_, dtype, shape, array), content in zip(plan.observations, observation, strict=True):
-        array[row + 1] = array[row]
         array[row] = np.ndarray(shape, dtype, content)

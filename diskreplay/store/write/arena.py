@@ -34,17 +34,19 @@ class Arena:
         fields: The fields that it holds. A new field needs a new arena.
         names: The array that each field's rows go to, even if the field is renamed or dropped meanwhile.
         envs: The most rows that one `add_batch` may have.
+        by_flags: Whether a run may start on another observation than its episode's last run closed on.
         slots: The rows in each buffer.
         memory: The bytes of all the arrays, so that a compiled loop can copy rows without knowing their dtypes.
         offsets: Where each array starts in `memory`.
     """
 
-    def __init__(self, manifest: Manifest, envs: int, without: Collection[Key] = ()):
+    def __init__(self, manifest: Manifest, envs: int, by_flags: bool, without: Collection[Key] = ()):
         fields = {key: row for key, row in manifest.fields.items() if key not in without}
         self.fields = fields
         self.names = {key: manifest.array_of(key) for key in manifest.fields}
         self._renamed = manifest.renamed
         self.envs = envs
+        self.by_flags = by_flags
         self.slots = _count_slots(fields, manifest.capacity, envs)
 
         rows: dict[Any, Field] = dict(fields)

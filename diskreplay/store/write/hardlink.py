@@ -2,11 +2,16 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from diskreplay.errors import InvalidInput
 from diskreplay.storage import disk
 from diskreplay.storage.codecs.settings import suits_settings
+from diskreplay.storage.layers import Entry
 from diskreplay.storage.manifest import Manifest, Part, Span
 from diskreplay.storage.records import INDEX
+from diskreplay.store.read.episode_edits import EpisodeEdits
+from diskreplay.store.read.episode_info import relabelled
 from diskreplay.store.schema import REQUIRED, check_fields
 from diskreplay.store.selection import Selection
 from diskreplay.store.write import claims
@@ -58,7 +63,7 @@ def link(writer: Writer, source: Selection, expert: bool) -> bool:
                 ticket=first_ticket + theirs.ticket,
             )
         if first_episode is not None:
-            for entry in source.handle.read(lambda: source.handle.rows.edits.entries()):
+            for entry in source.handle.read(lambda: _entries_of(source)):
                 writer.stage_entry({**entry, "episodes": [first_episode + episode for episode in entry["episodes"]]})
         writer.rows.load()
 
@@ -92,11 +97,25 @@ def _can_link(writer: Writer, source: Selection) -> bool:
 
 
 def _show_what_they_store(source: Selection, parts: list[Part]) -> bool:
-    """False if an edit has hidden or changed some of the parts' rows, and they have not been compacted since."""
+    """False if the parts hold rows or labels that are evicted, or that an edit has hidden or changed."""
     rows = source.handle.rows
     arrays = {*map(rows.manifest.array_of, rows.manifest.fields), *INDEX}
     has_dropped_arrays = any(not arrays.issuperset(part.arrays) for part in parts)
-    return not rows.edits.overlays and not has_dropped_arrays and source.count_steps() == rows.count(source.segments)
+    if rows.edits.overlays or has_dropped_arrays or any(part.floor for part in parts):
+        return False
+    index = source.handle.index
+    index.sync()
+    is_relabelled = np.isin(index.expert[relabelled(index)], list(source.segments)).any()
+    return not is_relabelled and source.count_steps() == rows.count(source.segments)
+
+
+def _entries_of(source: Selection) -> list[Entry]:
+    """The edits of just the episodes that are linked."""
+    places = source.places()
+    episodes = set(source.handle.index.id[places].tolist())
+    edits = EpisodeEdits(source.handle.rows.edits.episodes.entries(episodes))
+    edits.forget_removals(episodes)
+    return edits.entries(episodes)
 
 
 def _make_room(writer: Writer, part: Part, expert: bool) -> tuple[Part, int, int]:

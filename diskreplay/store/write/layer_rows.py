@@ -15,13 +15,15 @@ from diskreplay.storage.backend import Backend
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.layers import CHECK, COUNT, FIRST_ID, TARGET, Entry
 from diskreplay.storage.manifest import TEXT, Field, Manifest, Part
-from diskreplay.storage.messages import damaged
-from diskreplay.store.read.edits import EditedStrings, StagedEdit, read_gaps
-from diskreplay.store.read.overlays import StagedValues, are_sound
+from diskreplay.storage.records import EPISODE, RUNS
+from diskreplay.store.read.edits import EditedStrings, StagedEdit, StagedEntries, read_entries, read_gaps
+from diskreplay.store.read.episode_edits import EpisodeEdits
+from diskreplay.store.read.overlays import StagedValues, checked_batches, records_of
 from diskreplay.store.write.claims import claim_new_number
 
 LEAST_CLEANED_ROWS = 1 << 14
-_BATCH_BYTES = 16 << 20
+_RUNS_AT_ONCE = 1 << 16
+_LEAST_CLEANED_LOG = 1024
 _editors: WeakKeyDictionary[Backend, str] = WeakKeyDictionary()
 _stored_strings: WeakKeyDictionary[Backend, EditedStrings] = WeakKeyDictionary()
 
@@ -109,10 +111,11 @@ def write_edits(backend: Backend, manifest: Manifest, edits: tuple[StagedEdit, .
     if not edits:
         return
     mark_edit(backend, manifest)
-    entries = [edit for edit in edits if isinstance(edit, dict)]
+    entries = [entry for edit in edits if isinstance(edit, StagedEntries) for entry in edit]
     if entries:
         with appending(backend, manifest, layers.LOG) as log:
             log.append_entries(entries)
+        _clean_log(backend, manifest)
     arrays = set(map(manifest.array_of, manifest.fields))
     strings: dict[int, str] = {}
     for edit in edits:
@@ -139,6 +142,36 @@ def write_strings(backend: Backend, manifest: Manifest, strings: dict[int, str])
             layer.append_entries(entries)
 
 
+def replace_log(backend: Backend, manifest: Manifest, entries: list[Entry]) -> None:
+    """The caller holds the lock, and then publishes."""
+    manifest.layers.pop(layers.LOG, None)
+    if entries:
+        with appending(backend, manifest, layers.LOG) as log:
+            log.append_entries(entries)
+
+
+def _clean_log(backend: Backend, manifest: Manifest) -> None:
+    """Keep a ring's log to about twice what it says of the episodes that are left."""
+    log = manifest.layers[layers.LOG]
+    parts = [part for part in manifest.parts.values() if part.stop["runs"] > part.start["runs"]]
+    runs = sum(part.stop["runs"] - part.start["runs"] for part in parts)  # cleaning reads them all
+    if not manifest.capacity or log.stop["info"] < max(log.clean_at, 8 * runs, _LEAST_CLEANED_LOG):
+        return
+    edits = EpisodeEdits(read_entries(backend, log))
+    edited = edits.trims.keys() | edits.labels.keys()
+    left = {episode for part in manifest.parts.values() for episode in part.open}
+    for part in parts:
+        for first in range(part.start["runs"], part.stop["runs"], _RUNS_AT_ONCE):
+            records = backend.read_rows(part, RUNS, range(first, min(first + _RUNS_AT_ONCE, part.stop["runs"])))
+            left |= edited.intersection((records[:, EPISODE] + part.episode_offset).tolist())
+    entries = edits.entries(left)
+    size = len(layers.encode_entries(entries))
+    if 4 * size < 3 * log.stop["info"]:
+        replace_log(backend, manifest, entries)
+    if layers.LOG in manifest.layers:
+        manifest.layers[layers.LOG] = replace(manifest.layers[layers.LOG], clean_at=2 * size)
+
+
 def _clean(backend: Backend, manifest: Manifest, name: str) -> None:
     """Keep a layer of updates to about twice the values that are in force, by freeing its oldest rows.
 
@@ -148,7 +181,7 @@ def _clean(backend: Backend, manifest: Manifest, name: str) -> None:
     length = layer.stop["steps"] - layer.start["steps"]
     if length < max(layer.clean_at, min(layer.arrays[layers.VALUES].chunk, LEAST_CLEANED_ROWS)):
         return
-    records = _records_of(backend, layer)
+    records = records_of(backend, layer)
     ids = ranges(records[:, FIRST_ID], records[:, COUNT])
     distinct, from_end = np.unique(ids[::-1], return_index=True)
     in_force = np.zeros(length, bool)
@@ -161,7 +194,7 @@ def _clean(backend: Backend, manifest: Manifest, name: str) -> None:
     to_move = np.flatnonzero(np.add.reduceat(in_force, starts, dtype=np.int64)[:freed])
     if len(to_move):
         with appending(backend, manifest, name) as updates:
-            for batch, values in _checked_batches(backend, layer, records[to_move]):
+            for batch, values in checked_batches(backend, layer, records[to_move]):
                 rows = ranges(batch[:, TARGET] - layer.start["steps"], batch[:, COUNT])
                 updates.append_values(ids[rows][in_force[rows]], values[in_force[rows]])
 
@@ -173,28 +206,8 @@ def _clean(backend: Backend, manifest: Manifest, name: str) -> None:
 
 def check_values(backend: Backend, layer: Part) -> None:
     """Raise `CorruptStore` unless a layer's values match their checksums."""
-    for _ in _checked_batches(backend, layer, _records_of(backend, layer)):
+    for _ in checked_batches(backend, layer, records_of(backend, layer)):
         pass
-
-
-def _records_of(backend: Backend, layer: Part) -> np.ndarray:
-    records = backend.read_rows(layer, layers.STRETCHES, range(layer.start["runs"], layer.stop["runs"]))
-    if not are_sound(records, layer):
-        raise damaged(backend.path, f"has a damaged list of edited steps in parts/{layer.number}")
-    return records
-
-
-def _checked_batches(backend: Backend, layer: Part, records: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield stretches with their values, a few at a time. They are checked, so that damage gets no new checksum."""
-    most_rows = max(_BATCH_BYTES // layer.arrays[layers.VALUES].row.nbytes, 1)
-    for batch in np.split(records, np.flatnonzero(np.diff(records[:, TARGET] // most_rows)) + 1):
-        first = int(batch[0, TARGET])
-        stop = int(batch[-1, TARGET] + batch[-1, COUNT])
-        values = backend.read_rows(layer, layers.VALUES, range(first, stop))
-        values = values[ranges(batch[:, TARGET] - first, batch[:, COUNT])]
-        if (layers.stretch_sums(batch, values) != batch[:, CHECK]).any():
-            raise damaged(backend.path, f"has edited values in parts/{layer.number} that fail their checksum")
-        yield batch, values
 
 
 def _are_kept(backend: Backend, manifest: Manifest, ids: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ def encode_staged(buffer: Buffer, key: Key, codec: str, open_episodes: tuple[int
     counts = records[:, r.LENGTH]
     is_observation = space_of(key) == "observations"
     if is_observation:
-        goes_on = records[:, r.STEP] > 0
+        goes_on = (records[:, r.STEP] > 0) & (not buffer.arena.by_flags)
         has_closing_row = records[:, r.END] < r.BLIND
         firsts = firsts + records[:, r.SHIFT] + goes_on
         counts = counts - goes_on + has_closing_row
@@ -53,9 +53,10 @@ def _fill_repeated_observations(
         length = record[r.LENGTH]
         first = record[r.START] - buffer.seq + record[r.SHIFT]
         first_steps.setdefault(episode, step)
-        if step and (episode, step) in closing:
+        goes_on = step and not buffer.arena.by_flags
+        if goes_on and (episode, step) in closing:
             frames[first] = closing[episode, step]
-        elif step:  # the run before had no closing observation
+        elif goes_on:  # the run before had no closing observation
             frames[first] = Encoded.from_pixels(codec, buffer.data[key][first : first + 1]).frames[0]
         if record[r.END] >= r.BLIND:
             frames[first + length] = frames[first + length - 1]

@@ -69,6 +69,7 @@ class _Writing:
 
         # A run that follows another of its episode starts on that one's closing observation, which is not repeated.
         shares_first = np.diff(self.records[:, r.EPISODE], prepend=buffer.previous) == 0
+        shares_first &= not buffer.arena.by_flags
         observation_counts = self.lengths + 1 - shares_first
         self.step_rows = ranges(self.staged_steps, self.lengths)
         self.observation_rows = ranges(self.staged_observations + shares_first, observation_counts)

@@ -33,7 +33,7 @@ def next_buffer(writer: Writer, expert: bool, encoded: dict[Key, Encoded]) -> Bu
     if last is not None and last.arena.fields == others and last.arena.has_names_of(manifest):
         arena = last.arena
     else:
-        arena = Arena(manifest, 1, without=encoded)
+        arena = Arena(manifest, 1, writer.by_flags, without=encoded)
     buffer = Buffer.first(arena, part)
     if last is not None:
         buffer.carry_on_from(last, streams.encoded.open_episodes())

@@ -1,4 +1,4 @@
-"""Warnings for calls that are valid, and probably not what was meant. Each names the likely intent."""
+"""Calls that are probably not what was meant. Those that would lose ends or rewards are refused."""
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -6,11 +6,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from diskreplay.errors import warn
+from diskreplay.errors import InvalidInput, warn
+from diskreplay.store.write.writer import Writer
 from diskreplay.tree import Key
 
 _ARGUMENTS = {
-    "terminated or truncated": ["done", "dones", "is_done", "is_last", "end", "ended", "episode_end"],
+    "done": ["dones", "is_done", "is_last", "end", "ended", "episode_end"],
     "terminated": ["terminated", "terminal", "terminals", "is_terminal", "term", "termination", "terminations"],
     "truncated": ["truncated", "timeout", "timeouts", "time_out", "time_outs", "trunc", "truncation", "truncations"],
     "reward": ["reward", "rewards", "rew", "rews"],
@@ -27,34 +28,39 @@ _LEAST_ROWS = 16
 """Fewer rows could follow on from one another by chance."""
 
 
-def warn_of_names(keys: Iterable[Key]) -> None:
-    """Warn of extras that are named much like an argument."""
+def check_names(writer: Writer, keys: Iterable[Key]) -> None:
+    """Look at new extras that are named much like an argument. A store that has one goes on taking it."""
     names = {str(key[0]): None for key in keys}
     for name in names:
         meant = _argument_like(name)
         if meant is None or meant in names:
             continue
-        effect = " and ends no episode" if meant.startswith(("terminated", "truncated")) else ""
-        warn(f"{name} is stored as an extra{effect}. Give {meant}, or rename the extra.")
+        writer.reread_manifest()
+        if any(key[0] == name for key in writer.manifest.fields):
+            continue
+        if meant in ("done", "terminated", "truncated", "reward"):
+            effect = "give no reward" if meant == "reward" else "end no episode"
+            raise InvalidInput(f"{name} would be stored as an extra, and {effect}. Give {meant}, or rename the extra.")
+        warn(f"{name} is stored as an extra. Give {meant}, or rename the extra.")
 
 
-def warn_of_mask(mask: object, keeps: np.ndarray, ends: np.ndarray, open_rows: np.ndarray) -> None:
-    """Warn of `mask=1 - done`, which is a discount in some libraries, and here drops each episode's last step.
+def check_mask(mask: object, keeps: np.ndarray, ends: np.ndarray, is_open: np.ndarray) -> None:
+    """Refuse `mask=1 - done`, which is a discount in some libraries, and here would drop each episode's last step.
 
     Args:
         mask: As it was given.
         keeps: The mask, as booleans.
         ends: Whether each row is terminated or truncated.
-        open_rows: The rows whose env is in the middle of an episode.
+        is_open: Whether each row's env is in the middle of an episode.
     """
-    if keeps[open_rows].all():
+    if keeps[is_open].all():
         return
     skips_just_the_ends = (keeps != ends).all()
     is_arithmetic = np.asarray(mask).dtype != bool
     if skips_just_the_ends or is_arithmetic:
-        warn(
-            "mask skips rows, and seems to be 1 - done, which drops the last step of each episode. To stop "
-            "bootstrapping, give terminated and no mask. To skip an env on purpose, give booleans."
+        raise InvalidInput(
+            "mask skips rows, and seems to be 1 - done, which would drop the last step of each episode. To stop "
+            "bootstrapping, give terminated and no mask. To skip an env on purpose, give booleans and no flag for it."
         )
 
 

@@ -19,6 +19,7 @@ from diskreplay.store.schema import (
     as_array,
     as_values,
     check_fields,
+    check_tuples,
     dtype_name,
     enter_info_key,
 )
@@ -161,6 +162,28 @@ def as_flags(name: str, value: Any, count: int) -> np.ndarray:
     return flags.reshape(count) if array.ndim else np.full(count, flags)
 
 
+def ends_of(terminated: Any, truncated: Any, done: Any) -> tuple[Any, Any]:
+    """Return `terminated` and `truncated` for steps that come with `done`, which means either."""
+    given = {"terminated": False if terminated is None else terminated, "truncated": truncated, "done": done}
+    arrays = {name: as_array((name,), value) for name, value in given.items()}
+    count = max(array.size for array in arrays.values())
+    stops, timeouts, ends = (as_flags(name, array, count) for name, array in arrays.items())
+    if terminated is None:
+        stops = ends & ~timeouts
+    timeouts |= ends & ~stops
+    return (stops, timeouts) if any(array.ndim for array in arrays.values()) else (stops[0], timeouts[0])
+
+
+def with_done(writer: Writer, leaves: Leaves, terminated: Any, truncated: Any, done: Any) -> tuple[Any, Any]:
+    """`ends_of`, unless the store has an extra called "done". That goes into `leaves`."""
+    if not writer.manifest.fields:
+        writer.reread_manifest()
+    if not any(key[0] == "done" for key in writer.manifest.fields):
+        return ends_of(terminated, truncated, done)
+    leaves.update(flatten(done, ("done",)))
+    return terminated, truncated
+
+
 def as_segment(expert: Any) -> bool:
     if type(expert) is not bool and np.ndim(expert):
         raise InvalidInput("expert is one flag for the whole call. For a mix, call add_batch twice, each with a mask.")
@@ -244,6 +267,7 @@ def _conform(manifest: Manifest, leaves: Leaves, batched: bool) -> tuple[Leaves,
     for key in fields:
         if key[0] in REQUIRED and key not in leaves:
             raise InvalidInput(f"{name_of(key)} is missing. Every step of this store has it, so give it too.")
+    check_tuples(fields, leaves)
     return arrays, new
 
 

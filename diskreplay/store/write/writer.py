@@ -15,7 +15,7 @@ from diskreplay.storage import disk
 from diskreplay.storage.layers import Entry
 from diskreplay.storage.manifest import Field, Manifest
 from diskreplay.store.eviction import emptied
-from diskreplay.store.read.edits import StagedEdit
+from diskreplay.store.read.edits import StagedEdit, StagedEntries
 from diskreplay.store.read.overlays import StagedValues
 from diskreplay.store.read_state import ReadState
 from diskreplay.store.write import background, claims
@@ -73,10 +73,12 @@ class Writer:
         streams: For each segment, the episodes that are open.
         episode_ids: The episode ids that it has leased, as the entries `NEXT_ID` and `STOP_ID`.
         busy: Whether a write call is under way, so that another can only come from a signal handler.
+        by_flags: Whether a step goes on with its episode whatever observation it starts on.
+        takes: For each take that is being recorded, the call that stages the step which it holds back.
         transaction_thread: The thread that has a transaction open, if one has.
     """
 
-    def __init__(self, reads: ReadState, lock: threading.RLock):
+    def __init__(self, reads: ReadState, lock: threading.RLock, by_flags: bool):
         self.reads = reads
         self.rows = reads.rows
         self.backend = reads.rows.backend
@@ -84,6 +86,8 @@ class Writer:
         self.turn = threading.RLock()
         self.closed = threading.Event()
         self.busy = False
+        self.by_flags = by_flags
+        self.takes: dict[object, Callable[[Writer], None]] = {}
 
         self.manifest = reads.rows.manifest
         self.draft = Draft()
@@ -174,7 +178,9 @@ class Writer:
     def stage_entry(self, entry: Entry) -> None:
         """Have the open transaction add an entry to the log of edits."""
         self.require_open()
-        self.edits += (entry,)
+        entries = next((edit for edit in self.edits if isinstance(edit, StagedEntries)), StagedEntries())
+        entries.append(entry)
+        self.edits = (*(edit for edit in self.edits if edit is not entries), entries)
         self._post()
 
     @_operation
@@ -306,8 +312,17 @@ class Writer:
         """If this fails the writer stays open, and can be closed again once there is room."""
         if self.closed.is_set():
             return
-        if self.in_transaction:
+        # A store that cannot delete records a take in a transaction, which is the outermost unless it is spoiled.
+        is_take = bool(self.takes) and not self.backend.is_editable and not self._transaction_is_spoiled
+        if self.in_transaction and not is_take:
             self._roll_back()
+            self.takes.clear()
+        if self.takes:
+            self.rotate()  # a signal handler may have interrupted an add, which must find its buffer sealed
+        for save in list(self.takes.values()):
+            save(self)
+        if self.in_transaction:
+            self._commit_transaction()
         self.flush()
         self._release(list(self.draft.parts))
         self.abandon()
@@ -316,6 +331,7 @@ class Writer:
     def abandon(self) -> None:
         """Stop without committing, as a crash would."""
         self.closed.set()
+        self.takes.clear()
         if self.job:
             self.job.cancel()
         self._forget()
@@ -352,7 +368,7 @@ class Writer:
         try:
             self.edit(change)
             most_envs = max([envs, *(buffer.arena.envs for buffer in self.active.values())])
-            arena = Arena(self.manifest, most_envs)
+            arena = Arena(self.manifest, most_envs, self.by_flags)
         except BaseException:
             for number in parts.keys() - self.draft.parts.keys():
                 self.backend.release(number)

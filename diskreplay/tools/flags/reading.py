@@ -109,12 +109,12 @@ def chosen_steps(view: View, episode: int, keys: Sequence[Key], choose: Choose) 
 def _chosen_steps(episode: View, keys: Sequence[Key], choose: Choose) -> tuple[np.ndarray, Rows]:
     from diskreplay.sampling.sampler import Sampler  # it loads Numba, which the viewer's table need not wait for
 
-    sampler = Sampler(episode, batch_size=1, seed=0, fields=[*map(name_of, keys), "id"])
-    any_step = sampler.sample()["id"]
+    sampler = Sampler(episode, batch_size=1, seed=0, fields=[*map(name_of, keys), "id", "step"])
+    any_step = sampler.sample()
     length = max(1, len(episode))
-    first_step = sampler.get(any_step, offset=-length)["id"]  # an offset stops at the episode's edge
     steps = choose(length).astype(int)
-    rows = flatten(sampler.get(first_step.repeat(len(steps)), offset=steps))
+    offsets = episode.episodes["first_step"][0] + steps - any_step["step"]
+    rows = flatten(sampler.get(any_step["id"].repeat(len(steps)), offset=offsets))
     return steps, {key: real(rows[key]) for key in keys}
 
 

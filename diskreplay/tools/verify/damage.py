@@ -9,7 +9,7 @@ from diskreplay.storage import records as r
 from diskreplay.storage.checking.checksums import Checked
 from diskreplay.storage.manifest import Manifest
 from diskreplay.store.read import spill
-from diskreplay.store.read.episode_edits import Trims
+from diskreplay.store.read.episode_edits import EpisodeEdits
 
 # How well a reading of a bad run's record fits the sound runs.
 _IMPOSSIBLE = 0
@@ -87,7 +87,7 @@ class Damage(NamedTuple):
     """How many bad runs belong to no episode that can be named."""
 
 
-def assess(manifest: Manifest, table: RunTable, trims: Trims, lost_values: list[int]) -> Damage:
+def assess(manifest: Manifest, table: RunTable, edits: EpisodeEdits, lost_values: list[int]) -> Damage:
     """`lost_values` are runs that match their checksums, but whose edited values do not."""
     sound = table.only(table.mismatch == 0)
     sound = sound.only(np.lexsort((sound.run, sound.episode)))
@@ -106,7 +106,7 @@ def assess(manifest: Manifest, table: RunTable, trims: Trims, lost_values: list[
             hit.add(episode)
 
     kept = sound.only(sound.evicted < sound.length)
-    hit.update(_episodes_with_gaps(kept, manifest, trims))
+    hit.update(_episodes_with_gaps(kept, manifest, edits))
     is_lost = np.isin(kept.part << r.RUN_BITS | kept.run, lost_values)
     hit.update(kept.episode[is_lost].tolist())
     return Damage(kept.only(~is_lost), sorted(hit), unmatched)
@@ -147,11 +147,13 @@ def _fit(sound: RunTable, part: int, episode: int, step: int, length: int) -> in
     return _ADJOINS if (follows_one | precedes_one).any() else _IMPOSSIBLE
 
 
-def _episodes_with_gaps(kept: RunTable, manifest: Manifest, trims: Trims) -> list[int]:
+def _episodes_with_gaps(kept: RunTable, manifest: Manifest, edits: EpisodeEdits) -> list[int]:
     """Episodes that lack steps before one of their sound runs. That shows even if the records of those are lost."""
     is_first = np.diff(kept.episode, prepend=-1) != 0
     may_be_compacted = manifest.capacity and manifest.edit_marks  # then a ring's part no longer shows its evictions
     parts_that_evict = [number for number, part in manifest.parts.items() if part.floor or may_be_compacted]
-    may_start_late = is_first & (np.isin(kept.part, parts_that_evict) | (kept.step == trims.of(kept.episode).starts))
+    may_start_late = is_first & (
+        np.isin(kept.part, parts_that_evict) | (kept.step == edits.trims_of(kept.episode).starts)
+    )
     is_in_place = kept.continues() | (kept.step == 0) | may_start_late
     return kept.episode[~is_in_place].tolist()

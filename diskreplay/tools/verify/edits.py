@@ -38,9 +38,9 @@ class StoredEdits:
 
     def trimmed(self, table: RunTable) -> RunTable:
         """The same runs, in which steps that are deleted or trimmed away count as evicted, or are cut off."""
-        if not len(self.episodes.trims.ids):
+        if not self.episodes.trims:
             return table
-        trims = self.episodes.trims.of(table.episode)
+        trims = self.episodes.trims_of(table.episode)
         room = trims.stops - table.step.clip(0)
         length = np.minimum(table.length, room).clip(0)
         evicted = np.where(trims.deleted, length, np.maximum(table.evicted, trims.starts - table.step)).clip(0, length)
@@ -92,7 +92,7 @@ class StoredEdits:
         entries, damaged = layers.decode_entries(self._commit.read(log, layers.TEXT, range(log.stop["info"])).tobytes())
         if damaged:
             _note(self._commit, log, "info", "the log of edits", "Labels, deletions or trims may be lost.")
-        return EpisodeEdits().after(entries)
+        return EpisodeEdits(entries)
 
     def _read_strings(self, layer: Part) -> dict[int, str]:
         content = self._commit.read(layer, layers.TEXT, range(layer.stop["info"]))

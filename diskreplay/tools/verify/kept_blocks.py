@@ -69,9 +69,9 @@ def _block(
                 infos.append(run_text.info_of(_text_of(runs, position)))
             else:
                 infos.append(run_text.info_of(_text_of(_read_sound(commit, part, info_runs[[position]]), 0)))
-    if len(edits.episodes.labels.ids):
+    if edits.episodes.labels:
         ids = table.episode[ends_piece]
-        edited, which = edits.episodes.labels.applied(ids, infos or [{}] * len(ids), np.arange(len(ids)))
+        edited, which = edits.episodes.labelled(ids, infos or [{}] * len(ids), np.arange(len(ids)))
         infos = [edited[position] for position in which.tolist()]
     return Block(
         data=data,

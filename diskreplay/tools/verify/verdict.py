@@ -110,7 +110,7 @@ def examine(backend: Backend, progress: Progress) -> Examination:
     steps = sum(part.visible for part in manifest.parts.values()) - hidden
     if not problems:
         return Examination(Verdict(backend.path, steps, steps, (), (), tuple(warnings)), commit, edits, None)
-    damage = assess(manifest, table, edits.episodes.trims, lost_values)
+    damage = assess(manifest, table, edits.episodes, lost_values)
     if damage.unmatched:
         problems.append(
             f"{backend.path}: {counted(damage.unmatched, 'record')} of the index can no longer be matched with an "

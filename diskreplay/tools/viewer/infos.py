@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.store.read.episode_edits import Labels
+from diskreplay.store.read.episode_edits import EpisodeEdits
 from diskreplay.store.read.episode_info import read_infos
 from diskreplay.store.view import View, handle_of, selection_of
 from diskreplay.tools.flags.find import COLUMNS, Index
@@ -25,7 +25,9 @@ class Moment:
     index: Index
     kinds: dict[str, str]
     """The type of each key of info."""
-    labels: Labels
+    edits: EpisodeEdits
+    edits_seen: int
+    """The position of their journal."""
     parts: frozenset[int]
 
     @classmethod
@@ -33,7 +35,8 @@ class Moment:
         """Call this inside `handle.read`."""
         rows = handle_of(view).rows
         index = view.episodes.columns(COLUMNS)
-        return cls(index, dict(rows.manifest.info_keys), rows.edits.labels, frozenset(rows.manifest.parts))
+        edits = rows.edits.episodes
+        return cls(index, dict(rows.manifest.info_keys), edits, edits.journal.position, frozenset(rows.manifest.parts))
 
 
 class InfoCache:
@@ -50,7 +53,7 @@ class InfoCache:
         with self._lock:
             if moment is not self._moment:
                 ids = moment.index["id"]
-                rows, earlier_rows = _unchanged(moment, self._moment)
+                rows, earlier_rows = handle_of(self._view).read(lambda: _unchanged(moment, self._moment))
                 changed = np.delete(np.arange(len(ids)), rows)
                 values = {}
                 for key, fresh in read_values(self._view, ids[changed], list(moment.kinds)).items():
@@ -97,6 +100,6 @@ def _unchanged(now: Moment, earlier: Moment | None) -> tuple[np.ndarray, np.ndar
     )
     same = now.index["length"][rows] == earlier.index["length"][earlier_rows]
     same &= (earlier.index["end"] != "open")[earlier_rows]
-    if now.labels is not earlier.labels:
-        same &= ~np.isin(ids, np.concatenate([now.labels.ids, earlier.labels.ids]))
+    edited = now.edits.journal.since(min(earlier.edits_seen, now.edits_seen))
+    same &= False if edited is None else ~np.isin(ids, edited)
     return rows[same], earlier_rows[same]
