@@ -21,12 +21,16 @@ def rank_and_world(ctx: click.Context, param: click.Parameter, text: str | None)
 @click.option(
     "--shard", metavar="RANK/WORLD", callback=rank_and_world, help="Pull only this rank's episodes. Ranks count from 0."
 )
-def command(source: str, target: str, shard: tuple[int, int] | None) -> None:
+@click.option("--with-hidden", is_flag=True, help="Also copy what was deleted, trimmed, dropped or replaced: a backup.")
+def command(source: str, target: str, shard: tuple[int, int] | None, with_hidden: bool) -> None:
     """Copy a store to or from object storage.
 
     SOURCE and TARGET are each a path or a URL. SOURCE may be written meanwhile. Run it again to resume, or to bring
     TARGET up to date: of a Zarr store only the changes are sent, and a changed HDF5 store is sent whole. A TARGET
     that holds anything else is never overwritten.
+
+    Edits only hide data. A SOURCE that has hidden data is refused until `diskreplay compact` has removed it, unless
+    this is a download.
 
     For s3://, credentials come from the usual AWS variables and files. AWS_ENDPOINT_URL names another service.
 
@@ -41,5 +45,5 @@ def command(source: str, target: str, shard: tuple[int, int] | None) -> None:
     import diskreplay as dr
 
     with progress_bar("Copying") as progress:
-        copied = dr.copy(source, target, shard=shard, progress=progress)
+        copied = dr.copy(source, target, shard=shard, with_hidden=with_hidden, progress=progress)
     click.echo(f"{printable(copied.target)} has {copied.steps:,} steps. Transferred {naturalsize(copied.bytes)}.")

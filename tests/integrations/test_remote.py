@@ -271,7 +271,7 @@ def test_clearing_reaches_the_copies(s3, record, tmp_path):
         dr.copy(source.path, url)
         dr.copy(url, back)
     holds(back, source.visible())
-    assert names(s3, url) == contents(back).keys() == contents(source.path).keys()
+    assert names(s3, url) == contents(back).keys() - {"copied/zarr.json"} == contents(source.path).keys()
     assert sorted(os.listdir(back / "parts")) == ["0", "2", "zarr.json"]
 
 
@@ -375,8 +375,11 @@ def test_hdf5_is_one_commit_however_many_come_during_the_copy(s3, record, tmp_pa
     steps = source.visible()
     dr.copy(source.path, url, progress=lambda done, total: fill(source))
     holds(back := pulled(url, tmp_path), steps)
-    with h5py.File(back) as plain:
+    with s3.fs.open(url) as upload, h5py.File(upload) as plain:
         assert sorted(plain["parts/0/action"][:]) == [step.number for step in steps]
+    with dr.open(back, "a") as store:
+        store.add_block(next(store.blocks()))
+    assert dr.verify(back)
 
 
 @pytest.mark.sweep
@@ -676,7 +679,7 @@ def test_edits_reach_a_copy_a_share_and_a_reader_and_only_they_are_sent(s3, reco
         with dr.open(source.path, "a") as store:
             edit(store)
         s3.log.clear()
-        dr.copy(source.path, url)
+        dr.copy(source.path, url, with_hidden=edit is not edits[-1])
         assert edit is edits[-1] or not [request for request in s3.requests("PUT") if "image" in request.path]
         dr.copy(url, back)
         remote.refresh()

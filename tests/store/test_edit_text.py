@@ -92,10 +92,10 @@ def test_merges_exports_copies_and_urls_have_the_edited_text(edited, tmp_path):
     dr.export(dr.open(edited.path), tmp_path / "out.npz")
     with np.load(tmp_path / "out.npz") as exported:
         assert {name: exported[name].tolist() for name in EDITED} == EDITED
-    dr.copy(edited.path, tmp_path / "copy.zarr")
+    dr.copy(edited.path, tmp_path / "copy.zarr", with_hidden=True)
     with dr.open(edited.path, "a") as store:
         store.update(ids_of(store)[:1], note=["later"])
-    dr.copy(edited.path, tmp_path / "copy.zarr")
+    dr.copy(edited.path, tmp_path / "copy.zarr", with_hidden=True)
     later = EDITED | {"note": ["later", *EDITED["note"][1:]]}
     check(dr.open(tmp_path / "copy.zarr"), later)
     with serving_folder(tmp_path) as server:

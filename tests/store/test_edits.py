@@ -76,13 +76,13 @@ def test_plain_zarr_sees_the_edits(edited):
 
 
 def test_a_copy_and_a_merge_see_the_edits(edited, tmp_path):
-    dr.copy(edited.path, tmp_path / "copy.zarr")
+    dr.copy(edited.path, tmp_path / "copy.zarr", with_hidden=True)
     check(dr.open(tmp_path / "copy.zarr"), edited.state)
     edited.open()
     edited.restore([0])
     edited.update("reward", [3], 9)
     edited.store.close()
-    dr.copy(edited.path, tmp_path / "copy.zarr")
+    dr.copy(edited.path, tmp_path / "copy.zarr", with_hidden=True)
     check(dr.open(tmp_path / "copy.zarr"), edited.state)
     assert dr.verify(tmp_path / "copy.zarr")
     dr.merge([edited.path], tmp_path / "merged.zarr")

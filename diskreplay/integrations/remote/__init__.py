@@ -1,11 +1,13 @@
 """Copy stores to and from object storage. Reading one where it is, is `open(URL)`.
 
-`places` reads and writes files on either side, `lineage` decides whether a target may be overwritten, and there is a
-module for each sort of copy: a Zarr store, an HDF5 store, and one rank's share.
+`places` reads and writes files on either side, and `hidden` finds what a source should not give away. `lineage`
+decides whether a target may be overwritten, with the help of `ancestry`. There is a module for each sort of copy: a
+Zarr store, an HDF5 store, and one rank's share.
 """
 
 import operator
 import os
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +18,7 @@ from diskreplay.formats.new_store import FOREIGN_SUFFIXES
 from diskreplay.integrations.remote.copy_hdf5 import copy_file
 from diskreplay.integrations.remote.copy_shard import copy_share
 from diskreplay.integrations.remote.copy_zarr import copy_folder
+from diskreplay.integrations.remote.hidden import hidden_in, hidden_steps
 from diskreplay.integrations.remote.places import Local, Place, Remote, place_of
 from diskreplay.progress import Progress, silent
 from diskreplay.storage import disk
@@ -41,7 +44,7 @@ class Copied:
 
     Attributes:
         target: Its path, or its URL with no credentials.
-        steps: How many the target holds now.
+        steps: How many the target has now, less any that are deleted or trimmed away.
         bytes: How many were read and written at the target if that is a URL, and otherwise read from the source.
     """
 
@@ -55,6 +58,7 @@ def copy(
     target: str | os.PathLike[str],
     *,
     shard: tuple[int, int] | None = None,
+    with_hidden: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress = silent,
 ) -> Copied:
@@ -68,6 +72,8 @@ def copy(
         source: A path or a URL.
         target: The same.
         shard: (rank, world). Pull only the episodes whose id modulo `world` is `rank`, into a local store of any kind.
+        with_hidden: Also copy what edits have deleted, trimmed, dropped or replaced, as for a backup. Without this, a
+            source that has any is refused, unless it is being downloaded. A share never has any.
         storage_options: Settings for each URL's service, as in {"endpoint_url": ..., "profile": ...}.
         progress: Called with the work done so far, and its total.
 
@@ -76,6 +82,7 @@ def copy(
 
     Raises:
         AlreadyExists: The target holds something else, or steps or edits that the source lacks.
+        InvalidInput: The source holds hidden data. `compact` removes it.
         NotFound: No store is at `source`, or the target's bucket does not exist.
         StorageError: A disk or a service refused, or the target has a writer.
 
@@ -89,21 +96,27 @@ def copy(
     destination = place_of(target, storage_options)
     _check_names(origin, destination, whole=share is None)
 
-    def send(commit: StoredCommit) -> None:
+    is_download = isinstance(origin, Remote) and isinstance(destination, Local)
+
+    def send(commit: StoredCommit) -> int:
+        """Return how many steps the target then shows."""
         if share and isinstance(destination, Local):
             copy_share(origin, commit, destination, *share, progress)
-        else:
-            _COPIERS[type(commit)](commit, destination, progress)
+            return _visible_steps(latest_commit(destination))
+        if not (with_hidden or is_download):
+            _refuse_hidden(commit)
+        steps = _visible_steps(commit)
+        _COPIERS[type(commit)](commit, destination, progress)
+        return steps
 
     local_side = destination if isinstance(destination, Local) else origin
     with disk.blaming(Path(local_side.name)):
-        _with_latest_commit(origin, send)
-        steps = _count_steps(destination)
+        steps = _with_latest_commit(origin, send)
     counted_side = destination if isinstance(destination, Remote) else origin
     return Copied(destination.name, steps, counted_side.bytes_moved)
 
 
-def _with_latest_commit(place: Place, job: Callable[[StoredCommit], None]) -> None:
+def _with_latest_commit(place: Place, job: Callable[[StoredCommit], int]) -> int:
     """Run `job` on the latest commit. If steps of it are evicted before they are read, run it on a later one."""
     commit = latest_commit(place)
     for _ in range(_ATTEMPTS):
@@ -123,8 +136,23 @@ def _first_rows(manifest: Manifest) -> dict[int, int]:
     return {group.number: group.start["steps"] for group in manifest.groups()}
 
 
-def _count_steps(place: Place) -> int:
-    return sum(part.visible for part in latest_commit(place).manifest.parts.values())
+def _visible_steps(commit: StoredCommit) -> int:
+    return sum(part.visible for part in commit.manifest.parts.values()) - hidden_steps(commit)
+
+
+def _refuse_hidden(commit: StoredCommit) -> None:
+    hidden = hidden_in(commit)
+    if not hidden:
+        return
+    if isinstance(commit.source, Local):
+        remedy = f"close its writers and run: diskreplay compact {shlex.quote(commit.source.name)}"
+    else:
+        remedy = "download the store, run `diskreplay compact` on it, and copy that"
+    raise InvalidInput(
+        f"{commit.source} still holds {', '.join(hidden)}. Whoever has the copy could read them, so nothing was "
+        f"copied. To remove them for good, {remedy}\n"
+        "For a backup that keeps them, give --with-hidden, or with_hidden=True in Python."
+    )
 
 
 def _as_share(shard: Any) -> tuple[int, int]:
@@ -150,6 +178,11 @@ def _check_names(source: Place, target: Place, whole: bool) -> None:
         )
     if target.name.startswith(("http://", "https://")):
         raise InvalidInput(f"{target} is a web address, which can only be read. Copy to the folder that it serves.")
+    if target.name.startswith(("ftp://", "sftp://", "ssh://")):
+        raise InvalidInput(
+            f"{target} is on a service that shows half-written files, so an interrupted copy could damage it. "
+            "Copy to a folder on a disk, and send that with a tool such as rsync."
+        )
     if not whole and isinstance(target, Remote):
         raise InvalidInput(f"a share is pulled to a disk, and {target} is a URL. Give a path, then copy that.")
     if whole and backend_class(source.name) is not backend_class(target.name):

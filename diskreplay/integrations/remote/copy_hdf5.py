@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from diskreplay.errors import StorageError
 from diskreplay.integrations.remote import lineage
-from diskreplay.integrations.remote.places import Local, Place, Remote, drafting, write_pieces
+from diskreplay.integrations.remote.places import Local, Place, Remote, drafting, overlaid, write_pieces
 from diskreplay.progress import Progress
 from diskreplay.storage import disk
+from diskreplay.storage.hdf5.backend import as_closed
 from diskreplay.storage.hdf5.commit import Hdf5Commit
-from diskreplay.store.store import open
 
 PIECE_BYTES = 32 << 20
 _HEAD_BYTES = 16 << 10
@@ -18,13 +18,17 @@ _HEAD_BYTES = 16 << 10
 
 
 def copy_file(source: Hdf5Commit, target: Place, progress: Progress) -> None:
+    head, documents = source.head, source.overwritten
+    if not head.current:
+        head, documents = as_closed(source, lineage.at_rest(source.manifest))
+    pieces = _pieces(source, documents, head.end, target, progress)
     if isinstance(target, Local):
-        _copy_to_disk(source, target, progress)
+        _copy_to_disk(source, target, pieces, head.end)
     elif isinstance(target, Remote) and _is_due(source, target):
-        target.stream((content for _, content in _pieces(source, target, progress)), source.head.end)
+        target.stream((content for _, content in pieces), head.end)
 
 
-def _copy_to_disk(source: Hdf5Commit, target: Local, progress: Progress) -> None:
+def _copy_to_disk(source: Hdf5Commit, target: Local, pieces: Iterator[tuple[int, bytes]], size: int) -> None:
     path = target.path.resolve()
     with drafting(path) as draft, ExitStack() as stack:
         if lineage.existing(target):
@@ -33,9 +37,7 @@ def _copy_to_disk(source: Hdf5Commit, target: Local, progress: Progress) -> None
             return
         try:
             disk.remove(draft)
-            write_pieces(draft, _pieces(source, target, progress), source.head.end)
-            if not source.head.current:
-                open(draft, "a").close()  # shows the last commit to plain HDF5 readers too
+            write_pieces(draft, pieces, size)
             disk.replace(draft, path)
         finally:
             disk.remove(draft)
@@ -52,25 +54,36 @@ def _is_due(source: Hdf5Commit, target: Place) -> bool:
     lineage.shared_parts(source, old)  # This raises if the target has steps that the source lacks.
     ours = replace(lineage.at_rest(source.manifest), next_id=0)
     theirs = replace(lineage.at_rest(old.manifest), next_id=0)
-    was_closed_since = source.head.current and not old.head.current
     is_cut_short = target.sizes().get("", 0) < old.head.end
-    return ours != theirs or was_closed_since or is_cut_short
+    return ours != theirs or not old.head.current or is_cut_short
 
 
-def _pieces(source: Hdf5Commit, target: Place, progress: Progress) -> Iterator[tuple[int, bytes]]:
-    """Yield the file as it was at the commit. Committed rows never change, and rows after them are ignored."""
-    end = source.head.end
+def _pieces(
+    source: Hdf5Commit, documents: dict[int, bytes], size: int, target: Place, progress: Progress
+) -> Iterator[tuple[int, bytes]]:
+    """Yield the `documents` and the committed rows, with zeros between them.
+
+    There the source may have rows of a discarded take or of an open transaction, and earlier manifests.
+    """
+    rows = list(_committed_rows(source))
     head_before = target.get("", _HEAD_BYTES)
-    for start in range(0, end, PIECE_BYTES):
-        stop = min(start + PIECE_BYTES, end)
-        piece = bytearray(source.source.read("", start, stop))
-        for offset, content in source.overwritten.items():
-            low = max(start, offset)
-            high = min(stop, offset + len(content))
-            if low < high:
-                piece[low - start : high - start] = content[low - offset : high - offset]
-        yield start, bytes(piece)
-        progress(stop, end)
+    for start in range(0, size, PIECE_BYTES):
+        stop = min(start + PIECE_BYTES, size)
+        stored = memoryview(source.source.read("", min(start, source.head.end), min(stop, source.head.end)))
+        spans = [range(max(start, each.start), min(stop, each.stop)) for each in rows]
+        kept = {span.start: stored[span.start - start : span.stop - start] for span in spans if span}
+        yield start, overlaid(bytes(stop - start), start, {**kept, **documents})
+        progress(stop, size)
     lineage.check_unreplaced(source)
     if target.get("", _HEAD_BYTES) != head_before:
         raise StorageError(f"{target} was changed by something else during the copy, and is left as it is. Try again.")
+
+
+def _committed_rows(source: Hdf5Commit) -> Iterator[range]:
+    """Yield where in the file they lie."""
+    for part in source.manifest.groups_in_use():
+        for name, array in part.arrays.items():
+            rows = part.rows(array)
+            for extent in source.extents(part, name, rows):
+                count = min(rows.stop, extent.present) - extent.first
+                yield range(extent.offset, extent.offset + count * array.row.nbytes)

@@ -43,7 +43,7 @@ class _State:
     """The source's last edit mark, if it has one."""
 
     def finished(self) -> "_State":
-        return replace(self, done={part: stop for part, (_, stop, _) in self.doing.items()})
+        return replace(self, done={part: stop for part, (_, stop, *_) in self.doing.items()})
 
 
 class _Wanted(NamedTuple):

@@ -8,22 +8,26 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import xxhash
 
 from diskreplay.errors import StorageError
 from diskreplay.integrations.remote import lineage
-from diskreplay.integrations.remote.places import Local, Place, in_threads, make_folders
+from diskreplay.integrations.remote.ancestry import ancestry_of, keep_ancestry
+from diskreplay.integrations.remote.places import Local, Place, in_threads, make_folders, overlaid
 from diskreplay.progress import Progress
-from diskreplay.storage.history import continues, marks_of
+from diskreplay.storage.history import continues, descends, marks_of
 from diskreplay.storage.manifest import Manifest
+from diskreplay.storage.records import INDEX, INFO
 from diskreplay.storage.roster import PREFIX
-from diskreplay.storage.zarr.commit import ChunkFile, ZarrCommit
+from diskreplay.storage.zarr.commit import ChunkFile, Pieces, ZarrCommit
 from diskreplay.storage.zarr.metadata import GROUP, JOURNAL, METADATA, SPARE, encode, part_documents
 from diskreplay.storage.zarr.writer_locks import mark_as_released
 
 THREADS = 4
 """Each holds a chunk in memory."""
+_BOOKKEEPING = INDEX.keys() - {INFO}
 
 
 def copy_folder(source: ZarrCommit, target: Place, progress: Progress) -> None:
@@ -47,6 +51,7 @@ class _Update:
         self._source = source
         self._target = target
         self._manifest = lineage.at_rest(source.manifest)
+        self._ancestry = ancestry_of(source)
         self._chunks = source.chunks()
 
         old = lineage.existing(target)
@@ -72,7 +77,7 @@ class _Update:
 
     def run(self, progress: Progress) -> None:
         target = self._target
-        root = _root_document(self._manifest, copied=True)
+        root = _root_document(self._manifest, {"copied": True, "ancestry": self._ancestry})
         documents = _documents(self._manifest)
         changed = self._outdated(documents)
         if root != self._old_root and isinstance(target, Local) and SPARE not in changed:
@@ -88,6 +93,8 @@ class _Update:
                 raise StorageError(f"another copy is writing {target}. Wait for it, then run this one again.")
         if root != self._old_root:
             target.put(METADATA, root)
+        if isinstance(target, Local):
+            keep_ancestry(target, self._ancestry)
 
         in_parts = [file for file in self._sizes if _part_of(file) is not None]
         stale = [file for file in in_parts if file not in self._chunks and file not in documents]
@@ -107,6 +114,8 @@ class _Update:
         if uid != self._manifest.uid:
             raise lineage.occupied(self._target)
         if root != _digest(self._old_root):  # something was published since
+            return {}
+        if not descends(self._ancestry, journal.get("ancestry", [])):
             return {}
         same_parts = {number for number, is_continued in continues(self._source, marks).items() if is_continued}
         return {file: stop for file, stop in stops.items() if _part_of(file) in same_parts}
@@ -129,14 +138,15 @@ class _Update:
             for group in crashed.groups():
                 with suppress(FileNotFoundError):
                     mark_as_released(self._target.path, group.number)
-            self._old_root = _root_document(crashed, self._old.copied)
+            notes = {"copied": True, "ancestry": self._old.ancestry} if self._old.copied else {}
+            self._old_root = _root_document(crashed, notes)
             self._target.put(METADATA, self._old_root)
 
         # Of a chunk that is about to be overwritten, nobody could tell later whether that has happened.
         overwritten = self._sizes.keys() & self._due
         stops = {file: chunk.stop for file, chunk in self._chunks.items() if file not in overwritten}
-        marks = marks_of(self._source)
-        journal = encode({"uid": self._manifest.uid, "root": _digest(self._old_root), "marks": marks, "stops": stops})
+        source = {"uid": self._manifest.uid, "ancestry": self._ancestry, "marks": marks_of(self._source)}
+        journal = encode({**source, "root": _digest(self._old_root), "stops": stops})
         self._target.put(JOURNAL, journal)
         return journal
 
@@ -146,12 +156,25 @@ class _Update:
 
     def _send(self, file: str) -> None:
         chunk = self._chunks[file]
-        if isinstance(self._target, Local) and file in self._sizes:
-            pieces, size = self._source.committed_bytes(file, chunk, self._first_missing_row(file, chunk))
-            self._target.patch(file, pieces, size)
+        target = self._target
+        is_patched = isinstance(target, Local) and file in self._sizes
+        first = self._first_missing_row(file, chunk) if is_patched else chunk.base
+        pieces, size = self._source.committed_bytes(file, chunk, first)
+        pieces = self._without_evicted_rows(file, chunk, pieces)
+        if is_patched and isinstance(target, Local):
+            target.patch(file, pieces, size)
         else:
-            pieces, size = self._source.committed_bytes(file, chunk, chunk.base)
-            self._target.put(file, b"".join(content for _, content in pieces), size)
+            target.put(file, b"".join(content for _, content in pieces), size)
+
+    def _without_evicted_rows(self, file: str, chunk: ChunkFile, pieces: Pieces) -> Pieces:
+        """Put zeros for them, since they may have been deleted or cleared. The target's readers keep those it has."""
+        evicted = range(0) if file.split("/")[2] in _BOOKKEEPING else self._source.evicted_bytes(file, chunk)
+        if not evicted:
+            return pieces
+        is_held = file in self._committed and file in self._sizes
+        held = self._target.fetch(file, evicted.start, evicted.stop) if is_held else b""
+        blank = {evicted.start: held.ljust(len(evicted), b"\0")}
+        return [(offset, overlaid(content, offset, blank)) for offset, content in pieces]
 
     def _first_missing_row(self, file: str, chunk: ChunkFile) -> int:
         old_chunk = self._committed.get(file)
@@ -168,12 +191,9 @@ def _documents(manifest: Manifest) -> dict[str, bytes]:
     return {file: encode(document) for file, document in documents.items()}
 
 
-def _root_document(manifest: Manifest, copied: bool) -> bytes:
-    """A writer drops "copied" with its first commit."""
-    attributes: dict[str, object] = {"diskreplay": manifest.to_json()}
-    if copied:
-        attributes["copied"] = True
-    return encode({**GROUP, "attributes": attributes})
+def _root_document(manifest: Manifest, notes: dict[str, Any]) -> bytes:
+    """A writer drops the `notes` with its first commit."""
+    return encode({**GROUP, "attributes": {"diskreplay": manifest.to_json(), **notes}})
 
 
 def _digest(document: bytes | None) -> str:

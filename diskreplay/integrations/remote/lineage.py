@@ -4,14 +4,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+import numpy as np
+
 from diskreplay.errors import AlreadyExists, CorruptStore, InvalidInput, StorageError
+from diskreplay.integrations.remote.ancestry import ancestry_of
 from diskreplay.integrations.remote.places import Local
-from diskreplay.storage.history import continues, marks_of
+from diskreplay.storage.history import continues, descends, marks_of
 from diskreplay.storage.manifest import Manifest, NewerFormat, Part
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
+from diskreplay.storage.records import RUNS
 from diskreplay.storage.registry import backend_for, find_commit, latest_commit
 
+_RUNS_AT_ONCE = 1 << 16
 _OTHER_WAY = "and is not overwritten. If it is the newer of the two, copy the other way. Otherwise choose another name."
 
 
@@ -36,27 +41,34 @@ def shared_parts(source: StoredCommit, target: StoredCommit) -> set[int]:
     except CorruptStore as error:
         raise AlreadyExists(f"{target.source} is damaged, and is not overwritten. Remove it first. {error}") from error
 
+    is_ancestor = descends(ancestry_of(source), ancestry_of(target))
     has_edits = ours.follows(theirs)
-    if has_edits is False or (has_edits is None and not target.copied):
+    if has_edits is False:
         raise AlreadyExists(f"{target.source} has edits that {source.source} lacks, {_OTHER_WAY}")
 
     shared = set()
-    was_edited_since = ours.edit_count > theirs.edit_count
     would_lose = theirs.ticket > ours.ticket
-    for number, is_continued in continues(source, marks).items():
+    is_in_doubt = has_edits is None
+    marks_of_rows = {number: mark[:3] for number, mark in marks.items()}  # the edits are compared above
+    for number, is_continued in continues(source, marks_of_rows).items():
         part = theirs.parts.get(number)
         if part is None:  # a layer, which the edits vouch for
             if is_continued:
                 shared.add(number)
-        elif is_continued is None:
-            # The source has evicted or compacted these rows, if it ever had them. It had, if only copies came here.
-            would_lose |= not target.copied or (part.expert and not was_edited_since)
-        elif is_continued and _has_arrays_of(ours.parts[number], part):
-            shared.add(number)
-        else:
+        elif is_continued is None:  # the source has evicted or compacted these rows, if it ever had them
+            is_in_doubt = True
+        elif not is_continued or not _has_same_rows(source, target, number, is_ancestor):
             would_lose = True
+        elif part.floor <= ours.parts[number].floor:  # else the target may have zeros for rows that the source keeps
+            shared.add(number)
     if would_lose:
         raise AlreadyExists(f"{target.source} has steps that {source.source} lacks, {_OTHER_WAY}")
+    if is_in_doubt and not is_ancestor:
+        raise AlreadyExists(
+            f"{target.source} may have steps or edits that {source.source} lacks, and is not overwritten. It was last "
+            "written from somewhere else, and the source has since evicted or compacted what would tell. "
+            "Choose another name, or remove it first if nothing in it is needed."
+        )
     return shared
 
 
@@ -99,3 +111,15 @@ def _has_arrays_of(later: Part, earlier: Part) -> bool:
     """An array gets a `stop` when its field is dropped, and stays the same array."""
     kept = {name: replace(array, stop=None) for name, array in later.arrays.items()}
     return all(kept.get(name) == replace(array, stop=None) for name, array in earlier.arrays.items())
+
+
+def _has_same_rows(source: StoredCommit, target: StoredCommit, number: int, is_ancestor: bool) -> bool:
+    """For a part whose last runs agree. Two branches may differ before those, so all that both keep are compared."""
+    ours = source.manifest.parts[number]
+    theirs = target.manifest.parts[number]
+    runs = range(max(ours.start["runs"], theirs.start["runs"]), theirs.stop["runs"])
+    for first in range(0, 0 if is_ancestor else len(runs), _RUNS_AT_ONCE):
+        some = runs[first : first + _RUNS_AT_ONCE]
+        if not np.array_equal(source.read(ours, RUNS, some), target.read(theirs, RUNS, some)):
+            return False
+    return _has_arrays_of(ours, theirs)

@@ -219,6 +219,17 @@ def upload_part_size(size: int) -> int:
     return max(mebibytes << 20, _SMALLEST_UPLOAD_PART)
 
 
+def overlaid(content: bytes, start: int, patches: Mapping[int, bytes | memoryview]) -> bytes:
+    """Some bytes of a file, from `start` on, with whatever falls among them of the `patches`, which go by offset."""
+    result = bytearray(content)
+    for offset, patch in patches.items():
+        low = max(start, offset)
+        high = min(start + len(content), offset + len(patch))
+        if low < high:
+            result[low - start : high - start] = patch[low - offset : high - offset]
+    return bytes(result)
+
+
 def make_folders(folder: Path) -> None:
     missing = [each for each in (folder, *folder.parents) if not each.exists()]
     for each in reversed(missing):

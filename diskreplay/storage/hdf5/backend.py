@@ -272,6 +272,21 @@ class Hdf5File(Hdf5Reader, Backend):
         return head._replace(end=end), slots._replace(spare_offset=offset, spare_room=end - offset)
 
 
+def as_closed(commit: Hdf5Commit, manifest: Manifest) -> tuple[Head, dict[int, bytes]]:
+    """For a copy of a store that is being written: a head that shows `manifest` to all readers, and bytes by offset.
+
+    The manifest is the commit's, with no part being written. Its documents go after the end of the file.
+    """
+    tables = {number: commit.tables[str(number)] for number in manifest.parts}
+    state = json.dumps({"manifest": manifest.to_json(), "extents": tables}).encode()
+    state_slots = Slots(spare_offset=commit.head.end, spare_room=_round_up(len(state), ALIGNMENT)).swapped(state)
+    offset = state_slots.offset + state_slots.room
+    root, objects = _describe(manifest, tables, offset)
+    slots = Slots(spare_offset=offset, spare_room=_round_up(len(objects), ALIGNMENT)).swapped(objects)
+    head = commit.head._replace(end=offset + slots.room, root=root, current=True, state=state_slots, objects=slots)
+    return head, head.places() | {state_slots.offset: state, offset: objects}
+
+
 def _describe(manifest: Manifest, tables: dict[int, Table], offset: int) -> tuple[int, bytes]:
     """Return the address of the root group, and the HDF5 objects to be put at `offset`."""
     objects = Objects(offset)

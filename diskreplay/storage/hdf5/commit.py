@@ -21,7 +21,7 @@ class Hdf5Commit(StoredCommit):
         self.head = head
         self.overwritten: dict[int, bytes] = {}
         """For a copy: all the bytes of this commit that a later one may change, by their offset."""
-        self._tables: dict[str, Table] = state["extents"]
+        self.tables: dict[str, Table] = state["extents"]
 
     @classmethod
     def find(cls, source: ByteSource) -> "Hdf5Commit | None":
@@ -50,4 +50,4 @@ class Hdf5Commit(StoredCommit):
         raise damaged_manifest(source.name, "its checksum does not match")
 
     def extents(self, part: Part, name: str, rows: range) -> list[Extent]:
-        return extents_in(self._tables[str(part.number)], part, name, rows, "")
+        return extents_in(self.tables[str(part.number)], part, name, rows, "")

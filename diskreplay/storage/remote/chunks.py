@@ -47,8 +47,11 @@ class Chunk(NamedTuple):
     @property
     def unused_share(self) -> float:
         """The share of its rows that nobody reads, since they are evicted or were never written."""
-        first_kept = self.part.rows(self.part.arrays[self.array]).start
-        return max(first_kept - self.extent.first, 0) / self.rows
+        return (self.first_kept(self.part) - self.extent.first) / self.rows
+
+    def first_kept(self, part: Part) -> int:
+        """Its first row that is not evicted, in some state of its part. A copy may have zeros before that."""
+        return max(part.rows(self.part.arrays[self.array]).start, self.extent.first)
 
     def fits(self, path: str) -> bool:
         """Whether a local file is long enough to hold it. Reading a map past a file's end would kill the process."""
@@ -63,7 +66,8 @@ class Chunk(NamedTuple):
 
     def key(self, history: str) -> str:
         """A name for its bytes, given that of its part's history."""
-        identity = history, self.array, self.part.arrays[self.array], self.extent.first, self.extent.present
+        rows = self.extent.first, self.first_kept(self.part), self.extent.present
+        identity = history, self.array, self.part.arrays[self.array], rows
         return xxhash.xxh3_128_hexdigest(repr(identity).encode())
 
 

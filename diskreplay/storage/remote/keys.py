@@ -13,7 +13,7 @@ from pathlib import Path
 import xxhash
 
 from diskreplay.storage import disk
-from diskreplay.storage.history import Marks, continues
+from diskreplay.storage.history import Ancestry, Marks, continues, descends, noted_ancestry
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.remote.disk_cache import DiskCache, on_disk
 
@@ -28,14 +28,17 @@ def store_key(commit: StoredCommit) -> str:
 def history_names(cache: DiskCache, commit: StoredCommit, marks: Marks) -> dict[int, str]:
     """Name the history of each part, as every other user of the cache does."""
     path = cache.folder / f"{store_key(commit)}.history"
+    ancestry = noted_ancestry(commit)
     with suppress(OSError):
         for _ in range(_ATTEMPTS):
             before = _content_of(path)
-            saved_marks, names = _parse(before)
+            saved_marks, saved_ancestry, names = _parse(before)
+            if ancestry and saved_ancestry and not descends(ancestry, saved_ancestry):
+                names = {}
             moved = {part: mark for part, mark in saved_marks.items() if part in marks and mark != marks[part]}
             lost = {str(number) for number, same in continues(commit, moved).items() if not same}
             names = {part: names[part] if part in names.keys() - lost else secrets.token_hex(8) for part in marks}
-            after = json.dumps({"marks": marks, "names": names}, sort_keys=True).encode()
+            after = json.dumps({"marks": marks, "ancestry": ancestry, "names": names}, sort_keys=True).encode()
             if after == before or _replace(cache, path, before, after):
                 return {int(part): name for part, name in names.items()}
     return {int(part): secrets.token_hex(8) for part in marks}
@@ -48,12 +51,12 @@ def _content_of(path: Path) -> bytes:
         return b""
 
 
-def _parse(content: bytes) -> tuple[Marks, dict[str, str]]:
+def _parse(content: bytes) -> tuple[Marks, Ancestry, dict[str, str]]:
     try:
         saved = json.loads(content)
-        return {part: tuple(mark) for part, mark in saved["marks"].items()}, saved["names"]
-    except ValueError:  # there is none yet, or it is torn
-        return {}, {}
+        return {part: tuple(mark) for part, mark in saved["marks"].items()}, saved["ancestry"], saved["names"]
+    except (ValueError, KeyError):  # there is none yet, or it is torn, or from another release
+        return {}, [], {}
 
 
 def _replace(cache: DiskCache, path: Path, before: bytes, after: bytes) -> bool:

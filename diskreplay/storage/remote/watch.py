@@ -25,6 +25,7 @@ class Watch:
         self._manifest_file = backend_class(source.name).manifest_file
         self._trusted: dict[str, object] = {}
         """For each file, the version of it that is known to belong to the commit or to a later state of it."""
+        self._latest = commit
         self._running: asyncio.Task[bool] | None = None
         self._next: asyncio.Task[bool] | None = None
 
@@ -36,7 +37,14 @@ class Watch:
         self._next = self._next or asyncio.create_task(self._look_after(self._running))
         if not await asyncio.shield(self._next):
             raise damaged(self._source.spell(chunk.file), "was replaced while it was read")
+        if self._may_be_blank(chunk):
+            raise damaged(self._source.spell(chunk.file), "has rows that a later upload has evicted")
         self._trusted[chunk.file] = version
+
+    def _may_be_blank(self, chunk: Chunk) -> bool:
+        """A copy to an empty place writes zeros for evicted rows, which this commit may still count."""
+        later = next((group for group in self._latest.manifest.groups() if group.number == chunk.part.number), None)
+        return self._latest.copied and later is not None and chunk.first_kept(later) > chunk.first_kept(chunk.part)
 
     def _is_trusted(self, file: str, version: object) -> bool:
         return version is not None and self._trusted.get(file) == version
@@ -59,6 +67,7 @@ class Watch:
 
     def _is_continued(self) -> bool:
         latest = find_commit(self._source)
+        self._latest = latest or self._latest
         return latest is not None and is_later_state(latest, self._commit, self._marks)
 
 

@@ -1,9 +1,10 @@
 """One commit of a Zarr store: its rows, and its files as a copy needs them."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from diskreplay.errors import StorageError
-from diskreplay.storage.codecs.registry import RAW
+from diskreplay.storage.codecs.registry import RAW, is_lossy
 from diskreplay.storage.layout import Extent
 from diskreplay.storage.manifest import Array, Part
 from diskreplay.storage.messages import not_a_store
@@ -38,6 +39,9 @@ class ChunkFile(NamedTuple):
 
 
 class ZarrCommit(StoredCommit):
+    ancestry: Sequence[list[Any]] = ()
+    """What a copy that published this commit has noted. See storage/history.py."""
+
     @classmethod
     def find(cls, source: ByteSource) -> "ZarrCommit | None":
         """See `Backend.find_commit`."""
@@ -50,6 +54,7 @@ class ZarrCommit(StoredCommit):
         manifest, attributes = root
         commit = cls(source, manifest, document)
         commit.copied = "copied" in attributes
+        commit.ancestry = attributes.get("ancestry", [])
         return commit
 
     def extents(self, part: Part, name: str, rows: range) -> list[Extent]:
@@ -90,6 +95,20 @@ class ZarrCommit(StoredCommit):
         index = shard.ABSENT_ENTRY * (rows.start - first) + entries + shard.unused_entries(array, chunk.stop)[1]
         content = self.source.read(file, packets.start, packets.stop)
         return [((first - chunk.base) * shard.ENTRY.size, index), (packets.start, content)], packets.stop
+
+    def evicted_bytes(self, file: str, chunk: ChunkFile) -> range:
+        """Where a chunk's file still has evicted rows that no kept row needs."""
+        array = chunk.array
+        first = max(chunk.base, array.first)
+        kept = chunk.part.rows(array).start
+        if kept <= first:
+            return range(0)
+        if chunk.size is not None:
+            return range((kept - chunk.base) * array.row.nbytes)
+        entries = list(shard.ENTRY.iter_unpack(self._locate(file, chunk, range(first, kept + 1))[0]))
+        while is_lossy(array.codec) and len(entries) > 1 and entries[-1][1] % 2:  # it builds on the packet before
+            entries.pop()
+        return range(entries[0][0], entries[-1][0])
 
     def is_long_enough(self, file: str, chunk: ChunkFile, size: int) -> bool:
         """Whether a chunk's file, which has `size` bytes, reaches to the last row that this commit has in it."""
