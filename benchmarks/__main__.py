@@ -4,9 +4,8 @@ import shutil
 from pathlib import Path
 
 import click
-import humanize
 
-from benchmarks.measuring import Result
+from benchmarks.measuring import Result, print_table
 
 SUITES = (
     "online",
@@ -17,6 +16,7 @@ SUITES = (
     "beyond",
     "growth",
     "edits",
+    "costs",
     "files",
     "kinds",
     "training",
@@ -38,22 +38,12 @@ def main(suites: tuple[str, ...], folder: Path) -> None:
         raise click.ClickException("fio is not installed. Install it with: apt-get install fio")
     saved = json.loads(SAVED.read_text()) if SAVED.exists() else {}
     for suite in suites or SUITES:
-        click.echo(f"\n## {suite}\n\n| Work | diskreplay | Against | Its figure | Ratio |\n|---|---|---|---|---|")
-        saved[suite] = []
-        for result in importlib.import_module(f"benchmarks.{suite}").run(folder):
-            ratio = f"{result.theirs / result.ours:.2f}" if result.theirs else ""
-            ours, theirs = (_spell(value, result.unit) for value in (result.ours, result.theirs))
-            click.echo(f"| {result.work} | {ours} | {result.peer} | {theirs} | {ratio} |")
-            saved[suite].append(result)
+        saved[suite] = print_table(suite, importlib.import_module(f"benchmarks.{suite}").run(folder))
         SAVED.write_text(json.dumps(saved))
     if "online" in (suites or SUITES):
         from benchmarks import chart
 
         chart.draw([Result(*result) for result in saved["online"]], ROOT / "docs" / "speed.svg")
-
-
-def _spell(value: float | None, unit: str) -> str:
-    return "" if value is None else humanize.metric(value, unit)
 
 
 if __name__ == "__main__":

@@ -11,12 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
+import humanize
 import numpy as np
 import psutil
 
@@ -32,6 +33,22 @@ class Result(NamedTuple):
     ours: float
     peer: str = ""
     theirs: float | None = None
+
+
+def print_table(title: str, results: Iterable[Result]) -> list[Result]:
+    """Print each result as it comes, and return them all."""
+    click.echo(f"\n## {title}\n\n| Work | diskreplay | Against | Its figure | Ratio |\n|---|---|---|---|---|")
+    printed = []
+    for result in results:
+        ratio = f"{result.theirs / result.ours:.2f}" if result.theirs else ""
+        ours, theirs = (_spell(value, result.unit) for value in (result.ours, result.theirs))
+        click.echo(f"| {result.work} | {ours} | {result.peer} | {theirs} | {ratio} |")
+        printed.append(result)
+    return printed
+
+
+def _spell(value: float | None, unit: str) -> str:
+    return "" if value is None else humanize.metric(value, unit)
 
 
 def race(
@@ -133,6 +150,19 @@ def run_command(*arguments: Any) -> tuple[float, int]:
         peak = _watch(process.pid, lambda: process.poll() is None)
     assert process.returncode == 0, arguments
     return time.perf_counter() - start, peak
+
+
+def run_for_output(arguments: list[Any], environment: dict[str, str], limit: float) -> tuple[str, int]:
+    """Run a program that prints little, for `limit` seconds at most. Return what it printed, and its peak heap."""
+    deadline = time.monotonic() + limit
+    with subprocess.Popen(list(map(str, arguments)), stdout=subprocess.PIPE, env=environment, text=True) as process:
+        peak = _watch(process.pid, lambda: process.poll() is None and time.monotonic() < deadline)
+        if process.poll() is None:
+            process.kill()
+            raise subprocess.TimeoutExpired(process.args, limit)
+        output, _ = process.communicate()
+    assert process.returncode == 0, arguments
+    return output, peak
 
 
 def run_apart(job: Callable[..., Any], *arguments: Any) -> tuple[Any, int]:
