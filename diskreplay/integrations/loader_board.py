@@ -5,12 +5,15 @@ import struct
 from diskreplay.sampling.workers.shared_file import SharedFile
 
 _NUMBER = struct.Struct("q")
-_IS_RETIRED, _WORKERS, _FIRST_WORKER = range(3)
+_IS_RETIRED, _REFRESHES, _WORKERS, _FIRST_WORKER = range(4)
 """Places in the file. Each worker has one, which says whether it has batches of its pass left to draw."""
 
 
 class LoaderBoard:
     """Numbers in a file that all those processes share. One that nobody has written is 0."""
+
+    _refreshes = 0
+    """How many of the refreshes this process has followed."""
 
     def __init__(self) -> None:
         self._file = SharedFile()
@@ -32,6 +35,16 @@ class LoaderBoard:
 
     def is_retired(self) -> bool:
         return bool(self._read(_IS_RETIRED))
+
+    def post_refresh(self) -> None:
+        """Tell the other processes that this one has moved a store to its latest commit."""
+        self._refreshes = self._read(_REFRESHES) + 1
+        self._write(_REFRESHES, self._refreshes)
+
+    def take_refresh(self) -> bool:
+        """Whether another process has posted a refresh since this one last asked."""
+        followed, self._refreshes = self._refreshes, self._read(_REFRESHES)
+        return followed != self._refreshes
 
     def _read(self, place: int) -> int:
         content = self._file.read(place * _NUMBER.size, _NUMBER.size)

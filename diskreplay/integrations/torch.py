@@ -10,10 +10,13 @@ from diskreplay.errors import FixedSetting, InvalidInput, InvalidType
 from diskreplay.integrations.loader_board import LoaderBoard
 from diskreplay.optional import require
 from diskreplay.sampling import checks
+from diskreplay.sampling.mix import Mix
 from diskreplay.sampling.prioritized import PriorityState
 from diskreplay.sampling.sampler import Sampler, stream_of
 from diskreplay.sampling.workers.passes import Passes
 from diskreplay.sampling.workers.relay import Relay
+from diskreplay.store.handle import Handle
+from diskreplay.store.view import handle_of
 
 if TYPE_CHECKING:
     import torch
@@ -79,7 +82,7 @@ class SamplerDataset(torch.utils.data.IterableDataset):
         self.dtype, self.device = _checked(dtype, device)
         if sampler not in _PASSES:
             _PASSES[sampler] = Passes()
-            _BOARDS[sampler] = LoaderBoard()
+            self._use_board(LoaderBoard())
         self._connect(None)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -141,7 +144,7 @@ class SamplerDataset(torch.utils.data.IterableDataset):
             self.sampler.load_state_dict(state)
             _PASSES[self.sampler] = Passes()
             _BOARDS[self.sampler].retire()
-            _BOARDS[self.sampler] = LoaderBoard()
+            self._use_board(LoaderBoard())
         elif "turn" in state:
             self._worker_state = state
         else:
@@ -162,7 +165,7 @@ class SamplerDataset(torch.utils.data.IterableDataset):
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         vars(self).update(pickled["attributes"])
         _PASSES[self.sampler] = pickled["passes"]
-        _BOARDS[self.sampler] = pickled.get("board") or LoaderBoard()  # pickles from before 0.3 have none
+        self._use_board(pickled.get("board") or LoaderBoard())  # pickles from before 0.3 have none
         stream_of(self.sampler).resumed = pickled["resumed"]
         self._connect(pickled["relay"] if isinstance(pickled["relay"], Relay) else None)
 
@@ -177,6 +180,21 @@ class SamplerDataset(torch.utils.data.IterableDataset):
         if isinstance(selector, PriorityState) and selector.relay is None:
             selector.relay = relay or Relay()
 
+    def _handles(self) -> set[Handle]:
+        source = self.sampler.source
+        return set(map(handle_of, source.sources if isinstance(source, Mix) else [source]))
+
+    def _use_board(self, board: LoaderBoard) -> None:
+        _BOARDS[self.sampler] = board
+        for handle in self._handles():
+            handle.followers.add(board)
+
+    def _follow_refresh(self) -> None:
+        """In a worker: move to the latest commit if the training process has. At a URL nothing else would."""
+        if _BOARDS[self.sampler].take_refresh():
+            for handle in self._handles():
+                handle.refresh(wait=True)
+
     def _drawn_by(self, worker: int, batches: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         """Yield a worker's batches of one pass, and keep in touch with the training process."""
         board = _BOARDS[self.sampler]
@@ -187,6 +205,7 @@ class SamplerDataset(torch.utils.data.IterableDataset):
                     "Make a new DataLoader after load_state_dict."
                 )
             yield batch
+            self._follow_refresh()
         board.end_pass(worker)
 
     def _join_pass(self, worker: Any) -> bool:
@@ -196,6 +215,7 @@ class SamplerDataset(torch.utils.data.IterableDataset):
                 f"DataLoader workers cannot put batches on {self.device}. Leave device out, give the DataLoader "
                 "pin_memory=True, and call to_tensors(batch, device=...) in the training loop."
             )
+        self._follow_refresh()
         if self._relay:
             self._relay.follow()
         passes = _PASSES[self.sampler]

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 
@@ -27,6 +28,10 @@ _FORKED = 'came through a fork, so it only reads. Open it here with mode "a".'
 _UNPICKLED = 'came through a pickle, so it only reads. Open it here with mode "a".'
 
 
+class Follower(Protocol):
+    def post_refresh(self) -> None: ...
+
+
 class Handle:
     """The lock, the read state and, in mode "a", the writer of one opened store.
 
@@ -35,6 +40,7 @@ class Handle:
         rows: Where the steps are. Use it only inside `read`.
         index: The episodes. Use it only inside `read`.
         uid: The store's random name, which its copies share.
+        followers: Told when the user refreshes, since at a URL copies in other processes would not move on.
         salt: A random number. Added to episode ids, it gives names that differ from those of any other handle.
     """
 
@@ -46,6 +52,7 @@ class Handle:
         self.rows = self._reads.rows
         self.index = self._reads.index
         self.uid = self.rows.manifest.uid
+        self.followers: WeakSet[Follower] = WeakSet()
         self.salt = secrets.randbits(62)
         self._writer = Writer(self._reads, self.lock, by_flags) if writes else None
         if backend.is_remote:

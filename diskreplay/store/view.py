@@ -247,6 +247,8 @@ class View:
     def refresh(self) -> None:
         """Pick up what other processes have committed. Samplers do this by themselves, except at a URL."""
         self._handle.refresh(wait=True)
+        for follower in self._handle.followers:
+            follower.post_refresh()
 
     def _manifest(self) -> Manifest:
         return self._handle.read(lambda: self._handle.rows.manifest)

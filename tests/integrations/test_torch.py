@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from conftest import KINDS
 from pages import run_page
+from web_server import serving_folder
 
 import diskreplay as dr
 
@@ -411,3 +412,23 @@ def test_torchrun_ranks_get_disjoint_shares_and_resume_in_new_processes(store, t
 def test_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert [len(batch["id"]) for batch in run_page("docs/pytorch.md")["rest"]] == [64] * 5 + [40]
+
+
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.sweep)])
+def test_workers_at_a_url_move_on_when_the_training_process_refreshes(store, tmp_path, start):
+    pytest.importorskip("aiohttp")
+    fill(store, 10)
+    with serving_folder(tmp_path) as server:
+        remote = dr.open(f"{server.url}/store.zarr", cache=tmp_path / "cache")
+        by_epochs = SamplerDataset(dr.Sampler(remote, 5, select=dr.Epochs()))
+        epochs = loader_of(by_epochs, start=start, persistent_workers=True)
+        endless = iter(loader_of(SamplerDataset(dr.Sampler(remote.online, 5)), 1, start))
+        assert sorted(sum(rows(epochs), ())) == list(range(10))
+        assert max(sum(rows(endless, 3), ())) < 10
+
+        store.delete([0])
+        fill(store, 20, first=100)
+        assert sorted(sum(rows(epochs), ())) == list(range(10))
+        remote.refresh()
+        assert sorted(sum(rows(epochs), ())) == list(range(100, 120))
+        assert min(sum(rows(endless, 6)[3:], ())) >= 100  # the loader had fetched some ahead
