@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from diskreplay.text import counted
+from diskreplay_cli.filter_options import filter_options, with_filters
 from diskreplay_cli.terminal import print_notes, printable, progress_bar
 
 
@@ -13,12 +14,12 @@ from diskreplay_cli.terminal import print_notes, printable, progress_bar
 @click.argument("store")
 @click.argument("out", type=click.Path(path_type=Path))
 @click.option("--format", "format_", metavar="FORMAT", help="One of the listed formats. By default, by OUT's suffix.")
-@click.option("--segment", type=click.Choice(["expert", "online"]), help="Export only this segment.")
-@click.option("--episode", type=int, metavar="N", help="Export only the episode at this position.")
+@filter_options
+@click.option("--episode", type=int, metavar="N", help="Export only the N-th of the episodes that are left, from 0.")
 @click.option("--camera", metavar="FIELD", help="The images that an mp4 shows.")
 @click.option("--fps", type=float, help="The frame rate of lerobot and mp4. By default the store's, or else 30.")
 @click.option("--force", is_flag=True, help="Replace OUT if it is a file or an earlier export.")
-def command(store: str, out: Path, format_: str | None, segment: str | None, **options: Any) -> None:
+def command(store: str, out: Path, format_: str | None, **options: Any) -> None:
     """Write STORE in a layout that other programs read.
 
     OUT appears whole or not at all, and holds the steps that STORE had when the export began. Notes say what the
@@ -41,6 +42,7 @@ def command(store: str, out: Path, format_: str | None, segment: str | None, **o
     \b
     Examples:
       diskreplay export walker.zarr walker.npz
+      diskreplay export walker.zarr good.npz --where success=true --min-length 20
       diskreplay export walker.zarr demos.hdf5 --format robomimic --segment expert
       diskreplay export walker.zarr ~/.minari/datasets/walker-v0 --format minari
       diskreplay export robot.zarr take.mp4 --episode 3
@@ -48,8 +50,7 @@ def command(store: str, out: Path, format_: str | None, segment: str | None, **o
     import diskreplay as dr
 
     with dr.open(store) as source, progress_bar(f"Exporting {source.path.name}") as progress:
-        view = getattr(source, segment) if segment else source
-        done = dr.export(view, out, format=format_, progress=progress, **options)
+        done = dr.export(source, out, format=format_, progress=progress, **with_filters(options))
     amount = f"{counted(done.steps, 'step')} in {counted(done.episodes, 'episode')}"
     click.echo(f"Wrote {amount} to {printable(str(out))} ({done.format}).")
     click.echo(f"Arrays: {', '.join(map(printable, done.arrays))}")

@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from diskreplay_cli.common import codec_option, compress_option, dtype_option, out_option, print_written, read_choices
+from diskreplay_cli.common import codec_option, compress_option, dtype_option, out_option, print_written
+from diskreplay_cli.filter_options import filter_options, with_filters
 from diskreplay_cli.terminal import progress_bar
 
 
@@ -25,39 +26,7 @@ def read_sizes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...
 @click.command("resample")
 @click.argument("store")
 @out_option
-@click.option("--min-return", type=float, metavar="R", help="Keep episodes with at least this return.")
-@click.option("--max-return", type=float, metavar="R", help="Keep episodes with at most this return.")
-@click.option("--min-length", type=int, metavar="N", help="Keep episodes of at least N steps.")
-@click.option("--max-length", type=int, metavar="N", help="Keep episodes of at most N steps.")
-@click.option(
-    "--end",
-    type=click.Choice(["terminated", "truncated", "cut", "open"]),
-    multiple=True,
-    help="Keep episodes that end so. Repeatable.",
-)
-@click.option("--segment", type=click.Choice(["expert", "online"]), help="Keep one segment.")
-@click.option(
-    "--where",
-    multiple=True,
-    metavar="KEY=VALUE",
-    callback=read_choices,
-    help="Keep episodes with this info. Repeatable: values of one key are alternatives, and all keys must match.",
-)
-@click.option(
-    "--drop", type=int, multiple=True, metavar="POSITION", help="Leave out the episode at this position. Repeatable."
-)
-@click.option(
-    "--drop-id",
-    "drop_ids",
-    type=int,
-    multiple=True,
-    metavar="ID",
-    help="Leave out the episode with this id. Repeatable.",
-)
-@click.option("--top", type=float, metavar="SHARE", help="Keep this share of episodes, the best by return.")
-@click.option("--fraction", type=float, metavar="SHARE", help="Keep a random share of episodes.")
-@click.option("--count", type=int, metavar="N", help="Keep N random episodes.")
-@click.option("--expert-share", type=float, metavar="SHARE", help="Drop episodes until this share of steps is expert.")
+@filter_options
 @click.option(
     "--validation", type=(float, str), metavar="SHARE PATH", help="Put a random share of episodes in a second store."
 )
@@ -79,12 +48,9 @@ def read_sizes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...
     help="Resize every image, or one field's, to this height and width. Repeatable.",
 )
 @click.option("--mark-expert", is_flag=True, help="Write the chosen episodes as expert.")
-@click.option("--seed", type=int, default=0, metavar="N", show_default=True, help="Seed of the random choices.")
 @compress_option
 @codec_option
-def command(
-    store: str, out: str, end: tuple[str, ...], segment: str | None, where: dict[str, list[Any]], **options: Any
-) -> None:
+def command(store: str, out: str, **options: Any) -> None:
     """Write chosen episodes, steps and fields to a new store.
 
     The options combine, and apply in the order listed. A SHARE is a number from 0 to 1. Random choices keep expert and
@@ -99,16 +65,13 @@ def command(
       diskreplay resample all.zarr -o best.zarr --top 0.1 --mark-expert
       diskreplay resample all.zarr -o train.zarr --validation 0.1 val.zarr
       diskreplay resample all.zarr -o lift.zarr --where task=lift --count 50
+      diskreplay resample all.zarr -o even.zarr --balance task
       diskreplay resample all.zarr -o small.zarr --every 4 --dtype action=float32
       diskreplay resample robot.zarr -o small.zarr --image-size 224x224 --codec jpeg
     """
     import diskreplay as dr
 
-    if end:
-        where["end"] = list(end)
-    if segment:
-        where["expert"] = [segment == "expert"]
     with progress_bar("Resampling") as progress:
-        results = dr.resample(store, out, where=where, progress=progress, **options)
+        results = dr.resample(store, out, progress=progress, **with_filters(options))
     for written in results:
         print_written(written)

@@ -6,9 +6,11 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from diskreplay.errors import DiskReplayError, InvalidInput, StorageError
 from diskreplay.formats.dtypes import still_true
+from diskreplay.formats.filters import Filters
 from diskreplay.formats.sidecar.codec import Recorder
 from diskreplay.formats.writers.job import ExportJob
 from diskreplay.formats.writers.target import check_target
@@ -16,7 +18,7 @@ from diskreplay.progress import Progress, silent
 from diskreplay.storage import disk
 from diskreplay.storage.atomic import published
 from diskreplay.store.store import Store, open
-from diskreplay.store.view import View
+from diskreplay.store.view import View, handle_of
 
 FORMATS = {
     "npz": ("npz", "write_buffer"),
@@ -74,6 +76,7 @@ def export(
     fps: float | None = None,
     force: bool = False,
     progress: Progress = silent,
+    **filters: Any,
 ) -> Exported:
     """Write a store in a layout that other programs read.
 
@@ -89,12 +92,14 @@ def export(
         out: The file or folder to write. It appears whole and synced, or not at all.
         format: One of npz, npz-d4rl, npz-episodes, d4rl, minari, robomimic, diffusion-policy, parquet, lerobot and mp4.
             It may be left out when `out` ends in .npz, .zarr, .parquet or .mp4.
-        episode: The position of the only episode to export. An mp4 needs it if `source` has several.
+        episode: The position of the only episode to export, among those that pass the filters. An mp4 holds one.
         camera: The field that an mp4 shows. By default, the first of the largest images.
         fps: The frame rate of lerobot and mp4. By default, the store's attribute `fps`, or else 30.
         force: Whether to replace a file or the folder of an earlier export. A store is never replaced, and neither is
             a folder with other files in it.
         progress: Called with the steps written so far and the total.
+        filters: The options of `resample` that choose episodes: `min_return`, `max_return`, `min_length`,
+            `max_length`, `where`, `drop`, `drop_ids`, `top`, `fraction`, `count`, `expert_share`, `balance` and `seed`.
 
     Returns:
         What was written, with notes on what the format cannot hold.
@@ -102,12 +107,13 @@ def export(
     Raises:
         AlreadyExists: Something is at `out` that may not be replaced.
         InvalidInput: The format is unclear or cannot hold a field, or `source` has no steps.
+        NotEnoughData: No episode passes the filters.
         MissingDependency: The format needs the extra `parquet`, `video` or `images`.
         StorageError: The disk refused a write, or a ring evicted steps before they were read.
 
     Example:
         ```python
-        dr.export(store.expert, "demos.hdf5", format="robomimic").notes
+        dr.export(store, "demos.hdf5", format="robomimic", where={"expert": True}).notes
         ```
     """
     if "://" in str(out):
@@ -122,10 +128,16 @@ def export(
     target = Path(out).expanduser().resolve()
     with ExitStack() as stack:
         view = source if isinstance(source, View) else stack.enter_context(open(source))
-        attrs = still_true(view.attrs, (), whole=isinstance(view, Store) and episode is None)
+        notes: list[str] = []
+        if filters:
+            (view,) = Filters(**filters).choose(view, notes)
+        if episode is not None:
+            view = view.select([episode])
+        handle_of(view).refresh()  # what another handle has deleted must stay behind
+        attrs = still_true(view.attrs, (), whole=isinstance(view, Store))
         if fps is not None:
             attrs["fps"] = fps
-        view = view.select(slice(None) if episode is None else [episode])  # later episodes stay out
+        view = view.select(slice(None))  # later episodes stay out
         if not len(view):
             raise InvalidInput(f"{view.path} has no steps to export in the chosen episodes. See: diskreplay info.")
         try:
@@ -140,7 +152,7 @@ def export(
             cause = os.strerror(error.errno) if error.errno else error
             raise StorageError(f"{out} was not written: {cause}. {disk.advice_for(error)}") from error
     names = tuple(column.name for column in job.columns)
-    return Exported(Path(out), format, job.steps, job.num_episodes, names, tuple(job.notes))
+    return Exported(Path(out), format, job.steps, job.num_episodes, names, (*notes, *job.notes))
 
 
 def _choose_format(out: Path, format: str | None) -> str:

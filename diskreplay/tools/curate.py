@@ -8,13 +8,13 @@ import numpy as np
 
 from diskreplay.block import End
 from diskreplay.errors import InvalidInput
+from diskreplay.formats.filters import check_columns, check_positions_hold, matching
 from diskreplay.progress import Progress
 from diskreplay.store.schema import REWARD
 from diskreplay.store.view import View, handle_of
 from diskreplay.tools.flags import rules
 from diskreplay.tools.flags.find import motion_keys
 from diskreplay.tools.flags.reading import blocks_of, real, whole_episodes
-from diskreplay.tools.resample.filters import check_columns, check_positions_hold, matching
 
 
 def choose(view: View, positions: Collection[int], where: Mapping[str, list[str]]) -> View:
@@ -24,10 +24,7 @@ def choose(view: View, positions: Collection[int], where: Mapping[str, list[str]
     chosen = view.select(list(positions)) if positions else view
     check_columns(view, where)
     index = chosen.episodes.columns(["id", *where])
-    chosen = view.select_ids(index["id"][matching(index, {}, where)])
-    for name in where:
-        chosen = chosen.select(chosen.episodes.has(name))
-    return chosen
+    return view.select_ids(index["id"][matching(index, {}, where)])
 
 
 def info_value(view: View, name: str, text: str) -> Any:

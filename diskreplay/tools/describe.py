@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ import numpy as np
 from diskreplay.block import End
 from diskreplay.formats.dtypes import dtype_name
 from diskreplay.formats.new_store import PathLike
-from diskreplay.store.schema import INDEX_COLUMNS
 from diskreplay.store.view import View, field_codecs, handle_of
 from diskreplay.tools.output import reading
 from diskreplay.tree import Key, name_of
@@ -67,7 +65,7 @@ def describe(source: View | PathLike, *, stats: bool = False) -> dict[str, Any]:
             "kind": backend.kind,
             **_totals(index),
             "fields": _fields(view.fields, field_codecs(view)),
-            "info": [name for name in view.episodes if name not in INDEX_COLUMNS],
+            "info": view.episodes.info_keys(),
             "capacity": view.capacity,
             "compress": bool(view.compress),
             "bytes": backend.size() if backend.is_remote else _size_on_disk(view.path),
@@ -93,16 +91,8 @@ def _read_index(view: View, names: Iterable[str]) -> Iterator[tuple[np.ndarray, 
     ids = view.episodes["id"]
     for start in range(0, len(ids), EPISODES_AT_ONCE):
         wanted = ids[start : start + EPISODES_AT_ONCE]
-        columns = handle_of(view).read(partial(_with_gaps, view.select_ids(wanted), names))
+        columns = view.select_ids(wanted).episodes.columns(names)
         yield start + np.flatnonzero(np.isin(wanted, columns["id"])), columns
-
-
-def _with_gaps(view: View, names: list[str]) -> Columns:
-    """Read columns, with the missing values of info masked. As lists, they then have None there."""
-    columns = view.episodes.columns(names)
-    for name in set(names) - set(INDEX_COLUMNS):
-        columns[name] = np.ma.masked_array(columns[name], ~view.episodes.has(name))
-    return columns
 
 
 def _fields(fields: Mapping[Key, Any], codecs: Mapping[Key, str]) -> dict[str, Any]:

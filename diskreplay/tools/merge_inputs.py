@@ -14,9 +14,8 @@ from diskreplay.formats.new_store import PathLike
 from diskreplay.storage.manifest import CodecSetting, Field
 from diskreplay.storage.registry import is_store
 from diskreplay.storage.url import is_url
-from diskreplay.store.schema import INDEX_COLUMNS
 from diskreplay.store.store import Store
-from diskreplay.store.view import View
+from diskreplay.store.view import View, handle_of
 from diskreplay.text import without_credentials
 from diskreplay.tools.output import reading
 from diskreplay.tree import Key
@@ -72,12 +71,13 @@ def examine_all(sources: Iterable[Source], expert: Iterable[Source]) -> list[Inp
 
 def examine_store(source: Source) -> Input:
     with reading(source) as view:
+        handle_of(view).refresh()  # what another handle has deleted must stay behind
         columns = view.select([]).episodes
         return Input(
             source,
             name=str(view.path),
             fields=view.fields,
-            info={name: columns[name].dtype for name in columns if name not in INDEX_COLUMNS},
+            info={name: columns[name].dtype for name in columns.info_keys()},
             attrs=still_true(view.attrs, (), whole=isinstance(view, Store)),
             steps=len(view),
             compress=view.compress,

@@ -8,10 +8,10 @@ import pytest
 from editing_model import episode, read, write
 
 import diskreplay as dr
+from diskreplay.formats.filters import Filters
 from diskreplay.tools import describe
 from diskreplay.tools.flags import reading
 from diskreplay.tools.report import charts, ranges
-from diskreplay.tools.resample import job
 
 LENGTH = 12
 
@@ -87,6 +87,6 @@ def test_the_list_of_episodes_keeps_its_positions(ring, monkeypatch):
 
 
 def test_resample_writes_the_episodes_that_it_chose(ring, tmp_path, monkeypatch):
-    record_after_each_call(monkeypatch, ring, job, "_read_index")
+    record_after_each_call(monkeypatch, ring, Filters, "_passing")
     dr.resample(ring, tmp_path / "out.zarr", where={"take": [7, 8]}, min_return=8 * LENGTH)
     assert read(tmp_path / "out.zarr") == [numbered(8)]

@@ -26,6 +26,7 @@ from diskreplay.tree import Key, name_of
 
 BLOCK_BYTES = 8 << 20
 _LONG_EPISODE = 50
+_FORMATS_WITH_VIDEO = ("lerobot", "mp4")
 _STANDARD_FIELDS = ("observation", "action", "reward")
 
 
@@ -59,12 +60,14 @@ class ExportJob:
         self._hide_dangling = False
         self._names = {PREFIX}
 
-        # Every pass must see the same steps, even while another thread extends an open episode.
-        with handle_of(view).lock:
-            self.fields = {key: self._as_written(key, row) for key, row in view.fields.items()}
-            survey_pass = self.blocks([])
-            self._size_pass = self.blocks([])
-            self._data_pass = self.blocks(list(self.fields))
+        def begin_passes() -> tuple[dict[Key, Field], list[Iterator[Block]]]:
+            return view.fields, [self._blocks(keys, check=True) for keys in ([], [], list(view.fields))]
+
+        # These passes must see the same steps, even while an open episode grows. If a field is edited from here on, the
+        # last one raises, so what other passes find out about the fields holds for what is written.
+        handle_of(view).share()
+        fields, (survey_pass, self._size_pass, self._data_pass) = handle_of(view).read(begin_passes, refresh=True)
+        self.fields = {key: self._as_written(key, row) for key, row in fields.items()}
         self.survey = survey(survey_pass)
         self.steps = self.survey.steps
         """How many steps other programs will see."""
@@ -161,7 +164,8 @@ class ExportJob:
             self.notes.append(f"Kept only for importing again, as {self.format} has no place: {', '.join(hidden)}.")
 
     def blocks(self, keys: list[Key]) -> Iterator[Block]:
-        return map(self._with_fixed_text, self.view.blocks(keys, BLOCK_BYTES))
+        """Read fields to learn about them. No checksum is checked, so none of these rows may be written."""
+        return self._blocks(keys, check=False)
 
     def parts(self, *, copy_finals: bool = True) -> Iterator[ExportBlock]:
         """Yield all the data, recording in the sidecar whatever the columns leave out.
@@ -190,14 +194,25 @@ class ExportJob:
         for episode, pieces in groupby(self._pieces(), key=lambda piece: piece[0]):
             yield episode, (arrays for _, arrays in pieces)
 
+    def _blocks(self, keys: list[Key], check: bool) -> Iterator[Block]:
+        return map(self._with_fixed_text, self.view.blocks(keys, BLOCK_BYTES, check=check))
+
     def _as_written(self, key: Key, row: Field) -> Field:
         """Text is padded to its longest string. HDF5 has no type for NumPy's strings, so there it is UTF-8."""
-        if row.dtype != STRINGS:
+        if row.dtype != STRINGS or self.format in _FORMATS_WITH_VIDEO:
             return row
-        strings = (string for block in self.view.blocks([key]) for string in set(block.data[key].ravel().tolist()))
-        longest = max((len(string.encode(errors="surrogatepass")) for string in strings), default=0)
-        is_hdf5 = self.format in ("minari", "robomimic") or self.out.suffix.lower() in (".h5", ".hdf5")
-        return Field(np.dtype(("S" if is_hdf5 else "U", max(1, longest))), row.shape)
+        longest = 1
+        for block in self.view.blocks([key], check=False):
+            for string in set(block.data[key].ravel().tolist()):
+                if string.endswith("\0"):
+                    raise InvalidInput(
+                        f"{name_of(key)} has a text that ends in a NUL character, which {self.format} would lose: "
+                        f"{string[-40:]!r}. Strip those with store.derive, or leave the field out with "
+                        "`diskreplay resample --drop-field`."
+                    )
+                longest = max(longest, len(string.encode(errors="surrogatepass")))
+        is_hdf5 = self.format in ("d4rl", "minari", "robomimic")
+        return Field(np.dtype(("S" if is_hdf5 else "U", longest)), row.shape)
 
     def _with_fixed_text(self, block: Block) -> Block:
         for key, values in block.data.items():

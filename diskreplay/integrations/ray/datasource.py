@@ -71,6 +71,7 @@ class _Source(data.Datasource):
         super().__init__()
         handle = handle_of(view)
         with handle.lock:  # No other thread may add between these reads.
+            handle.refresh()
             self._ids = view.episodes["id"]
             self._lengths = view.episodes["length"]
             self._info_keys = dict(handle.rows.manifest.info_keys)

@@ -67,6 +67,17 @@ class Episodes(Mapping[str, np.ndarray]):
         """Return whether each episode has this key of info."""
         return ~np.ma.getmaskarray(self[name]) if name in self else np.zeros(len(self["id"]), bool)
 
+    def evicted_steps(self) -> np.ndarray:
+        """Return the column "first_step", even if a key of episode info hides it."""
+        return self._handle.read(lambda: self._evicted_steps(self._places()))
+
+    def info_keys(self) -> list[str]:
+        """Return the names of the columns that are episode info."""
+        return self._handle.read(lambda: list(self._handle.rows.manifest.info_keys))
+
+    def _evicted_steps(self, places: np.ndarray) -> np.ndarray:
+        return self._extents(places).firsts - self._handle.index.origin[places]
+
     def _places(self) -> np.ndarray:
         return self._selection.show_places()
 
@@ -75,13 +86,13 @@ class Episodes(Mapping[str, np.ndarray]):
         return Extents(index.first[places], index.stop[places], index.end[places])
 
     def _names(self) -> list[str]:
-        return self._handle.read(lambda: list(dict.fromkeys([*COLUMNS, *self._handle.rows.manifest.info_keys])))
+        return list(dict.fromkeys([*COLUMNS, *self.info_keys()]))
 
     def _column(self, name: str, places: np.ndarray) -> np.ndarray:
         index = self._handle.index
         info_keys = self._handle.rows.manifest.info_keys
         if name == "first_step" and name not in info_keys:
-            return self._extents(places).firsts - index.origin[places]
+            return self._evicted_steps(places)
         if name == "id":
             return index.id[places]
         if name == "length":

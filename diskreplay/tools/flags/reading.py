@@ -39,13 +39,15 @@ def real(array: np.ndarray) -> np.ndarray:
     return array.view(np.uint8) if array.dtype.kind == "b" else array
 
 
-def blocks_of(view: View, ids: np.ndarray, keys: Sequence[Key]) -> Iterator[tuple[np.ndarray, Block]]:
+def blocks_of(
+    view: View, ids: np.ndarray, keys: Sequence[Key], check: bool = False
+) -> Iterator[tuple[np.ndarray, Block]]:
     """Yield blocks of these episodes, each with the ids of its pieces. An evicted episode may break off unclosed."""
     while len(ids):
         with handle_of(view).lock:
             episodes = view.select_ids(ids)
             index = episodes.episodes.columns(["id", "length"])
-            blocks = episodes.blocks(keys, BATCH_BYTES)
+            blocks = episodes.blocks(keys, BATCH_BYTES, check=check)
             if not np.array_equal(index["id"], episodes.episodes["id"]):
                 continue  # a commit has just evicted some, so the blocks may not be these episodes
         done = 0
@@ -113,7 +115,7 @@ def _chosen_steps(episode: View, keys: Sequence[Key], choose: Choose) -> tuple[n
     any_step = sampler.sample()
     length = max(1, len(episode))
     steps = choose(length).astype(int)
-    offsets = episode.episodes["first_step"][0] + steps - any_step["step"]
+    offsets = episode.episodes.evicted_steps()[0] + steps - any_step["step"]
     rows = flatten(sampler.get(any_step["id"].repeat(len(steps)), offset=offsets))
     return steps, {key: real(rows[key]) for key in keys}
 

@@ -1,5 +1,6 @@
 """Choose a few episodes of a segment, and draw them."""
 
+from collections import deque
 from collections.abc import Mapping
 from math import prod
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from diskreplay.errors import OutOfRange
 from diskreplay.store.view import View
 from diskreplay.text import counted
-from diskreplay.tools.flags.reading import is_image, spaced_steps, text_changes
+from diskreplay.tools.flags.reading import blocks_of, is_image, spaced_steps, step_bytes, text_changes
 from diskreplay.tools.report import charts
 from diskreplay.tools.report.pictures import pictures
 from diskreplay.tools.report.ranges import MAX_DIMENSIONS
@@ -20,6 +21,8 @@ LINES = 8
 POINTS = 1000
 FRAMES = 8
 TEXTS = 12
+CHECKED_BYTES = 64 << 20
+"""An episode up to this size is compared with its checksums before it is drawn."""
 
 
 def choose(index: Mapping[str, np.ndarray], positions: np.ndarray) -> dict[int, str]:
@@ -61,6 +64,10 @@ def draw(view: View, episode: int) -> dict[str, Any] | None:
         info = alone.episode_info(0)
     except OutOfRange:
         return None
+
+    if len(alone) * step_bytes(view, list(view.fields)) <= CHECKED_BYTES:
+        actions = [key for key in view.fields if key[0] == "action"]
+        deque(blocks_of(view, np.array([episode]), actions, check=True), 0)  # a checksum covers every field
 
     shapes = {key: field.shape for key, field in view.fields.items() if field.dtype != object}
     texts = [key for key in view.fields if key not in shapes]

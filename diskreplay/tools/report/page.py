@@ -13,7 +13,7 @@ from humanize import naturalsize
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.new_store import PathLike
 from diskreplay.storage.atomic import published
-from diskreplay.store.view import View
+from diskreplay.store.view import View, handle_of
 from diskreplay.text import counted, first_few
 from diskreplay.tools.describe import describe
 from diskreplay.tools.flags.find import COLUMNS, SUSPECTED_EPISODES, Findings, Index, find_flags
@@ -89,6 +89,7 @@ def _render(content: dict[str, Any]) -> str:
 
 def _gather(view: View) -> dict[str, Any]:
     """Return the template's variables."""
+    handle_of(view).refresh()  # what another handle has deleted must not be shown
     index = view.episodes.columns(COLUMNS)
     episodes = len(index["id"])
     content = {"name": view.path.name, "summary": describe(view)}

@@ -5,20 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from diskreplay.errors import InvalidInput, NotEnoughData
+from diskreplay.errors import InvalidInput
 from diskreplay.formats.dtypes import SPACES, cast, named, still_true, wanted_dtypes
+from diskreplay.formats.filters import Filters, check_whole_number
 from diskreplay.formats.new_store import PathLike, new_stores, takes_settings
 from diskreplay.progress import Progress, silent
 from diskreplay.storage.codecs.registry import is_lossy
 from diskreplay.storage.codecs.settings import named_codec
 from diskreplay.storage.manifest import Field
 from diskreplay.store.image_sizes import as_image_size, resized_fields
-from diskreplay.store.view import View, field_codecs, handle_of
+from diskreplay.store.view import View, field_codecs
 from diskreplay.tools.encoding import Encoding
 from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, reading
-from diskreplay.tools.resample import filters
 from diskreplay.tools.resample.frame_skip import skip_frames
 from diskreplay.tree import Key, flatten, name_of, nest
 
@@ -38,6 +36,7 @@ def resample(
     fraction: float | None = None,
     count: int | None = None,
     expert_share: float | None = None,
+    balance: str | None = None,
     validation: tuple[float, PathLike] | None = None,
     every: int = 1,
     keep_fields: Collection[str] = (),
@@ -58,7 +57,8 @@ def resample(
     Args:
         source: A store, a view or the path of a store.
         out: The new store. It appears whole or not at all.
-        min_return: Keep episodes with at least this return.
+        min_return: Keep episodes with at least this return. An episode has none to go by, here and for `top`, if a
+            ring has evicted its first steps or it is still being recorded.
         max_return: Keep episodes with at most this return.
         min_length: Keep episodes with at least this many steps.
         max_length: Keep episodes with at most this many steps.
@@ -70,6 +70,8 @@ def resample(
         fraction: Keep this share of them at random, with expert and online in the proportion they had.
         count: Keep this many, in the same way.
         expert_share: Drop random episodes of one segment until about this share of the steps is expert.
+        balance: A key of episode info. Each of its values keeps the same number of episodes, drawn at random, and
+            episodes that lack it are left out. The four options above, and `validation`, then apply to each value.
         validation: A share and a path. That share of the episodes goes, at random, to a second new store. It appears
             just before `out`. If a kill strikes between the two, the same call may be made again.
         every: Keep each k-th step, with the summed reward of the k steps that it stands for. Ends and final
@@ -99,42 +101,17 @@ def resample(
         train, val = dr.resample("all.zarr", "train.zarr", where={"task": "lift"}, validation=(0.1, "val.zarr"))
         ```
     """
-    _check_shares(top, fraction, expert_share)
-    _check_whole_number("count", count, least=1)
-    _check_whole_number("every", every, least=1)
-    _check_whole_number("seed", seed, least=0)
+    bounds = min_return, max_return, min_length, max_length
+    filters = Filters(*bounds, where, drop, drop_ids, top, fraction, count, expert_share, balance, seed)
+    check_whole_number("every", every, least=1)
     if validation:
         _check_validation(*validation, out)
+    paths = [out, validation[1]] if validation else [out]
     sizes = as_image_size(image_size)
-    where = where or {}
-    rng = np.random.default_rng(seed)
-    notes = []
+    notes: list[str] = []
 
     with reading(source) as view:
-        if len(drop):
-            filters.check_positions_hold(view, "--drop-id (drop_ids=)")
-        index, has_values = _read_index(view, where)
-        bounds = {"return": (min_return, max_return), "length": (min_length, max_length)}
-        chosen = filters.matching(index, bounds, where)
-        chosen = filters.without(chosen[has_values[chosen]], index, drop, drop_ids, view.path)
-        if not len(chosen):
-            raise NotEnoughData(
-                f"none of the {len(index['id']):,} episodes of {view.path} passes the filters. "
-                "`diskreplay info --episodes` lists them."
-            )
-        if top is not None:
-            chosen = filters.best(chosen, index, top)
-        if fraction is not None:
-            chosen = filters.draw(chosen, index, filters.share_of(chosen, fraction), rng)
-        if count is not None:
-            chosen = filters.draw(chosen, index, count, rng)
-        if expert_share is not None:
-            chosen = filters.balance(chosen, index, expert_share, rng)
-            reached = np.average(index["expert"][chosen], weights=index["length"][chosen])
-            notes.append(f"With whole episodes, {reached:.1%} of the chosen steps are expert.")
-        paths = [out, validation[1]] if validation else [out]
-        groups = filters.split(chosen, index, validation[0], rng) if validation else (chosen,)
-
+        groups = filters.choose(view, notes, validation[0] if validation else None)
         new_keys = _kept_fields(view, keep_fields, drop_fields)
         targets = wanted_dtypes(view.fields, dtypes, view.path)
         left_out = [key for key in view.fields if key not in new_keys]
@@ -151,10 +128,9 @@ def resample(
             if takes_settings(path):
                 encoding.ask_for(_own_lossy_codecs(view, resized))
 
-        meter = Meter(progress, int(index["length"][chosen].sum()))
+        meter = Meter(progress, sum(map(len, groups)))
         with new_stores([(path, each.options()) for path, each in zip(paths, encodings, strict=True)]) as stores:
-            for store, positions, encoding in zip(stores, groups, encodings, strict=True):
-                episodes = view.select_ids(index["id"][positions])
+            for store, episodes, encoding in zip(stores, groups, encodings, strict=True):
                 blocks = meter.count(episodes.blocks(list(new_keys), BLOCK_BYTES, encoded=True))
                 if every > 1:
                     blocks = skip_frames(blocks, every)
@@ -189,21 +165,6 @@ def _notes_on_resizing(view: View, resized: Collection[Key], out: PathLike) -> I
             yield f"{name_of(key)} was {before[key]}, and is now exact. With --codec it would take far less space."
 
 
-def _check_shares(top: float | None, fraction: float | None, expert_share: float | None) -> None:
-    for name, share in (("top", top), ("fraction", fraction)):
-        if share is not None and not 0 < share <= 1:
-            raise InvalidInput(f"{name} cannot be {share}. Give a share above 0 and at most 1.")
-    if expert_share is not None and not 0 <= expert_share <= 1:
-        raise InvalidInput(f"the expert share cannot be {expert_share}. Give a share from 0 to 1.")
-
-
-def _check_whole_number(name: str, value: Any, least: int) -> None:
-    if value is None:
-        return
-    if not isinstance(value, int | np.integer) or not least <= int(value) < 1 << 62:
-        raise InvalidInput(f"{name} cannot be {value}. Give a whole number from {least}.")
-
-
 def _check_validation(share: float, path: PathLike, out: PathLike) -> None:
     if not 0 < share < 1:
         raise InvalidInput(f"validation cannot be {share}. Give a share between 0 and 1.")
@@ -213,20 +174,6 @@ def _check_validation(share: float, path: PathLike, out: PathLike) -> None:
         raise InvalidInput(f"the validation store would be written at or inside {out}. Give it a path of its own.")
     if first.is_relative_to(second):
         raise InvalidInput(f"{out} would be written inside the validation store. Give it a path of its own.")
-
-
-def _read_index(view: View, where: Collection[str]) -> tuple[filters.Index, np.ndarray]:
-    """Return the columns that the filters need, and which episodes have a value for every key of `where`.
-
-    All are read at one moment, since positions shift while a ring is recorded.
-    """
-    filters.check_columns(view, where)
-
-    def read() -> tuple[filters.Index, np.ndarray]:
-        index = view.episodes.columns({"id", "length", "return", "expert", *where})
-        return index, np.all([view.episodes.has(name) for name in ("id", *where)], axis=0)
-
-    return handle_of(view).read(read)
 
 
 def _kept_fields(view: View, keep: Collection[str], drop: Collection[str]) -> dict[Key, Key]:

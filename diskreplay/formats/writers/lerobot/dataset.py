@@ -75,7 +75,7 @@ class _Plan:
         depth = job.described("depth")
         self.depth = {key: depth[name_of(key)] for key in self.names if isinstance(depth.get(name_of(key)), dict)}
         self.cameras = [key for key in self.names if _is_camera(job.fields[key])]
-        first = next(job.view.blocks(self.cameras, 1, encoded=True))
+        first = next(job.view.blocks(self.cameras, 1, encoded=True, check=False))
         self.videos = {self.names[key] for key in self.cameras if self._may_be_video(key, first.data[key])}
 
     def _may_be_video(self, key: Key, rows: Any) -> bool:
