@@ -73,6 +73,7 @@ class Address:
             raise InvalidType(f"storage_options is a {type(options).__name__}. Give a dict.")
         self.full_url = str(url)
         self.url = Url(without_credentials(url).rstrip("/"))
+        self.scheme = self.url.partition(":")[0].lower()
         self.options = dict(options or {})
         self._name = secrets.token_hex(16)
         _addresses[self._name] = self

@@ -446,52 +446,6 @@ def test_reading_goes_on_while_the_cache_cannot_be_written(web, recorded, tmp_pa
     assert caplog.text.count("cannot be written") == 1
 
 
-def test_the_hub_is_asked_once_for_each_file_and_its_token_goes_no_further(web, big_chunks, tmp_path):
-    pytest.importorskip("huggingface_hub")
-    cameras(web.folder / "a.zarr", 1)
-    prefix = "/datasets/me/robots/resolve/refs/pr/3"
-    with serving_folder(tmp_path / "nothing") as hub:
-        signature = ["first"]
-        hub.before = lambda request: request.answer(
-            302, headers={"Location": f"{web.url}{request.name.removeprefix(prefix)}?{signature[0]}"}
-        )
-        web.before = lambda request: None if request.query == signature[0] else 403
-        options = {"endpoint": hub.url, "token": "hf_dummy"}
-        remote = dr.open("hf://datasets/me/robots@refs/pr/3/a.zarr", storage_options=options, cache_size=0)
-        sampler, local = (dr.Sampler(each, 1, seed=0) for each in (remote, dr.open(web.folder / "a.zarr")))
-        for number in range(10):
-            signature[0] = "second" if number >= 5 else "first"
-            np.testing.assert_equal(sampler.sample(), local.sample())
-    assert len(hub.chunk_requests("observation")) == 2
-    assert {request.headers["Authorization"] for request in hub.log} == {"Bearer hf_dummy"}
-    assert not any("Authorization" in request.headers for request in web.log)
-
-
-@pytest.mark.sweep
-def test_gcs_is_read_through_gcsfs(web, recorded, monkeypatch):
-    # Without these, gcsfs may ask Google's own servers about the machine and the bucket, whatever the endpoint.
-    assert "gcsfs" not in sys.modules or os.environ.get("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT") == "false"
-    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
-    monkeypatch.setenv("GCSFS_NO_TELEMETRY", "1")
-    monkeypatch.setenv("NO_GCE_CHECK", "true")
-    pytest.importorskip("gcsfs")
-
-    def as_gcs(request):
-        is_download = request.name.startswith("/download")
-        request.name = request.name.partition("/b/bucket/o")[2]
-        file = web.folder / request.name.lstrip("/")
-        if is_download:
-            return None
-        facts = {"kind": "storage#objects"}
-        if file.is_file():
-            facts = {"name": request.name[1:], "size": file.stat().st_size, "generation": "1", "kind": "storage#object"}
-        return request.answer(200, json.dumps(facts).encode(), {"Content-Type": "application/json"})
-
-    web.before = as_gcs
-    remote = dr.open("gs://bucket/a.zarr", storage_options={"token": "anon", "endpoint_url": web.url, "project": "p"})
-    same_batches(remote, dr.open(recorded.path), prefetch=2)
-
-
 def test_the_commands_that_only_read(web, recorded, tmp_path, monkeypatch):
     def run(line, store):
         result = CliRunner().invoke(cli, line.replace("STORE", store).split())

@@ -28,6 +28,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, _, self.query = self.path.partition("?")
         self.name = unquote(path)
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = self.server.before(self) if self.server.before else None
         if fault == "answered":
             return
@@ -60,6 +61,8 @@ class Handler(BaseHTTPRequestHandler):
             body = bytes(len(body))
         headers["Content-Range"] = f"bytes {start}-{start + len(body) - 1}/{len(content)}"
         self.answer(206, body, headers, fault)
+
+    do_POST = do_PUT = do_DELETE = do_GET  # for a `before` that stands for a service
 
     def answer(self, status, body=b"", headers=None, fault=None):
         self.server.log.append(Request(self.name, self.query, dict(self.headers), len(body)))

@@ -19,13 +19,16 @@ from diskreplay.integrations.remote.copy_hdf5 import copy_file
 from diskreplay.integrations.remote.copy_shard import copy_share
 from diskreplay.integrations.remote.copy_zarr import copy_folder
 from diskreplay.integrations.remote.hidden import hidden_in, hidden_steps
-from diskreplay.integrations.remote.places import Local, Place, Remote, place_of
+from diskreplay.integrations.remote.hub_repository import HubRepository
+from diskreplay.integrations.remote.places import Local, Place, Remote
 from diskreplay.progress import Progress, silent
 from diskreplay.storage import disk
 from diskreplay.storage.hdf5.commit import Hdf5Commit
 from diskreplay.storage.manifest import Manifest
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.registry import backend_class, is_store, latest_commit
+from diskreplay.storage.remote.hub import HubPath
+from diskreplay.storage.url import Address, is_url, local_path
 from diskreplay.storage.zarr.commit import ZarrCommit
 
 __all__ = ["Copied", "copy"]
@@ -92,8 +95,8 @@ def copy(
         ```
     """
     share = None if shard is None else _as_share(shard)
-    origin = place_of(source, storage_options)
-    destination = place_of(target, storage_options)
+    origin = _place_of(source, storage_options)
+    destination = _place_of(target, storage_options)
     _check_names(origin, destination, whole=share is None)
 
     is_download = isinstance(origin, Remote) and isinstance(destination, Local)
@@ -106,7 +109,8 @@ def copy(
         if not (with_hidden or is_download):
             _refuse_hidden(commit)
         steps = _visible_steps(commit)
-        _COPIERS[type(commit)](commit, destination, progress)
+        with destination.changing():
+            _COPIERS[type(commit)](commit, destination, progress)
         return steps
 
     local_side = destination if isinstance(destination, Local) else origin
@@ -114,6 +118,16 @@ def copy(
         steps = _with_latest_commit(origin, send)
     counted_side = destination if isinstance(destination, Remote) else origin
     return Copied(destination.name, steps, counted_side.bytes_moved)
+
+
+def _place_of(name: str | os.PathLike[str], options: Mapping[str, Any] | None) -> Place:
+    if name == "":
+        raise InvalidInput("a store's name is empty. Give a path or a URL.")
+    if not is_url(name):
+        return Local(local_path(name))
+    address = Address(str(name), options)
+    has_commits = address.scheme == "hf" and HubPath.parse(address.url).kind != "bucket"
+    return HubRepository(address) if has_commits else Remote(address)
 
 
 def _with_latest_commit(place: Place, job: Callable[[StoredCommit], int]) -> int:

@@ -79,6 +79,7 @@ class _Update:
         target = self._target
         root = _root_document(self._manifest, {"copied": True, "ancestry": self._ancestry})
         documents = _documents(self._manifest)
+        target.check_room([*self._chunks, *documents])
         changed = self._outdated(documents)
         if root != self._old_root and isinstance(target, Local) and SPARE not in changed:
             changed.append(SPARE)  # a writer may have left a manifest there, which this outdates

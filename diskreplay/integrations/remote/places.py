@@ -11,14 +11,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from diskreplay.errors import DiskReplayError, InvalidInput, NotFound, StorageError
+from diskreplay.errors import DiskReplayError, NotFound, StorageError
 from diskreplay.storage import disk
 from diskreplay.storage.locks import Descriptor, FileLock
 from diskreplay.storage.read.source import ByteSource, LocalFiles
-from diskreplay.storage.remote.clients import filesystem
+from diskreplay.storage.remote.fsspec_client import filesystem
 from diskreplay.storage.remote.source import ADVICE, UrlSource
 from diskreplay.storage.roster import PASSING_FILES
-from diskreplay.storage.url import Address, is_url, local_path
+from diskreplay.storage.url import Address
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -61,6 +61,14 @@ class Place(ByteSource):
     @abstractmethod
     def remove(self, file: str) -> None:
         """Remove a file, if it is there."""
+
+    def check_room(self, files: Iterable[str]) -> None:
+        """Raise if the place cannot hold all these files."""
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Surrounds a copy to here. A place that can holds the changes back, and shows them together at the end."""
+        yield
 
 
 class Local(Place):
@@ -141,6 +149,11 @@ class Remote(Place):
         self.count(len(content))
         return content
 
+    def get(self, file: str, stop: int | None = None) -> bytes | None:
+        content = self._reads.get(file, stop)
+        self.count(len(content or b""))
+        return content
+
     def sizes(self) -> dict[str, int]:
         fs, root = self._filesystem
         fs.invalidate_cache()
@@ -205,12 +218,6 @@ class Remote(Place):
             if isinstance(error, FileNotFoundError):
                 raise NotFound(f"{self.spell(file)}: {cause}. Check the URL, and that the bucket exists.") from None
             raise StorageError(f"{self.spell(file)}: {cause}. {ADVICE}") from None
-
-
-def place_of(name: str | os.PathLike[str], options: Mapping[str, Any] | None) -> Place:
-    if name == "":
-        raise InvalidInput("a store's name is empty. Give a path or a URL.")
-    return Remote(Address(str(name), options)) if is_url(name) else Local(local_path(name))
 
 
 def upload_part_size(size: int) -> int:

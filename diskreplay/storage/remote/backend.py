@@ -231,7 +231,6 @@ class RemoteStore(Backend):
         old = self._opened
         if old and old.commit.stamp == commit.stamp and marks_of(commit) == old.marks:
             return
-        self.origin.connect().forget_links()
         if old and not is_later_state(commit, old.commit, old.marks):
             raise replaced(self.path)
         self._opened = _Opened(self.origin, commit, self._caches)

@@ -4,12 +4,17 @@ import asyncio
 import logging
 import os
 import random
+from collections.abc import Mapping
 from numbers import Real
+from typing import Any
 
 from diskreplay.errors import InvalidInput, StorageError
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.read.source import ByteSource
-from diskreplay.storage.remote.clients import Client, Failed, Refused, Reply, client_for
+from diskreplay.storage.remote.clients import Client, Failed, Refused, Reply
+from diskreplay.storage.remote.fsspec_client import FsspecClient, S3Client
+from diskreplay.storage.remote.http_client import HttpClient
+from diskreplay.storage.remote.hub import hub_client
 from diskreplay.storage.remote.network import network
 from diskreplay.storage.url import Address
 
@@ -50,12 +55,23 @@ class UrlSource(ByteSource):
         """Return this process's client. Call it before `request`, off the network's thread, which it may need."""
         pid = os.getpid()
         if pid not in self._clients:
-            self._clients[pid] = client_for(self.address, self.client_options)
+            self._clients[pid] = _client_for(self.address, self.client_options)
         return self._clients[pid]
 
     def fetch(self, file: str, start: int, stop: int | None) -> bytes:
         self.connect()
         return network().start(self.request(file, start, stop)).result().content
+
+    def get(self, file: str, stop: int | None = None) -> bytes | None:
+        self.connect()
+        try:
+            return network().start(self.request(file, 0, stop, latest=True)).result().content
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    async def version_of(self, file: str) -> object:
+        """Something that changes when a manifest's file is replaced, if the service gives any."""
+        return (await self.request(file, 0, 1, latest=True, with_version=True)).version
 
     def total_size(self) -> int | None:
         """The bytes in all the files. None if the service cannot list them, or we may not."""
@@ -75,8 +91,14 @@ class UrlSource(ByteSource):
             raise damaged(self.spell(file), "is short")
         return reply
 
-    async def request(self, file: str, start: int, stop: int | None, with_version: bool = False) -> Reply:
-        """Return what the file has of these bytes. `with_version`: ask for its version if the reply gives none.
+    async def request(
+        self, file: str, start: int, stop: int | None, latest: bool = False, with_version: bool = False
+    ) -> Reply:
+        """Return what the file has of these bytes.
+
+        Args:
+            latest: It is a file that is replaced, such as a manifest.
+            with_version: Ask for its version if the reply gives none.
 
         Raises:
             FileNotFoundError: There is no such file.
@@ -88,7 +110,7 @@ class UrlSource(ByteSource):
                 if self._times_given_up != times_given_up:  # else a long queue would fail one turn at a time
                     break
                 try:
-                    reply = await self._attempt(file, start, stop, attempt)
+                    reply = await self._attempt(file, start, stop, latest, attempt)
                     if with_version and reply.version is None:
                         version = await asyncio.wait_for(self.connect().version_of(file), self._timeout)
                         return reply._replace(version=version)
@@ -111,10 +133,11 @@ class UrlSource(ByteSource):
                 await asyncio.sleep(pause)
         raise self._error(file, str(self._given_up))
 
-    async def _attempt(self, file: str, start: int, stop: int | None, attempt: int) -> Reply:
+    async def _attempt(self, file: str, start: int, stop: int | None, latest: bool, attempt: int) -> Reply:
+        request = self.connect().request_latest if latest else self.connect().request
         seconds = self._timeout * (1 + ((stop or start) - start) / _BYTES_FOR_TIMEOUT)
         try:
-            reply = await asyncio.wait_for(self.connect().request(file, start, stop), seconds)
+            reply = await asyncio.wait_for(request(file, start, stop), seconds)
         except asyncio.TimeoutError:
             raise Failed(f"timed out after {seconds:.3g} s") from None
         self.bytes_fetched += len(reply.content)
@@ -129,6 +152,14 @@ class UrlSource(ByteSource):
 
     def _error(self, file: str, cause: str) -> StorageError:
         return StorageError(f"{self.spell(file)}: {cause.rstrip('.')}. {ADVICE}")
+
+
+def _client_for(address: Address, options: Mapping[str, Any]) -> Client:
+    if address.scheme in ("http", "https"):
+        return HttpClient(address.full_url, options)
+    if address.scheme == "hf":
+        return hub_client(address.url, options)
+    return (S3Client if address.scheme in ("s3", "s3a") else FsspecClient)(address, options)
 
 
 def _pause_after(attempt: int) -> float:

@@ -56,7 +56,7 @@ class Watch:
         self._running = self._next
         self._next = None
         try:
-            version = (await self._source.request(self._manifest_file, 0, 1, with_version=True)).version
+            version = await self._source.version_of(self._manifest_file)
         except FileNotFoundError:
             return False
         if not self._is_trusted(self._manifest_file, version):
