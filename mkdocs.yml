@@ -63,6 +63,7 @@ nav:
       - saved-objects.md
       - lerobot.md
       - rlds.md
+      - ros-bags.md
       - exporting.md
       - curating.md
       - editing.md

@@ -18,6 +18,7 @@ SUITES = (
     "edits",
     "costs",
     "files",
+    "bags",
     "kinds",
     "training",
     "viewer",

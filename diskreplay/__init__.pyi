@@ -15,6 +15,7 @@ from .errors import ReadOnly as ReadOnly
 from .errors import StorageError as StorageError
 from .errors import TimedOut as TimedOut
 from .errors import UnknownKey as UnknownKey
+from .formats.align import align as align
 from .formats.export import Exported as Exported
 from .formats.export import export as export
 from .formats.import_data import Imported as Imported

@@ -1,5 +1,6 @@
 """diskreplay import."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ def read_mapping(ctx: click.Context, param: click.Parameter, texts: Sequence[str
     mapping: dict[str, list[str]] = {}
     for text in texts:
         field = split_pair(text)[0]
-        for part in text.split(","):
+        for part in re.split(r",(?![^\[]*\])", text):
             field, key = split_pair(part) if "=" in part else (field, part)
             mapping.setdefault(field.strip(), []).append(key.strip())
     return mapping
@@ -26,6 +27,11 @@ def read_mapping(ctx: click.Context, param: click.Parameter, texts: Sequence[str
 
 def read_dtypes(ctx: click.Context, param: click.Parameter, texts: Sequence[str]) -> dict[str, str]:
     return dict(split_pair(text) if "=" in text else ("floats", text) for text in texts)
+
+
+def read_tolerance(ctx: click.Context, param: click.Parameter, texts: Sequence[str]) -> dict[str, float] | None:
+    pairs = [split_pair(text) if "=" in text else ("*", text) for text in texts]
+    return {topic: click.FLOAT(seconds, param, ctx) for topic, seconds in pairs} or None
 
 
 @click.command()
@@ -60,6 +66,14 @@ def read_dtypes(ctx: click.Context, param: click.Parameter, texts: Sequence[str]
     "late-action-reward (DreamerV2, DrQ); time-major (steps, envs), batch-major (episodes or envs, steps) or "
     "per-agent (steps, agents).",
 )
+@click.option("--clock", metavar="TOPIC|HZ", help="For ROS bags: the topic whose messages are the steps, or a rate.")
+@click.option(
+    "--tolerance",
+    multiple=True,
+    metavar="[TOPIC=]SECONDS",
+    callback=read_tolerance,
+    help="For ROS bags: how old a value may be before the episode is cut. Repeatable.",
+)
 @click.option("--allow-pickle", is_flag=True, help="Read the data in pickles. Their code is not run.")
 @click.option("--partial", is_flag=True, help="Import what there is of an incomplete download.")
 @click.option("--again", is_flag=True, help="Add content even if this store has imported it before.")
@@ -70,8 +84,8 @@ def command(paths: tuple[str, ...], **options: Any) -> None:
     """Append dataset files or folders to a new or existing STORE.
 
     Reads .npz, HDF5 (D4RL, robomimic, ManiSkill, ALOHA, d3rlpy), Minari, LeRobot, RLDS, diffusion_policy's Zarr, CSV,
-    Parquet, Arrow, JSON, pickles, .pt, TorchRL's dumps and other stores. Everything is imported or nothing is, and
-    content that STORE has imported before is skipped.
+    Parquet, Arrow, JSON, pickles, .pt, TorchRL's dumps, ROS bags, MCAP and other stores. Everything is imported or
+    nothing is, and content that STORE has imported before is skipped.
 
     The fields for --map are observation, next_observation, action, reward, terminated, truncated, done, not_done,
     episode_start and episode; any other name makes an extra field.

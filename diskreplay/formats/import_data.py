@@ -13,6 +13,7 @@ import numpy as np
 from diskreplay.block import Block, End
 from diskreplay.errors import InvalidInput
 from diskreplay.formats import import_sources
+from diskreplay.formats.align import Tolerance
 from diskreplay.formats.dtypes import IMPORTED, still_true
 from diskreplay.formats.import_sources import Dataset, local_path
 from diskreplay.formats.import_target import described, open_target
@@ -106,6 +107,8 @@ def import_data(
     dtypes: Mapping[str, Any] | None = None,
     done: str | None = None,
     layout: str | None = None,
+    clock: str | float | None = None,
+    tolerance: Tolerance = None,
     allow_pickle: bool = False,
     partial: bool = False,
     again: bool = False,
@@ -130,6 +133,8 @@ def import_data(
         dtypes: Casts by field, such as `{"observation": "float32"}`. The name "floats" stands for every float field.
         done: "terminated" or "truncated": what an episode's end means where the source does not tell them apart.
         layout: How the rows are arranged, where the source fits more than one way. The error then lists the choices.
+        clock: For ROS bags, the topic whose messages are the steps, or a rate in Hz. By default, the slowest camera.
+        tolerance: For ROS bags, how many seconds old a value may be before the episode is cut. As for `align`.
         allow_pickle: Read the data in pickles. The classes and functions that they name are not imported or run.
         partial: Import what there is of a dataset whose files are not all there.
         again: Import content that this store has imported before.
@@ -159,6 +164,7 @@ def import_data(
     job = Job(
         _pairs(mapping or {}), done=done, allow_pickle=allow_pickle, partial=partial, layout=layout, dry_run=dry_run
     )
+    job.clock, job.tolerance = clock, tolerance
     setting = as_codecs(codecs)
     target = store if isinstance(store, Store) else local_path(store)
     datasets = import_sources.datasets(sources, target.path if isinstance(target, Store) else target, job)
@@ -193,6 +199,8 @@ def import_data(
             report.datasets = 0
         if report.datasets and not report.steps:
             raise InvalidInput(f"{datasets[0].name} holds no steps. Check that whatever wrote it finished.")
+        if report.steps and (clock, tolerance) != (None, None) and not job.topic_counts:
+            raise InvalidInput(f"{datasets[0].name} is no ROS bag. Leave out --clock and --tolerance, or use dr.align.")
         if opened is not None and opened.capacity and report.steps > opened.capacity and not expert:
             job.skip(f"all but the newest {opened.capacity:,} online steps: that is the store's capacity")
         if writable is not None and report.steps:

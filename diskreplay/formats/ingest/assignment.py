@@ -50,6 +50,8 @@ class Named:
 
 def assign(table: Table, job: Job) -> Named:
     """Give every array its field. Raise, and say which `--map` is needed, where that would be a guess."""
+    if table.is_mapped:
+        return _gather(table, table.arrays, [Choice(field, name) for name, field in table.roles.items()])
     arrays = {name: array for name, array in table.arrays.items() if not name.startswith(PREFIX)}
     if not arrays:
         raise InvalidInput("it holds no arrays. Check that whatever wrote it saved its data and finished.")

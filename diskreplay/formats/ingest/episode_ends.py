@@ -185,6 +185,8 @@ def _marked_ends(steps: Steps, span: StepRange, job: Job) -> tuple[np.ndarray, n
         if (stopped & ~boundaries).any():
             job.skip("end flags other than terminations inside an episode: the file's own episodes are kept")
         stopped = stopped & boundaries
+    if steps.is_cut and span.stop == steps.count:
+        boundaries[-1] = stopped[-1] | terminated[-1]
     unexplained = boundaries & ~stopped & ~terminated
     if job.done == "terminated" and not flags:
         terminated = unexplained

@@ -54,7 +54,7 @@ def _empty_steps(named: Named, job: Job) -> Steps:
     if lengths is not None:
         count = int(lengths.sum())
     inner_terminations = lengths is not None or table.inner_terminations
-    return Steps(count, lengths, job.done or table.done, inner_terminations=inner_terminations)
+    return Steps(count, lengths, job.done or table.done, inner_terminations=inner_terminations, is_cut=table.is_cut)
 
 
 def info_name(key: Key) -> str:

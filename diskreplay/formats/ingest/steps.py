@@ -44,6 +44,8 @@ class Steps:
     """Terminations do not end episodes."""
     all_truncated: bool = False
     """The user says that the only end flag marks time limits, whatever its name."""
+    is_cut: bool = False
+    """The last episode is cut, unless a flag ends it."""
     info: Info = field(default_factory=dict)
     """Episode info that is the same for all episodes."""
     episode_info: dict[str, np.ndarray] = field(default_factory=dict)

@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from diskreplay.errors import InvalidInput
+from diskreplay.formats.align import Tolerance
 from diskreplay.formats.arrays.lazy import Array
 from diskreplay.storage.manifest import CodecSetting, Field
 from diskreplay.tree import Key
@@ -46,6 +47,10 @@ class Table:
     """Text arrays that change inside some episode of the dataset, so that every step's text has to be kept."""
     field_attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Store attributes with a value for each field, such as "names", given by the array's name in this table."""
+    is_mapped: bool = False
+    """The reader has followed `--map` itself, and `roles` has every array's field."""
+    is_cut: bool = False
+    """The episode stops because the recording does, and not because it was over."""
 
 
 @dataclass
@@ -70,6 +75,8 @@ class Job:
     allow_pickle: bool = False
     partial: bool = False
     layout: str | None = None
+    clock: str | float | None = None
+    tolerance: Tolerance = None
     dry_run: bool = False
     target: Target = field(default_factory=Target)
 
@@ -90,6 +97,8 @@ class Job:
 
     text_fields: set[str] = field(default_factory=set)
     """The text extras that the store has, or that this import has added so far."""
+    topic_counts: dict[str, Counter[str]] = field(default_factory=dict)
+    """For each topic of the bags so far, how many messages were used, stale and so on."""
     listed_steps: int = 0
     """The steps in the whole-file tables met so far, from which a progress bar's total is estimated."""
     fitting: dict[frozenset[str], list[str]] = field(default_factory=dict)

@@ -10,6 +10,7 @@ from typing import Protocol
 import xxhash
 
 from diskreplay.errors import InvalidInput, NotFound
+from diskreplay.formats.bags import reader as bags
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.readers import (
     arrow,
@@ -49,6 +50,7 @@ READERS: list[Reader] = [
     dreamer,
     rlds,
     torchrl,
+    bags,
     hdf5,
     parquet,
     arrow,
@@ -61,7 +63,7 @@ READERS: list[Reader] = [
 """The first that recognises a path reads it."""
 
 _SUFFIXES_BY_RANK = (
-    (".npz", ".h5", ".hdf5", ".hdf", ".parquet", ".zarr.zip"),
+    (".npz", ".h5", ".hdf5", ".hdf", ".parquet", ".zarr.zip", *bags.SUFFIXES),
     (".csv", ".tsv"),
     (*pickle.SUFFIXES, *arrow.SUFFIXES),
     pytorch.SUFFIXES,
@@ -70,8 +72,8 @@ _SUFFIXES_BY_RANK = (
 )
 """A folder's data is its files of the first rank that it has. The others are usually logs, models and settings."""
 _KNOWN = (
-    ".npz, HDF5, Zarr, Parquet, Arrow, CSV (named .csv or .tsv), JSON, pickle, PyTorch, TorchRL, RLDS, Minari or "
-    "LeRobot"
+    ".npz, HDF5, Zarr, Parquet, Arrow, CSV (named .csv or .tsv), JSON, pickle, PyTorch, TorchRL, RLDS, Minari, "
+    "LeRobot, a ROS bag or MCAP"
 )
 
 
