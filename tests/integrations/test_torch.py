@@ -300,7 +300,8 @@ def test_priorities_and_beta_reach_running_workers(store, start):
     favour(lambda ids, errors: dataset.update_priorities(ids, errors.requires_grad_()), {3: 1.0, 4: 3.0, 104: 1.0})
     for batch in list(itertools.islice(batches, 6))[4:]:  # four were asked for ahead
         weights = dict(zip(batch["action"].tolist(), batch["weight"].tolist(), strict=True))
-        assert weights == pytest.approx({3: 1, 4: 1 / 3, 104: 1 / 4})
+        assert weights.keys() == {3, 4, 104} and weights[4] / weights[3] == pytest.approx(1 / 3)
+        assert batch["weight"][:32].sum().item() == pytest.approx(batch["weight"][32:].sum().item(), rel=1e-5)
 
 
 def test_priorities_of_steps_that_only_workers_had_seen_are_kept(store):

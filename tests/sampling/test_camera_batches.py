@@ -118,7 +118,10 @@ def test_one_size_takes_every_kind_of_image_and_never_blends_depth(path):
     images = footage(0, 3)
     depth = np.where(images[..., 0] > 128, 60_000, 100).astype(np.uint16)
     others = {"points": np.ones((3, 100, 20), np.float32), "grid": np.ones((3, 7, 7, 3), np.uint8)}
+    mask = np.where(images[..., 1] % 2, 10, 0).astype(np.uint8)
+    images[..., 0] += 2 * np.arange(images.shape[2], dtype=np.uint8)
     cameras = {"first": images.transpose(0, 3, 1, 2), "grey": images[..., 0], "floats": images / 255, "depth": depth}
+    cameras["mask"] = mask
     with dr.open(path, "a") as store:
         store.add_episode(cameras | others, np.arange(2))
         found = dr.Sampler(store, 1, image_size=(10, 14)).get([0, 1])["observation"]
@@ -129,6 +132,7 @@ def test_one_size_takes_every_kind_of_image_and_never_blends_depth(path):
     np.testing.assert_allclose(found["grey"], expected[..., 0], atol=1)
     np.testing.assert_allclose(found["floats"] * 255, expected, atol=1.01)
     assert found["depth"].shape == (2, 10, 14) and set(found["depth"].flat) == {100, 60_000}
+    assert set(found["mask"].flat) == {0, 10}
     assert all(found[name].shape[1:] == rows.shape[1:] for name, rows in others.items())
     assert [shapes[name].shape[1:] for name in ("grey", "depth", "points")] == [(10, 14), (5, 6), (50, 20)]
 

@@ -215,7 +215,7 @@ def test_a_reader_neither_blocks_the_writer_nor_sees_half_a_commit(path):
             append(store, 3)
             store.add([8] * 3, 8, 8, [9] * 3)
             store.flush()
-            assert check(reader) == 5
+            assert len(reader) == len(reader.episode(0)["action"]) == 5
             reader.refresh()
             assert check(reader) == 9 and reader.episodes["end"][-1] == "open"
         assert reader.episodes["end"][-1] == "cut"

@@ -139,7 +139,7 @@ class Recorder:
         self._numbers, self._episodes, self._observations = count(1), count(), count(1)
 
     def open(self, capacity=None):
-        self.store = dr.open(self.path, "a", capacity=capacity, **self.options)
+        self.store = dr.open(self.path, "a", capacity=capacity, evict=True, **self.options)
         self.floor = sum(not step.expert for step in self.steps) - sum(not step.expert for step in self.visible())
         self.capacity, self.streams = capacity or self.capacity, {}
 
