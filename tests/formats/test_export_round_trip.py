@@ -118,13 +118,13 @@ def test_no_reward_is_invented_on_the_way_back(format, make_store, tmp_path):
 
 
 @every_format
-@pytest.mark.filterwarnings("ignore:.* ends no episode")
 @one_kind_is_quick
 def test_extras_named_like_the_formats_own_arrays(format, make_store, tmp_path):
     store = make_store()
-    names = ["state", "renamed", "dones", "timeouts", "obs", "observations", "diskreplay", "diskreplay_0", "größe x.y"]
-    add(store, [0, 1, 2], info={"total_steps": "many"}, **{name: [n, n + 0.5] for n, name in enumerate(names)})
-    store.rename("renamed", "done")  # to an add, done= is a flag
+    names = ["state", "done", "dones", "timeouts", "obs", "observations", "diskreplay", "diskreplay_0", "größe x.y"]
+    add(store, [0, 1, 2], info={"total_steps": "many"}, **{f"x{n}": [n, n + 0.5] for n in range(len(names))})
+    for n, name in enumerate(names):  # an add would take some of them for flags
+        store.rename(f"x{n}", name)
     with reimport(export(store, tmp_path, format).path) as back:
         assert contents(back) == contents(store)
 

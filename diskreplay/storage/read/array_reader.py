@@ -3,6 +3,7 @@
 Everything that is not read through a map comes this way: uncached batches, scans, `verify`, and copies from a URL.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -108,6 +109,25 @@ class ArrayReader:
                     self._read_raw(content, stretches, prefetch)
                 else:
                     self._decode(content, stretches, lossless_codec(name), prefetch)
+
+    def read_ranges(self, out: np.ndarray, starts: list[int], stops: list[int]) -> None:
+        """Fill `out` with ranges of addresses, one after another, with no work for each row. All must be raw."""
+        edges = self._edges.tolist()
+        calls = []
+        for start, stop in zip(starts, stops, strict=True):
+            while start < stop:
+                between = bisect_right(edges, start)
+                count = min([stop, *edges[between : between + 1]]) - start
+                target, out = out[:count], out[count:]
+                if between % 2:
+                    home = between // 2
+                    row = start - self._shifts.item(home) - self._firsts.item(home)
+                    content = target.reshape(-1).view(np.uint8).data
+                    calls.append((self._files[home], self._offsets.item(home) + row * self._width, [content]))
+                else:
+                    target[...] = 0
+                start += count
+        self._source.run(self._source.read_into, calls, (sum(stops) - sum(starts)) * self._width // 4)
 
     def read_encoded(self, addresses: np.ndarray, codec: str | None = None) -> Encoded | None:
         """Read rows without decoding them. Return None unless all that are stored have one lossy codec.

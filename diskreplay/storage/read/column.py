@@ -16,7 +16,7 @@ from diskreplay.storage.manifest import Field, Part
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.read import mapping, waiting
 from diskreplay.storage.read.addresses import Layout
-from diskreplay.storage.read.array_reader import ArrayReader, Placement
+from diskreplay.storage.read.array_reader import ArrayReader, Placement, groups
 from diskreplay.storage.read.contiguous import Contiguous, CopiedToRam, MappedSideBySide
 from diskreplay.storage.read.mapped_chunks import ChunkMap, MappedChunks, map_chunks
 from diskreplay.storage.read.page_cache import reading_unmapped
@@ -132,8 +132,14 @@ class Column:
         It never loads Numba.
         """
         self._check(addresses)
-        stretches = 1 + int(np.count_nonzero(np.diff(addresses) != 1))
-        is_scattered = len(addresses) * self._width < _SHORTEST_SCAN * stretches
+        breaks = np.diff(addresses) != 1
+        is_scattered = len(addresses) * self._width < _SHORTEST_SCAN * (1 + int(np.count_nonzero(breaks)))
+        if not is_scattered and not self.is_remote and self._array_reader().codecs == [RAW]:
+            starts, stops = groups(breaks)
+            out = np.empty((len(addresses), *self.row.shape), self.row.dtype)
+            with reading_unmapped():
+                self._array_reader().read_ranges(out, addresses[starts].tolist(), (addresses[stops - 1] + 1).tolist())
+            return out
         if is_scattered and self._contiguous and self._width < WIDE:
             self.prefetch_pages(addresses)
             return self._contiguous.rows.take(addresses, axis=0, mode="clip")

@@ -1,30 +1,71 @@
 """Comparing steps with their checksums as they are copied, so that damage never gets a new and good one."""
 
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from diskreplay.block import ranges
 from diskreplay.storage import records as r
 from diskreplay.storage.checking.runs import RUN_SPACES, batches, rows_in
+from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.codecs.registry import is_lossy
 from diskreplay.storage.manifest import Part
 from diskreplay.storage.messages import damaged
 from diskreplay.store.read.rows import Rows, damaged_index
 
 
-def check_runs(rows: Rows, runs: np.ndarray) -> None:
-    """Raise `CorruptStore` unless these runs match their checksums. Staged ones have none yet."""
+class InHand(NamedTuple):
+    """Stored rows that the caller has read, which spares reading and decoding them again."""
+
+    arrays: Mapping[str, Any]
+    """By the name that a part has for each."""
+    runs: np.ndarray
+    starts: Mapping[str, np.ndarray]
+    """For the spaces "steps" and "observations": where in those arrays each of `runs` starts."""
+    lengths: np.ndarray
+    """How many steps of each run they have."""
+
+
+def check_runs(rows: Rows, runs: np.ndarray, in_hand: InHand) -> None:
+    """Raise `CorruptStore` unless these runs, which are sorted, match their checksums. Staged ones have none yet."""
     numbers = runs >> r.RUN_BITS
+    by_run = in_hand.runs.argsort()
     for number in np.unique(numbers).tolist():
         part = rows.manifest.parts[number]
-        records = rows.records(np.sort(runs[(numbers == number) & (runs & r.RUN_MASK < part.stop["runs"])]))
-        for batch in batches(part, records[:, r.LENGTH]) if len(records) else ():
-            own = records[batch]
+        committed = runs[(numbers == number) & (runs & r.RUN_MASK < part.stop["runs"])]
+        if not len(committed):
+            continue
+        records = rows.records(committed)
+        places = by_run[in_hand.runs.searchsorted(committed, sorter=by_run)]
+        is_sound = in_hand.lengths[places] == records[:, r.LENGTH]
+        is_sound[is_sound] = _match(rows, part, records[is_sound], in_hand, places[is_sound])
+
+        # What is in hand may be only a part of a run, or close on the next run's observation. The stored rows decide.
+        doubtful = records[~is_sound]
+        for batch in batches(part, doubtful[:, r.LENGTH]) if len(doubtful) else ():
+            own = doubtful[batch]
             sums = sum((_sums(rows, part, name, own) for name in part.arrays), r.record_sums(own))
             episodes = own[sums != own[:, r.CHECK], r.EPISODE] + part.episode_offset
             if len(episodes):
                 raise damaged(
                     rows.backend.path, f"has steps that fail their checksum, in the episode with id {episodes[0]}"
                 )
+
+
+def _match(rows: Rows, part: Part, records: np.ndarray, in_hand: InHand, places: np.ndarray) -> np.ndarray:
+    """Whether runs that are in hand as a whole match their checksums."""
+    sums = r.record_sums(records)
+    for name, array in part.arrays.items() if len(records) else ():
+        values = in_hand.arrays.get(name)
+        if values is None or is_lossy(array.codec) != isinstance(values, Encoded):
+            for batch in batches(part, records[:, r.LENGTH]):
+                sums[batch] += _sums(rows, part, name, records[batch])
+            continue
+        firsts, counts = rows_in(array.space, records)
+        values = values.digests() if isinstance(values, Encoded) else values
+        sums += r.row_sums(values, in_hand.starts[array.space][places], counts) * (firsts >= array.first)
+    return sums == records[:, r.CHECK]
 
 
 def _sums(rows: Rows, part: Part, name: str, records: np.ndarray) -> np.ndarray:

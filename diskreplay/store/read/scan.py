@@ -14,7 +14,7 @@ from diskreplay.storage.codecs.registry import is_lossy
 from diskreplay.storage.manifest import TEXT, Field, Part
 from diskreplay.store.handle import Handle
 from diskreplay.store.read import spill
-from diskreplay.store.read.checked import check_runs
+from diskreplay.store.read.checked import InHand, check_runs
 from diskreplay.store.read.damage import name_episode
 from diskreplay.store.read.episode_index import EpisodeIndex, Stretches
 from diskreplay.store.read.episode_info import read_infos
@@ -89,7 +89,7 @@ class _Reading:
         self._encoded = encoded
         self._revisions = self._revisions_now()
         self._checked_runs = np.zeros(0, np.int64)
-        """Those of the last block, since a long run goes on in the next."""
+        """The last of the last block, since a long run goes on in the next."""
 
     def block(self, extracts: _Extracts) -> Block | None:
         rows = self._handle.rows
@@ -112,10 +112,11 @@ class _Reading:
                 "Pause the writers, or choose newer episodes."
             )
         stretches = index.stretches(places, extracts.firsts, extracts.stops)
-        block = _read(self._handle, extracts, places, stretches, self._keys, self._encoded)
+        block, words = _read(self._handle, extracts, places, stretches, self._keys, self._encoded)
         if self._check:
-            check_runs(rows, np.setdiff1d(stretches.runs, self._checked_runs))
-            self._checked_runs = stretches.runs
+            unchecked = np.sort(stretches.runs[~np.isin(stretches.runs, self._checked_runs)])
+            check_runs(rows, unchecked, _in_hand(rows, block, words, stretches))
+            self._checked_runs = stretches.runs[-1:]
             for key in self._keys:
                 if key in rows.edits.overlays:
                     ids = rows.ids_at(ranges(stretches.addresses, stretches.lengths), rows.scan)
@@ -181,7 +182,8 @@ def _what_is_left(index: EpisodeIndex, extracts: _Extracts) -> _Extracts:
 
 def _read(
     handle: Handle, extracts: _Extracts, places: np.ndarray, stretches: Stretches, keys: list[Key], encoded: bool
-) -> Block:
+) -> tuple[Block, np.ndarray]:
+    """Return the block, and its steps' rows of `WORDS`."""
     rows = handle.rows
     index = handle.index
     closes_episode = np.diff(stretches.owners, append=-1) != 0
@@ -208,7 +210,8 @@ def _read(
     ends = (extracts.ends % r.BLIND).astype(np.uint8)
     final = extracts.ends < r.BLIND
     block = Block(data, extracts.stops - extracts.firsts, ends, final, expert=bool(extracts.experts[0]))
-    terminated = rows.scan(r.WORDS, steps) & 1 == 1
+    words = rows.scan(r.WORDS, steps)
+    terminated = words & 1 == 1
     if np.count_nonzero(terminated) > np.count_nonzero(ends == End.TERMINATED):
         block.terminated = terminated
     if rows.staged or any(r.INFO in part.arrays for part in rows.manifest.parts.values()):
@@ -218,7 +221,17 @@ def _read(
     if rows.manifest.info_keys:
         infos, which = read_infos(index, places)
         block.infos = [dict(infos[position]) for position in which.tolist()]
-    return block
+    return block, words
+
+
+def _in_hand(rows: Rows, block: Block, words: np.ndarray, stretches: Stretches) -> InHand:
+    """Text and edited values are not what the parts store."""
+    manifest = rows.manifest
+    keys = [key for key in block.data if key not in rows.edits.overlays and manifest.fields[key].dtype != TEXT]
+    arrays = {manifest.array_of(key): block.data[key] for key in keys} | {r.WORDS: words}
+    starts = stretches.lengths.cumsum() - stretches.lengths
+    spaces = {"steps": starts, "observations": starts + stretches.owners}
+    return InHand(arrays, stretches.runs, spaces, stretches.lengths)
 
 
 def _read_field(rows: Rows, key: Key, codec: str | None, addresses: np.ndarray) -> np.ndarray | Encoded:
