@@ -1,6 +1,7 @@
 """A copy gives away nothing that its source hides, and overwrites nothing that its source never had."""
 
 import shutil
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -11,6 +12,7 @@ from footage import footage
 from web_server import serving_folder
 
 import diskreplay as dr
+from diskreplay.integrations.remote import copy_zarr
 
 MARKER = b"PRIVATE!"
 NUMBER = np.frombuffer(MARKER, np.int64)[0]
@@ -328,3 +330,56 @@ def test_an_unfinished_copy_of_another_branch_is_not_built_on():
         dr.copy("3.zarr", "bucket.zarr", progress=interrupt)
     dr.copy("20.zarr", "bucket.zarr")
     assert numbers_in("bucket.zarr") == numbers_in("20.zarr")
+
+
+@pytest.fixture
+def url(tmp_path):
+    files = pytest.importorskip("fsspec").filesystem("memory")
+    yield f"memory://{tmp_path.name}/a.zarr"
+    files.store.clear()
+
+
+@pytest.mark.parametrize("host", ["this", "another"])
+def test_a_second_copy_stays_away_while_the_first_runs(url, host, monkeypatch):
+    """The first takes many times as long as a lease."""
+
+    def start_another(done, total):
+        with monkeypatch.context() as patch, pytest.raises(dr.StorageError, match=r"writing memory:.*Wait for it"):
+            if host == "another":
+                patch.setattr("socket.gethostname", lambda: host)
+            dr.copy("second.zarr", url)
+        clock.append(clock[-1] + copy_zarr.LEASE_SECONDS * 0.9)
+
+    append("first.zarr", 0)
+    dr.copy("first.zarr", "second.zarr")
+    append("first.zarr", 1)
+    append("second.zarr", 2)
+    clock = [time.time()]
+    monkeypatch.setattr("time.time", lambda: clock[-1])
+    dr.copy("first.zarr", url, progress=start_another)
+    assert len(clock) > 3
+    assert numbers_in(url) == [0, 1]
+
+
+def test_another_machine_takes_over_a_stopped_copy_once_its_lease_has_run_out(url, monkeypatch):
+    def interrupt(done, total):
+        raise KeyboardInterrupt
+
+    append("a.zarr", 0, 1)
+    with pytest.raises(KeyboardInterrupt):
+        dr.copy("a.zarr", url, progress=interrupt)
+    monkeypatch.setattr("socket.gethostname", lambda: "another")
+    with pytest.raises(dr.StorageError, match=r"can take over in \d+ seconds"):
+        dr.copy("a.zarr", url)
+    later = time.time() + copy_zarr.LEASE_SECONDS
+    monkeypatch.setattr("time.time", lambda: later)
+    dr.copy("a.zarr", url)
+    assert numbers_in(url) == [0, 1]
+
+
+def test_one_service_s_credentials_never_go_to_another(web, url):
+    append("a.zarr", 0)
+    with pytest.raises(dr.InvalidInput, match="the other's credentials"):
+        dr.copy(f"{web.url}/a.zarr", url, storage_options={"headers": {"Authorization": "Bearer dummy"}})
+    assert not web.log
+    assert dr.copy(f"{web.url}/a.zarr", url, storage_options={"timeout": 5}).steps == 4

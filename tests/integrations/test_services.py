@@ -88,6 +88,7 @@ def run(serve, tmp_path):
         command = [sys.executable, "-c", f"{PRELUDE}\nURL = {service.url!r}\n{textwrap.dedent(program)}"]
         done = subprocess.run(command, env=own | service.variables, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
+        assert "Unclosed" not in done.stderr
 
     return run_program
 

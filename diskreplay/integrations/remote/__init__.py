@@ -77,7 +77,7 @@ def copy(
         shard: (rank, world). Pull only the episodes whose id modulo `world` is `rank`, into a local store of any kind.
         with_hidden: Also copy what edits have deleted, trimmed, dropped or replaced, as for a backup. Without this, a
             source that has any is refused, unless it is being downloaded. A share never has any.
-        storage_options: Settings for each URL's service, as in {"endpoint_url": ..., "profile": ...}.
+        storage_options: Settings for the URL's service, as in {"endpoint_url": ..., "profile": ...}.
         progress: Called with the work done so far, and its total.
 
     Returns:
@@ -87,7 +87,7 @@ def copy(
         AlreadyExists: The target holds something else, or steps or edits that the source lacks.
         InvalidInput: The source holds hidden data. `compact` removes it.
         NotFound: No store is at `source`, or the target's bucket does not exist.
-        StorageError: A disk or a service refused, or the target has a writer.
+        StorageError: A disk or a service refused, or something else is writing the target.
 
     Example:
         ```python
@@ -197,10 +197,20 @@ def _check_names(source: Place, target: Place, whole: bool) -> None:
             f"{target} is on a service that shows half-written files, so an interrupted copy could damage it. "
             "Copy to a folder on a disk, and send that with a tool such as rsync."
         )
+    if isinstance(source, Remote) and isinstance(target, Remote):
+        _check_one_service(source, target)
     if not whole and isinstance(target, Remote):
         raise InvalidInput(f"a share is pulled to a disk, and {target} is a URL. Give a path, then copy that.")
     if whole and backend_class(source.name) is not backend_class(target.name):
         raise InvalidInput(
             f"one of {source} and {target} names an HDF5 store (.h5 or .hdf5) and the other a Zarr store. "
             "Give the target a name of the same kind, or change the kind with `diskreplay convert`."
+        )
+
+
+def _check_one_service(source: Remote, target: Remote) -> None:
+    if source.service_options and source.address.scheme != target.address.scheme:
+        raise InvalidInput(
+            f"storage_options would go to the services of both {source} and {target}, and one would get the other's "
+            "credentials. Set up each by its environment variables, or copy by way of a disk."
         )

@@ -2,10 +2,13 @@
 
 A chunk's size does not tell how many rows it holds, since Zarr pads the last one. The target's manifest does, and
 for chunks that are newer than that, the journal: it says what each will hold once it exists.
+
+At a URL the journal is also a lease. Two copies at once would overwrite each other's chunks.
 """
 
 import json
 import re
+import time
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -27,6 +30,9 @@ from diskreplay.storage.zarr.writer_locks import mark_as_released
 
 THREADS = 4
 """Each holds a chunk in memory."""
+LEASE_SECONDS = 600
+"""For so long after a journal was written, copies from other machines stay away."""
+RENEWAL_SECONDS = 30
 _BOOKKEEPING = INDEX.keys() - {INFO}
 
 
@@ -59,7 +65,8 @@ class _Update:
         self._old = old
         self._old_root = old.stamp if old else None
         self._sizes = target.sizes()
-        journal = target.get(JOURNAL)
+        self._journal = journal = target.get(JOURNAL)
+        self._journal_time = 0.0
         if old is None and journal is None and self._sizes.keys() - {JOURNAL + ".tmp"}:
             raise lineage.occupied(target)
         self._is_tidy = old is not None and old.copied and journal is None
@@ -85,13 +92,16 @@ class _Update:
             changed.append(SPARE)  # a writer may have left a manifest there, which this outdates
 
         if self._due or changed:
-            journal = self._begin()
+            plan = self._begin()
+            self._write_journal(plan)
             for done, _ in enumerate(in_threads(self._send, self._due, THREADS), start=1):
+                if time.time() - self._journal_time > RENEWAL_SECONDS:
+                    self._check_alone()
+                    self._write_journal(plan)
                 progress(done, len(self._due))
             list(in_threads(lambda file: target.put(file, documents[file]), changed, THREADS))
             lineage.check_unreplaced(self._source)
-            if target.get(JOURNAL) != journal or target.get(METADATA) != self._old_root:
-                raise StorageError(f"another copy is writing {target}. Wait for it, then run this one again.")
+            self._check_alone()
         if root != self._old_root:
             target.put(METADATA, root)
         if isinstance(target, Local):
@@ -114,12 +124,27 @@ class _Update:
             raise lineage.occupied(self._target) from None
         if uid != self._manifest.uid:
             raise lineage.occupied(self._target)
+        self._check_lease(journal)
         if root != _digest(self._old_root):  # something was published since
             return {}
         if not descends(self._ancestry, journal.get("ancestry", [])):
             return {}
         same_parts = {number for number, is_continued in continues(self._source, marks).items() if is_continued}
         return {file: stop for file, stop in stops.items() if _part_of(file) in same_parts}
+
+    def _check_lease(self, journal: dict[str, Any]) -> None:
+        """A journal that was written under the lock which we now hold is that of a copy that has ended."""
+        lock = self._target.lock_name()
+        age = time.time() - journal.get("time", 0)
+        if lock and journal.get("lock") != lock and abs(age) < LEASE_SECONDS:
+            raise StorageError(
+                f"a copy from another machine may be writing {self._target}. Wait for it, then run this one again. "
+                f"If it has been stopped, this one can take over in {LEASE_SECONDS - age:.0f} seconds."
+            )
+
+    def _check_alone(self) -> None:
+        if self._target.get(JOURNAL) != self._journal or self._target.get(METADATA) != self._old_root:
+            raise StorageError(f"another copy is writing {self._target}. Wait for it, then run this one again.")
 
     def _is_there(self, file: str, chunk: ChunkFile, stop: int | None) -> bool:
         """Whether the target has a chunk just as it should be, given where its rows are known to `stop`."""
@@ -129,8 +154,8 @@ class _Update:
         held = _documents(self._old.manifest) if self._old and self._is_tidy else {SPARE: documents[SPARE]}
         return [file for file, content in documents.items() if file not in self._sizes or held.get(file) != content]
 
-    def _begin(self) -> bytes:
-        """Write the journal and return it."""
+    def _begin(self) -> dict[str, Any]:
+        """Prepare the target, and return what its journal is to say."""
         if self._old and isinstance(self._target, Local):
             # Look like a crashed writer, so that a real one who comes before the next copy clears away our rows.
             parts = {number: replace(part, writing=True) for number, part in self._old.manifest.parts.items()}
@@ -147,9 +172,13 @@ class _Update:
         overwritten = self._sizes.keys() & self._due
         stops = {file: chunk.stop for file, chunk in self._chunks.items() if file not in overwritten}
         source = {"uid": self._manifest.uid, "ancestry": self._ancestry, "marks": marks_of(self._source)}
-        journal = encode({**source, "root": _digest(self._old_root), "stops": stops})
-        self._target.put(JOURNAL, journal)
-        return journal
+        self._check_alone()
+        return {**source, "root": _digest(self._old_root), "stops": stops}
+
+    def _write_journal(self, plan: dict[str, Any]) -> None:
+        self._journal_time = time.time()
+        self._journal = encode({**plan, "lock": self._target.lock_name(), "time": self._journal_time})
+        self._target.put(JOURNAL, self._journal)
 
     def _marks_of_release(self, target: Local) -> list[str]:
         """The marks that `_begin` has made, or that writers who have ended left behind."""

@@ -31,7 +31,7 @@ class HubRepository(Remote):
         super().__init__(address)
         self._hub = require("huggingface_hub", "hub")
         self._where = HubPath.parse(address.url)
-        self._api = self._hub.HfApi(**self._reads.client_options)
+        self._api = self._hub.HfApi(**self.service_options)
         self._repository = {
             "repo_id": self._where.repository,
             "repo_type": self._where.kind,

@@ -2,6 +2,8 @@
 
 import os
 import resource
+import socket
+import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,8 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
+
+import xxhash
 
 from diskreplay.errors import DiskReplayError, NotFound, StorageError
 from diskreplay.storage import disk
@@ -65,9 +69,13 @@ class Place(ByteSource):
     def check_room(self, files: Iterable[str]) -> None:
         """Raise if the place cannot hold all these files."""
 
+    def lock_name(self) -> str | None:
+        """Names the lock that `changing` holds, if it is one that other machines do not see."""
+        return None
+
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """Surrounds a copy to here. A place that can holds the changes back, and shows them together at the end."""
+        """Surrounds a copy to here."""
         yield
 
 
@@ -143,6 +151,7 @@ class Remote(Place):
         super().__init__(address.url)
         self.address = address
         self._reads = UrlSource(address)
+        self.service_options = self._reads.client_options
 
     def fetch(self, file: str, start: int, stop: int | None) -> bytes:
         content = self._reads.fetch(file, start, stop)
@@ -153,6 +162,16 @@ class Remote(Place):
         content = self._reads.get(file, stop)
         self.count(len(content or b""))
         return content
+
+    def lock_name(self) -> str:
+        facts = socket.gethostname(), os.getuid(), tempfile.gettempdir(), self.name
+        return xxhash.xxh3_64_hexdigest(repr(facts).encode())
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Object stores have no locks, so this keeps out only this machine's copies. A journal keeps out the others."""
+        with drafting(Path(tempfile.gettempdir(), f"diskreplay-{self.lock_name()}"), shown=self.name):
+            yield
 
     def sizes(self) -> dict[str, int]:
         fs, root = self._filesystem
@@ -200,7 +219,7 @@ class Remote(Place):
     @cached_property
     def _filesystem(self) -> tuple[Any, str]:
         """The fsspec file system, and the store's path in it. Only a target needs them."""
-        return filesystem(self.address, self._reads.client_options)
+        return filesystem(self.address, self.service_options)
 
     def _key(self, file: str) -> str:
         root = self._filesystem[1]
@@ -254,14 +273,14 @@ def write_pieces(path: Path, pieces: Iterable[tuple[int, bytes]], size: int) -> 
 
 
 @contextmanager
-def drafting(target: Path) -> Iterator[Path]:
+def drafting(target: Path, shown: str | None = None) -> Iterator[Path]:
     """Keep other copies from `target`, and give a hidden path beside it that is the same at each attempt."""
     folder = target.with_name(f".{target.name}.partial")
     make_folders(folder)
     marker = folder / f"{target.name}.lock"  # a file, since a folder's lock reaches no other host
     with closing(FileLock(marker)) as lock:
         if not lock.try_acquire() or not lock.is_in_place():
-            raise StorageError(f"another copy is writing {target}. Wait for it, or choose another target.")
+            raise StorageError(f"another copy is writing {shown or target}. Wait for it, or choose another target.")
         try:
             yield folder / target.name
         finally:
