@@ -20,7 +20,8 @@ def command(sources: tuple[str, ...], out: str, **options: Any) -> None:
 
     Each SOURCE is a store, or a file or folder that `diskreplay import` reads with no options. OUT must not exist yet,
     and appears whole or not at all. It has new ids and no capacity, and is compressed if a source is. Expert marks,
-    episode info and attributes are kept; where attributes disagree, the first source's wins.
+    episode info and attributes are kept. Named elements of vectors are put in the first source's order, and other
+    names, units or frame rates are refused.
 
     Observations and actions must have the same keys and shapes everywhere. Other fields read as zeros where they are
     absent. A field takes the widest of its floats or of its integers, and needs --dtype if it has both. All conflicts

@@ -32,6 +32,11 @@ def read_sizes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...
 )
 @click.option("--every", type=int, default=1, metavar="K", help="Keep every K-th step, summing the rewards between.")
 @click.option(
+    "--actions",
+    type=click.Choice(["first", "sum", "mean"]),
+    help="Of those K actions keep the first (for targets), the sum (for deltas) or the mean (for velocities).",
+)
+@click.option(
     "--keep-field",
     "keep_fields",
     multiple=True,
@@ -47,6 +52,7 @@ def read_sizes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...
     callback=read_sizes,
     help="Resize every image, or one field's, to this height and width. Repeatable.",
 )
+@click.option("--depth-unit", type=click.Choice(["mm", "m"]), help="Convert every depth image to this unit.")
 @click.option("--mark-expert", is_flag=True, help="Write the chosen episodes as expert.")
 @compress_option
 @codec_option

@@ -8,11 +8,10 @@ import numpy as np
 
 from diskreplay.block import Block
 from diskreplay.errors import InvalidInput
+from diskreplay.store.meaning import SPACES as SPACES
 from diskreplay.store.schema import keys_named
 from diskreplay.tree import Key, name_of
 
-SPACES = {"observation": "observation_space", "action": "action_space"}
-"""The fields that every store has, and the attributes that describe them."""
 IMPORTED = "diskreplay_imported"
 """The attribute that has a token for each file imported."""
 

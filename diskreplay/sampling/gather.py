@@ -73,6 +73,12 @@ def _add_stored(batch: Arrays, reader: RowReader, plan: Plan, spec: BatchSpec, u
         _blank_final_rows(batch, plan.chain.is_last, spec)
     if spec.pad:
         _pad(batch, fields, plan, spec)
+    for key, order in reader.orders.items():
+        for read in spec.reads.get(key, ()):
+            batch[read.key] = batch[read.key].take(order, -1)
+            if spec.pad:
+                valid = ("valid", *read.key)
+                batch[valid] = batch[valid].take(order, -2 if read.key in spec.stacked_last else -1)
     for key, dtype in spec.widened.items():
         batch[key] = batch[key].astype(dtype, copy=False)
     for key in spec.stacked_last:

@@ -6,7 +6,8 @@ from typing import Any
 
 from diskreplay.errors import FixedSetting, InvalidInput, InvalidType, NotEnoughData
 from diskreplay.sampling import checks
-from diskreplay.sampling.mixed_fields import common_fields
+from diskreplay.sampling.mixed_fields import common_fields, element_orders
+from diskreplay.store.meaning import Meaning
 from diskreplay.store.schema import NO_REWARD, REWARD, keys_named
 from diskreplay.store.stats import as_quantiles, statistics
 from diskreplay.store.view import View, summarise
@@ -21,10 +22,12 @@ class Mix:
 
     Batches gain `source`, the position in this list, and their ids stay distinct across stores. The stores must agree
     on the shapes of the fields that are sampled. Dtypes are widened, and an extra that one lacks reads as zeros there.
+    Named elements are put in the first store's order. Other names, units or frame rates are refused.
 
     Args:
         sources: Pairs of a store or a view and its weight.
-        pad: For different robots. Shorter vectors are padded with zeros, and a camera or other array that a store
+        pad: For different robots, which may differ in names and in rate.
+            Shorter vectors are padded with zeros, and a camera or other array that a store
             lacks is all zeros. Batches gain `valid`, which is nested like them and is true on what was really stored:
             for each element of a vector, and for the whole of any other array.
 
@@ -67,8 +70,15 @@ class Mix:
             raise NotEnoughData("this Mix has no steps, so it has no statistics. Add some first.")
         fields = common_fields([view.fields for view, _ in used], partial(covers, name), self.pad)
         keys = keys_named({REWARD: NO_REWARD} | fields, name)
-        holders = [(view, weight) for view, weight in used if name == "reward" or view.fields.keys() & keys]
-        summaries = [(summarise(view, name, quantiles is not None), weight) for view, weight in holders]
+        stores = [(view.path, Meaning(view.attrs, view.fields)) for view in self.sources]
+        orders = element_orders(stores, partial(covers, name), self.pad)
+        summaries = []
+        for view, weight, own_orders in zip(self.sources, self.weights, orders, strict=True):
+            if (view, weight) in used and (name == "reward" or view.fields.keys() & keys):
+                own = summarise(view, name, quantiles is not None)
+                for key, order in own_orders.items():
+                    own[key].order = order
+                summaries.append((own, weight))
         return statistics(name, summaries, quantiles)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.storage.manifest import Field
+from diskreplay.store.meaning import Join, Meaning
 from diskreplay.store.schema import enter_info_key
 from diskreplay.tree import Key, name_of
 
@@ -31,6 +32,16 @@ def common_fields(stores: Sequence[Fields], is_wanted: Callable[[str], bool], pa
         if len(set(rows)) > 1:
             common[key] = Field(_common_dtype(key, rows), _common_shape(key, rows, pad))
     return common
+
+
+def element_orders(
+    stores: Sequence[tuple[object, Meaning]], is_wanted: Callable[[str], bool], pad: bool
+) -> list[dict[Key, np.ndarray]]:
+    """Return `Join.orders` for stores, each given with its path. Refuse those whose numbers mean different things."""
+    join = Join([(str(path), meaning) for path, meaning in stores], is_wanted, pad)
+    if join.conflicts:
+        raise _misfit(" ".join(join.conflicts))
+    return join.orders
 
 
 def common_info(

@@ -26,6 +26,8 @@ class RowReader:
         """Whether reads have lately gone to the disk. Asking ahead for pages that are cached only costs time."""
         self.maps_miss = False
         """The same for mapped arrays alone, which tend to stay cached when big images no longer do."""
+        self.orders: dict[Key, np.ndarray] = {}
+        """In a mix: the vectors whose elements are in another order than the first store's. See `Join`."""
         self.resized: dict[Key | str, Field] = {}
         """The images that are read at another size than they are stored at."""
         self.ahead = DecodeAhead()

@@ -15,6 +15,7 @@ from diskreplay.sampling.batch_spec import BatchSpec, batch_spec
 from diskreplay.sampling.copying import DamagedIndex
 from diskreplay.sampling.gather import Arrays, gather, reads_of
 from diskreplay.sampling.items import Items
+from diskreplay.sampling.mixed_fields import element_orders
 from diskreplay.sampling.narrow_fields import NarrowFields
 from diskreplay.sampling.pool import Pool
 from diskreplay.sampling.selector import Draw
@@ -23,6 +24,7 @@ from diskreplay.sampling.transform import Batch, Found, Transform
 from diskreplay.storage.read.page_cache import MissDetector
 from diskreplay.store.handle import read_together
 from diskreplay.store.image_sizes import ImageSize, resized_fields
+from diskreplay.store.meaning import Meaning
 from diskreplay.store.read.rows import damaged_index
 from diskreplay.store.view import View, handle_of, selection_of
 from diskreplay.store.write.claims import ID_BITS
@@ -217,15 +219,24 @@ class Sources:
 
     def _follow_fields(self) -> None:
         manifests = [pool.rows.manifest for pool in self.pools]
-        declared = [(list(manifest.fields.items()), list(manifest.info_keys.items())) for manifest in manifests]
+        declared = [
+            (list(manifest.fields.items()), list(manifest.info_keys.items()), manifest.attrs) for manifest in manifests
+        ]
         if declared != self._declared:
-            resized = resized_fields([manifest.fields for manifest in manifests], self._image_size)
+            meanings = [Meaning(manifest.attrs, manifest.fields) for manifest in manifests]
+            resized = resized_fields(meanings, self._image_size)
             self._resized_manifests = []
             for pool, manifest, images in zip(self.pools, manifests, resized, strict=True):
                 pool.reader.resized = dict(images.items())
                 self._resized_manifests.append(replace(manifest, fields=manifest.fields | images))
             self._spec = self._make_spec(self._resized_manifests)
             self._observation_spec = None
+            if self._is_mix:
+                stores = [(pool.rows.backend.path, own) for pool, own in zip(self.pools, meanings, strict=True)]
+                wanted = set(map(name_of, self._spec.stored))
+                orders = element_orders(stores, wanted.__contains__, self._spec.pad)
+                for pool, own_orders in zip(self.pools, orders, strict=True):
+                    pool.reader.orders = own_orders
         self._manifests = manifests
         self._declared = declared
 

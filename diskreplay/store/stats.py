@@ -1,6 +1,7 @@
 """Statistics of a field, from blocks of one store or of several with a weight each."""
 
 from collections.abc import Iterable, Sequence
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,11 +39,11 @@ class Moments(NamedTuple):
         high = np.maximum(self.high, other.high)
         return Moments(weight, self.mean + gap * share, variance, low, high)
 
-    def padded(self, length: int) -> "Moments":
-        """Lengthen a vector with elements that weigh nothing."""
+    def placed(self, order: np.ndarray) -> "Moments":
+        """Lengthen a vector with elements that weigh nothing, and then take its elements in this order."""
         weights = np.broadcast_to(self.weight, self.mean.shape)
         columns = zip((weights, *self[1:]), (0, 0, 0, np.inf, -np.inf), strict=True)
-        return Moments(*(np.pad(own, (0, length - len(own)), constant_values=fill) for own, fill in columns))
+        return Moments(*(np.pad(own, (0, len(order) - len(own)), constant_values=fill)[order] for own, fill in columns))
 
 
 class Summary:
@@ -51,6 +52,8 @@ class Summary:
     def __init__(self, keeps_rows: bool):
         self.moments: Moments | None = None
         self.rows: list[np.ndarray] = []
+        self.order: np.ndarray | None = None
+        """In a mix: the index that puts a vector's elements, once padded, in the order of the others."""
         self._chance = float(keeps_rows)
         self._kept_bytes = 0
         self._rng = np.random.default_rng(0)
@@ -103,7 +106,11 @@ def statistics(
 def _of_array(weighted: Sequence[tuple[Summary, float]], quantiles: np.ndarray | None) -> dict[str, np.ndarray]:
     parts = [summary.moments._replace(weight=np.array(weight)) for summary, weight in weighted if summary.moments]
     shape = max(part.mean.shape for part in parts)
-    parts = [part if part.mean.shape == shape else part.padded(shape[0]) for part in parts]
+    size = max([int(np.prod(shape)), *(len(summary.order) for summary, _ in weighted if summary.order is not None)])
+    orders = [np.arange(size) if summary.order is None else summary.order for summary, _ in weighted]
+    if len(shape) == 1:
+        shape = (size,)
+        parts = [part.placed(order) for part, order in zip(parts, orders, strict=True)]
     total = parts[0]
     for part in parts[1:]:
         total = total.merged(part)
@@ -111,23 +118,27 @@ def _of_array(weighted: Sequence[tuple[Summary, float]], quantiles: np.ndarray |
     result = {"mean": total.mean, "std": np.sqrt(total.variance), "min": total.low, "max": total.high}
     if quantiles is not None:
         samples = [(np.concatenate(summary.rows), weight) for summary, weight in weighted]
-        result["quantiles"] = _quantiles(samples, quantiles, shape)
+        result["quantiles"] = _quantiles(samples, orders, quantiles, shape)
     return {statistic: np.asarray(values) for statistic, values in result.items()}
 
 
-def _quantiles(samples: list[tuple[np.ndarray, float]], quantiles: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    tables = [(rows.reshape(len(rows), -1), weight) for rows, weight in samples]
-    found = np.empty((quantiles.size, int(np.prod(shape))))
-    at_once = max(_ELEMENTS // sum(len(table) for table, _ in tables), 1)
-    start = 0
-    for stop in sorted({table.shape[1] for table, _ in tables}):  # a padded vector has fewer sources further on
-        holders = [(table, weight) for table, weight in tables if table.shape[1] >= stop]
-        weights = np.concatenate([np.full(len(table), weight / len(table)) for table, weight in holders])
-        for first in range(start, stop, at_once):
+def _quantiles(
+    samples: list[tuple[np.ndarray, float]], orders: list[np.ndarray], quantiles: np.ndarray, shape: tuple[int, ...]
+) -> np.ndarray:
+    tables = [
+        (rows.reshape(len(rows), -1), weight, order) for (rows, weight), order in zip(samples, orders, strict=True)
+    ]
+    found = np.full((quantiles.size, int(np.prod(shape))), np.nan)
+    at_once = max(_ELEMENTS // sum(len(table) for table, _, _ in tables), 1)
+    holds = np.array([order < table.shape[1] for table, _, order in tables])  # padding is no part of a source
+    changes = np.flatnonzero(np.diff(holds).any(0)) + 1
+    for start, stop in pairwise([0, *changes.tolist(), holds.shape[1]]):
+        holders = list(compress(tables, holds[:, start]))
+        for first in range(start, stop, at_once) if holders else ():
             elements = slice(first, min(first + at_once, stop))
-            values = np.concatenate([table[:, elements] for table, _ in holders], dtype=np.float64)
+            weights = np.concatenate([np.full(len(table), weight / len(table)) for table, weight, _ in holders])
+            values = np.concatenate([table[:, order[elements]] for table, _, order in holders], dtype=np.float64)
             found[:, elements] = _weighted_quantiles(values, weights, quantiles.reshape(-1))
-        start = stop
     return found.reshape(quantiles.shape + shape)
 
 

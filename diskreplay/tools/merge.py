@@ -32,7 +32,8 @@ def merge(
 ) -> Written:
     """Write the episodes of several sources to a new store, which has new ids and no capacity.
 
-    Expert marks, episode info and attributes are kept. Where attributes disagree, the first source's wins.
+    Expert marks, episode info and attributes are kept. Named elements of vectors are put in the first
+    source's order. Other names, units, depth scales or frame rates are refused; of other attributes the first wins.
     Observations and actions must have the same keys and shapes everywhere; other fields read as zeros where absent.
     A field takes the widest of its floats, or of its integers.
 
@@ -139,7 +140,7 @@ def convert(
 
 def _append_store(store: Store, each: Input, targets: Mapping[Key, np.dtype], encoding: Encoding, meter: Meter) -> None:
     with reading(each.source) as view:
-        if not each.recast(targets) and store.add_by_linking(view, expert=each.expert):
+        if not each.recast(targets) and not each.orders and store.add_by_linking(view, expert=each.expert):
             meter.add(len(view))
             return
         blocks = encoding.prepare(view.blocks(max_bytes=BLOCK_BYTES, encoded=True), each.recast(targets))
@@ -149,7 +150,8 @@ def _append_store(store: Store, each: Input, targets: Mapping[Key, np.dtype], en
 
 def _append_block(store: Store, block: Block, each: Input, targets: Mapping[Key, np.dtype]) -> None:
     block = cast(block, targets, each.name)
-    store.add_block(replace(block, expert=block.expert or each.expert))
+    in_order = {key: block.data[key][:, order] for key, order in each.orders.items() if key in block.data}
+    store.add_block(replace(block, data=block.data | in_order, expert=block.expert or each.expert))
 
 
 def _refuse_rounding(block: Block, each: Input, targets: Mapping[Key, np.dtype], chosen: Collection[Key]) -> None:

@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.dtypes import IMPORTED, SPACES, dtype_name, still_true
+from diskreplay.formats.dtypes import IMPORTED, dtype_name
 from diskreplay.storage.images import is_picture
+from diskreplay.storage.manifest import Field
+from diskreplay.store.meaning import SPACES, Join
+from diskreplay.store.schema import REWARD
 from diskreplay.tools.merge_inputs import Input
 from diskreplay.tree import Key, name_of
 
@@ -70,6 +73,7 @@ def merged_dtypes(inputs: Sequence[Input], chosen: Mapping[Key, np.dtype], notes
                 notes.append(f"{name} is {differences}; it is stored as {widest}.")
 
     conflicts += _info_conflicts(inputs, keys)
+    conflicts += Join([(each.name, each.meaning) for each in inputs]).conflicts
     if conflicts:
         listing = "".join(f"  {conflict}\n" for conflict in conflicts)
         next_steps = "\n".join(["Make them agree, or leave an input out.", *sorted(advice)])
@@ -78,17 +82,33 @@ def merged_dtypes(inputs: Sequence[Input], chosen: Mapping[Key, np.dtype], notes
 
 
 def merged_attrs(inputs: Sequence[Input], dtypes: Mapping[Key, np.dtype], notes: list[str]) -> dict[str, Any]:
-    """Keep every attribute; where inputs disagree, the first one's, with a note. Lists of imported files are joined."""
-    attrs: dict[str, Any] = {}
+    """Return the attributes of the merged store, and tell each input how to order its vectors' elements.
+
+    Of those that say nothing about the numbers, the first input's wins, with a note.
+    Lists of imported files are joined.
+    """
+    sources = []
     for each in inputs:
-        for name, value in still_true(each.attrs, each.recast(dtypes), whole=True).items():
+        recast = {key: Field(dtypes[key], each.fields[key].shape) for key in each.recast(dtypes)}
+        sources.append((each.name, each.meaning.changed({**each.fields, **recast})))
+    join = Join(sources)
+    for each, orders in zip(inputs, join.orders, strict=True):
+        each.orders = orders
+        notes += [f"The elements of {name_of(key)} in {each.name} are put in order by their names." for key in orders]
+
+    settled = join.attrs()
+    attrs: dict[str, Any] = {}
+    for each, (_, meaning) in zip(inputs, sources, strict=True):
+        for name, value in meaning.attrs.items():
+            if name in settled or (name == "npz_columns" and REWARD in each.recast(dtypes)):
+                continue
             if name not in attrs:
                 attrs[name] = value
             elif name == IMPORTED:
                 attrs[name] = list(dict.fromkeys([*attrs[name], *value]))
             elif attrs[name] != value and name != "npz_columns":  # that one only says how an export spells columns
                 notes.append(f"The attribute {name} of {each.name} differs from an earlier input's, which is kept.")
-    return attrs
+    return attrs | settled
 
 
 def _info_conflicts(inputs: Sequence[Input], keys: list[Key]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from diskreplay.formats.new_store import PathLike
 from diskreplay.storage.manifest import CodecSetting, Field
 from diskreplay.storage.registry import is_store
 from diskreplay.storage.url import is_url
+from diskreplay.store.meaning import Meaning
 from diskreplay.store.store import Store
 from diskreplay.store.view import View, handle_of
 from diskreplay.text import without_credentials
@@ -42,10 +43,16 @@ class Input:
     file: "DatasetFile | None" = None
     expert: bool = False
     """Whether all its episodes are to become expert."""
+    orders: dict[Key, np.ndarray] = field(default_factory=dict)
+    """The vectors whose elements must be moved, each with the index that does it."""
+
+    @property
+    def meaning(self) -> Meaning:
+        return Meaning(self.attrs, self.fields)
 
     def recast(self, dtypes: Mapping[Key, np.dtype]) -> list[Key]:
         """Return the fields to which `dtypes` gives another dtype."""
-        return [key for key, field in self.fields.items() if dtypes.get(key, field.dtype) != field.dtype]
+        return [key for key, row in self.fields.items() if dtypes.get(key, row.dtype) != row.dtype]
 
 
 def examine_all(sources: Iterable[Source], expert: Iterable[Source]) -> list[Input]:

@@ -19,6 +19,7 @@ from diskreplay.formats.writers.columns import PREFIX, ExportBlock, ExportColumn
 from diskreplay.formats.writers.survey import survey
 from diskreplay.progress import Progress
 from diskreplay.storage.manifest import Field
+from diskreplay.store.meaning import Meaning
 from diskreplay.store.schema import REWARD, STRINGS
 from diskreplay.store.view import View, handle_of
 from diskreplay.text import counted
@@ -68,6 +69,7 @@ class ExportJob:
         handle_of(view).share()
         fields, (survey_pass, self._size_pass, self._data_pass) = handle_of(view).read(begin_passes, refresh=True)
         self.fields = {key: self._as_written(key, row) for key, row in fields.items()}
+        self.meaning = Meaning(attrs, fields)
         self.survey = survey(survey_pass)
         self.steps = self.survey.steps
         """How many steps other programs will see."""

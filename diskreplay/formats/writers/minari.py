@@ -3,9 +3,7 @@
 import json
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,17 +12,17 @@ from diskreplay.formats.sidecar.containers import SIDECAR_FILE, Minari
 from diskreplay.formats.writers.columns import Role
 from diskreplay.formats.writers.hdf5 import opened, write_groups
 from diskreplay.formats.writers.job import ExportJob, path_of
-from diskreplay.tree import Key, name_of, nest
-
-Space = dict[str, Any]
-Layout = dict[Key, tuple[tuple[int, ...], np.dtype | None]]
+from diskreplay.storage.manifest import Field
+from diskreplay.store import spaces
+from diskreplay.store.spaces import Space
+from diskreplay.tree import Key, name_of
 
 
 def write(job: ExportJob, path: Path) -> None:
     job.hide_dangling()
     _add_space_columns(job, "observation", Role.CLOSED)
     _add_space_columns(job, "action", Role.STEP)
-    spaces = {f"{field}_space": _space(job, field) for field in ("observation", "action")}
+    described = {f"{field}_space": _space(job, field) for field in ("observation", "action")}
     job.add_reward("rewards")
     job.add("terminations", Role.TERMINATED)
     job.add("truncations", Role.STOPPED)
@@ -45,7 +43,7 @@ def write(job: ExportJob, path: Path) -> None:
         "total_episodes": job.num_episodes,
         "total_steps": job.steps,
         "dataset_size": round((data / "main_data.hdf5").stat().st_size / 1e6, 1),
-        **spaces,
+        **described,
     }
     spec = job.described("env_spec")
     if spec:
@@ -94,57 +92,32 @@ def _dataset_id(job: ExportJob) -> str:
 
 def _space(job: ExportJob, field: str) -> str:
     """Return the recorded space if it still describes the field, or else one that holds every value."""
-    recorded = job.described(f"{field}_space")
-    if not recorded:
+    leaves = job.meaning.spaces(field)
+    fits = set(leaves) == set(job.keys(field)) and all(
+        space["type"] == "Text" or spaces.bounds_of(space)[0].shape == job.fields[key].shape
+        for key, space in leaves.items()
+    )
+    if not leaves:
         job.notes.append(f"The store records no {field} space, so it is inferred from the data.")
-    else:
-        with suppress(LookupError, TypeError, ValueError, AttributeError):  # it is not a space as Minari spells one
-            if _fits(job, field, _layout(recorded, (field,))):
-                return json.dumps(_with_whole_bounds(recorded))
+    elif not fits:
         job.notes.append(f"The recorded {field} space does not fit the stored {field}s, so it is inferred.")
-    leaves = {key[1:]: [_infer(job, key)] for key in job.keys(field)}
-    return json.dumps(_join(nest(leaves)))
+    if not fits:
+        leaves = {key: _infer(job, key) for key in job.keys(field)}
+    return spaces.as_text({key: _as_minari_wants(space, job.fields[key]) for key, space in leaves.items()})
 
 
-def _fits(job: ExportJob, field: str, layout: Layout) -> bool:
-    if set(layout) != set(job.keys(field)):
-        return False
-    for key, (shape, dtype) in layout.items():
-        stored = job.fields[key]
-        if shape != stored.shape or (dtype is not None and dtype != stored.dtype):
-            return False
-    return True
-
-
-def _layout(space: Space, key: Key) -> Layout:
-    """Return the shape of each array of a space, and its dtype if Minari insists on one."""
-    if space["type"] in ("Dict", "Tuple"):
-        children = space["subspaces"].items() if space["type"] == "Dict" else enumerate(space["subspaces"])
-        return {leaf: form for name, child in children for leaf, form in _layout(child, (*key, name)).items()}
-    if space["type"] == "Box":
-        return {key: (tuple(space["shape"]), np.dtype(space["dtype"]))}
-    if space["type"] == "MultiBinary":
-        return {key: (tuple(np.atleast_1d(space["n"]).tolist()), None)}
-    return {key: (np.shape(space.get("nvec", 0)), None)}
-
-
-def _with_whole_bounds(space: Space) -> Space:
-    """A store may keep one number for a bound that is the same everywhere. Minari wants a number for each element."""
-    if space["type"] == "Box":
-        return space | {name: np.broadcast_to(space[name], space["shape"]).tolist() for name in ("low", "high")}
-    if space["type"] == "Dict":
-        return space | {"subspaces": {name: _with_whole_bounds(child) for name, child in space["subspaces"].items()}}
-    if space["type"] == "Tuple":
-        return space | {"subspaces": list(map(_with_whole_bounds, space["subspaces"]))}
-    return space
+def _as_minari_wants(space: Space, row: Field) -> Space:
+    """A Box must have the dtype of its data, and a bound for each element where a store may keep one for all."""
+    if space["type"] != "Box":
+        return space
+    space = space if space.get("dtype") == row.dtype.name else spaces.fitted(space, row)
+    return space | {name: np.broadcast_to(space[name], row.shape).tolist() for name in ("low", "high")}
 
 
 def _infer(job: ExportJob, key: Key) -> Space:
     """Return a Discrete space over the values seen for an integer scalar, and else a Box over the dtype's range."""
     dtype = job.fields[key].dtype
     shape = job.fields[key].shape
-    low: float
-    high: float
     if dtype.kind == "c":
         raise InvalidInput(f"{name_of(key)} is complex, which Minari has no space for. Export to npz instead.")
     if dtype.kind in "iu" and not shape:
@@ -155,18 +128,4 @@ def _infer(job: ExportJob, key: Key) -> Space:
         high = max(extremes)
         if high - low < np.iinfo(np.int64).max:
             return {"type": "Discrete", "dtype": "int64", "start": low, "n": high - low + 1}
-    if dtype.kind in "iu":
-        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    else:
-        low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
-    limits = {"low": np.full(shape, low, dtype).tolist(), "high": np.full(shape, high, dtype).tolist()}
-    return {"type": "Box", "dtype": dtype.name, "shape": shape, **limits}
-
-
-def _join(tree: Any) -> Space:
-    """Turn nested spaces, each leaf in a list of its own to tell it from a dict, into one space."""
-    if isinstance(tree, list):
-        return tree[0]
-    if isinstance(tree, tuple):
-        return {"type": "Tuple", "subspaces": [_join(child) for child in tree]}
-    return {"type": "Dict", "subspaces": {name: _join(child) for name, child in tree.items()}}
+    return spaces.box(job.fields[key])

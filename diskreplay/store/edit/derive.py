@@ -13,7 +13,7 @@ from diskreplay.progress import Progress
 from diskreplay.storage import disk, layers
 from diskreplay.storage.manifest import TEXT, Field, Manifest, Part
 from diskreplay.store.edit.checks import editing, refuse_transaction
-from diskreplay.store.edit.fields import as_key, refuse_other_writers, retire_arrays
+from diskreplay.store.edit.fields import as_key, refuse_other_writers, retire_arrays, set_fields
 from diskreplay.store.edit.long_edit import long_edit
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.episode_info import infos_in_batch
@@ -86,6 +86,7 @@ def derive(
                         "the field is as it was. Derive it again while nothing is added, or under another name."
                     )
                 retire_arrays(manifest, [key])
+                set_fields(manifest, manifest.fields | {key: row})
             elif key not in manifest.fields:
                 check_fields(manifest.fields, {key: row}, manifest.info_keys)
             manifest.fields[key] = row

@@ -6,9 +6,10 @@ from typing import Any
 
 from diskreplay.errors import InvalidInput, InvalidType, StorageError
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.manifest import Manifest, array_name, space_of
+from diskreplay.storage.manifest import Field, Manifest, array_name, space_of
 from diskreplay.store.edit.checks import editing, refuse_transaction
 from diskreplay.store.handle import Handle
+from diskreplay.store.meaning import Meaning
 from diskreplay.store.schema import REQUIRED, REWARD, check_fields, keys_named
 from diskreplay.store.write.layer_rows import mark_edit
 from diskreplay.store.write.writer import Writer
@@ -53,7 +54,7 @@ def rename_in(manifest: Manifest, old: Key | str, new: Key | str) -> list[Key]:
     arrays = {array_name(target): manifest.array_of(key) for key, target in moved.items()}
     retire_arrays(manifest, keys)
     manifest.renamed = {usual: array for usual, array in (manifest.renamed | arrays).items() if usual != array}
-    manifest.fields = fields
+    set_fields(manifest, fields, {key: moved.get(key, key) for key in manifest.fields})
     _rename_in_settings(manifest, spelled_out(old), name_of(prefix))
     return [*keys, *moved.values()]
 
@@ -63,10 +64,16 @@ def drop_from(manifest: Manifest, names: Collection[Key | str]) -> list[Key]:
     fields = {key: row for key, row in manifest.fields.items() if key not in keys}
     _check_what_is_left(manifest.fields, fields)
     retire_arrays(manifest, keys)
-    manifest.fields = fields
+    set_fields(manifest, fields)
     for name in names:
         _rename_in_settings(manifest, spelled_out(name), None)
     return keys
+
+
+def set_fields(manifest: Manifest, fields: dict[Key, Field], moved: Mapping[Key, Key] | None = None) -> None:
+    """Replace the fields, and have what they mean follow."""
+    manifest.attrs = dict(Meaning(manifest.attrs, manifest.fields).changed(fields, moved).attrs)
+    manifest.fields = fields
 
 
 def retire_arrays(manifest: Manifest, keys: Collection[Key]) -> None:
@@ -150,5 +157,3 @@ def _rename_in_settings(manifest: Manifest, old: str, new: str | None) -> None:
     manifest.dtypes = followed(manifest.dtypes)
     if isinstance(manifest.codecs, dict):
         manifest.codecs = followed(manifest.codecs) or None
-    if isinstance(manifest.attrs.get("names"), dict):
-        manifest.attrs["names"] = followed(manifest.attrs["names"])

@@ -117,7 +117,9 @@ def _as_stored(block: Block, key: Key) -> Encoded:
 
 def _episode_block(leaves: Leaves, terminated: Any, truncated: Any, expert: bool, info: Any) -> Block:
     """Turn the arguments of `add_episode` into a block of one piece."""
-    data = {key: as_values(key, value) for key, value in leaves.items()}
+    data: dict[Key, Any] = {
+        key: value if isinstance(value, Encoded) else as_values(key, value) for key, value in leaves.items()
+    }
     observations = {key: rows for key, rows in data.items() if key[0] == "observation"}
     length = count_rows({key: rows for key, rows in data.items() if key not in observations}, "step")
     observed = count_rows(observations, "observation")

@@ -1,15 +1,25 @@
-"""Keep every k-th step of each episode, as if the environment had repeated each action k times."""
+"""Keep every k-th step of each episode, standing for the k steps that begin there."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
 from diskreplay.block import Block, End, ranges
 from diskreplay.store.schema import REWARD
+from diskreplay.tree import Key
+
+_STEPS: Key = (0,)
+"""Beside the fields of a folded block: how many steps each of its steps stands for."""
+_WIDEST_STATE = 256
+_MOST_MISFIT = 0.3
+_MOST_COMPARED = 2000
 
 
-def skip_frames(blocks: Iterable[Block], every: int) -> Iterator[Block]:
+def skip_frames(
+    blocks: Iterable[Block], every: int, summed: Collection[Key] = (), averaged: Collection[Key] = ()
+) -> Iterator[Block]:
     """Fold each group of `every` steps into its first, with the group's summed reward and any termination in it.
 
     An episode's last group may be shorter. Ends and final observations stay. A group that spans blocks is carried as
@@ -18,9 +28,10 @@ def skip_frames(blocks: Iterable[Block], every: int) -> Iterator[Block]:
     carried: Block | None = None
     carried_steps = 0
     for block in blocks:
-        folded = _fold(block, every, carried_steps)
+        totals = [key for key in (REWARD, *summed, *averaged) if key in block.data]
+        folded = _fold(block, every, carried_steps, totals)
         if carried is not None:
-            _join_halves(folded, carried)
+            _join_halves(folded, carried, totals)
         _mend_unknown_finals(folded)
 
         carried_steps = _steps_in_unfinished_group(block, every, carried_steps)
@@ -29,13 +40,39 @@ def skip_frames(blocks: Iterable[Block], every: int) -> Iterator[Block]:
         if not complete:
             continue
         ready = folded.slice(0, complete) if carried_steps else folded
-        if REWARD in block.data:
-            ready.data[REWARD] = ready.data[REWARD].astype(block.data[REWARD].dtype)
+        steps = ready.data.pop(_STEPS)
+        for key in totals:
+            values = (ready.data[key].T / steps).T if key in averaged else ready.data[key]
+            ready.data[key] = values.astype(block.data[key].dtype)
         yield ready
 
 
-def _fold(block: Block, every: int, carried_steps: int) -> Block:
-    """Fold one block, whose first group began `carried_steps` before it. Rewards come back as float64."""
+def state_moved_by(block: Block, action: Key) -> Key | None:
+    """Return a part of the observation that moves by about this action at each step, if there is one."""
+    rows = block.observation_rows
+    known = np.setdiff1d(np.arange(len(block)), (np.cumsum(block.lengths) - 1)[~block.final])[:_MOST_COMPARED]
+    if len(known) < 2:
+        return None
+    actions = block.data[action][known].reshape(len(known), -1).astype(np.float64)
+    actions = actions[:, actions.any(axis=0)]
+    for key, states in block.data.items():
+        if key[0] == "observation" and actions.size:
+            moves = (states[rows[known] + 1].astype(np.float64) - states[rows[known]]).reshape(len(known), -1)
+            with np.errstate(all="ignore"):
+                # The squared distance between each element of the action and each element's moves.
+                sizes = np.square(actions).sum(axis=0)[:, None]
+                misfits = sizes - 2 * actions.T @ moves + np.square(moves).sum(axis=0)
+                if (misfits < _MOST_MISFIT**2 * sizes).any(axis=1).mean() >= 0.5:
+                    return key
+    return None
+
+
+def could_be_state(shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    return dtype.kind == "f" and 0 < prod(shape) <= _WIDEST_STATE
+
+
+def _fold(block: Block, every: int, carried_steps: int, totals: list[Key]) -> Block:
+    """Fold one block, whose first group began `carried_steps` before it. The `totals` come back as float64."""
     head_starts = np.zeros_like(block.lengths)
     head_starts[0] = carried_steps
     lengths = (block.lengths + head_starts + every - 1) // every
@@ -48,16 +85,16 @@ def _fold(block: Block, every: int, carried_steps: int) -> Block:
     observations = np.insert(steps + piece_of_group, np.cumsum(lengths), _closing_rows(block))
 
     data = {key: array[observations if key[0] == "observation" else steps] for key, array in block.data.items()}
-    if REWARD in data:
-        data[REWARD] = np.add.reduceat(block.data[REWARD], steps, dtype=np.float64)
+    data |= {key: np.add.reduceat(block.data[key], steps, dtype=np.float64) for key in totals}
+    data[_STEPS] = np.diff(steps, append=len(block))
     terminated, _ = block.flags()
     return replace(block, data=data, lengths=lengths, terminated=np.logical_or.reduceat(terminated, steps))
 
 
-def _join_halves(folded: Block, carried: Block) -> None:
+def _join_halves(folded: Block, carried: Block, totals: list[Key]) -> None:
     """Make the first step of `folded` stand for the whole group, which began in `carried`."""
     for key, array in folded.data.items():
-        if key == REWARD:
+        if key in (*totals, _STEPS):
             array[0] += carried.data[key][0]
         else:
             array[:1] = carried.data[key][:1]

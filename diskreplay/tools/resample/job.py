@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.dtypes import SPACES, cast, named, still_true, wanted_dtypes
+from diskreplay.formats.dtypes import cast, named, still_true, wanted_dtypes
 from diskreplay.formats.filters import Filters, check_whole_number
 from diskreplay.formats.new_store import PathLike, new_stores, takes_settings
 from diskreplay.progress import Progress, silent
@@ -14,10 +14,12 @@ from diskreplay.storage.codecs.registry import is_lossy
 from diskreplay.storage.codecs.settings import named_codec
 from diskreplay.storage.manifest import Field
 from diskreplay.store.image_sizes import as_image_size, resized_fields
+from diskreplay.store.meaning import SPACES, Meaning, as_distances
+from diskreplay.store.schema import REWARD
 from diskreplay.store.view import View, field_codecs
 from diskreplay.tools.encoding import Encoding
 from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, reading
-from diskreplay.tools.resample.frame_skip import skip_frames
+from diskreplay.tools.resample.frame_skip import could_be_state, skip_frames, state_moved_by
 from diskreplay.tree import Key, flatten, name_of, nest
 
 
@@ -39,10 +41,12 @@ def resample(
     balance: str | None = None,
     validation: tuple[float, PathLike] | None = None,
     every: int = 1,
+    actions: str | None = None,
     keep_fields: Collection[str] = (),
     drop_fields: Collection[str] = (),
     dtypes: Mapping[str, Any] | None = None,
     image_size: tuple[int, int] | Mapping[str, Any] | None = None,
+    depth_unit: str | None = None,
     mark_expert: bool = False,
     seed: int = 0,
     compress: bool | None = None,
@@ -52,7 +56,7 @@ def resample(
     """Write chosen episodes, steps and fields to a new store.
 
     The options combine, and apply in the order below. Episodes keep their order, ends and info, and get new ids.
-    Attributes are kept, except the list of imported files and the space of an observation or action that is changed.
+    The frame rate, names, depth scales and spaces follow what is done to the steps.
 
     Args:
         source: A store, a view or the path of a store.
@@ -76,11 +80,15 @@ def resample(
             just before `out`. If a kill strikes between the two, the same call may be made again.
         every: Keep each k-th step, with the summed reward of the k steps that it stands for. Ends and final
             observations stay.
+        actions: What becomes of the k actions, where they are floats: the "first" suits targets, their "sum" suits
+            changes of position, and their "mean" velocities. By default the first, which is refused if the state is
+            seen to move by the action at each step.
         keep_fields: Keep only these fields. Observations and actions stay whole unless a part of them is named.
         drop_fields: Leave out these fields.
         dtypes: The dtype to store a field as, by its name. Floats may be rounded; any other change is refused.
         image_size: Resize images, as `Sampler` does: (height, width), or a dict of those by field. A resized JPEG or
             video field is encoded again if `codecs` or the source's own setting names a codec, and else kept exact.
+        depth_unit: Convert every depth image to "mm", as uint16, or to "m", as float32.
         mark_expert: Write all chosen episodes as expert.
         seed: The same seed gives the same random choices.
         compress: Whether to compress images losslessly. By default, whether `source` does.
@@ -104,6 +112,8 @@ def resample(
     bounds = min_return, max_return, min_length, max_length
     filters = Filters(*bounds, where, drop, drop_ids, top, fraction, count, expert_share, balance, seed)
     check_whole_number("every", every, least=1)
+    if actions not in (None, "first", "sum", "mean"):
+        raise InvalidInput(f"actions cannot be {actions!r}. Give first, sum or mean.")
     if validation:
         _check_validation(*validation, out)
     paths = [out, validation[1]] if validation else [out]
@@ -117,12 +127,20 @@ def resample(
         left_out = [key for key in view.fields if key not in new_keys]
         if left_out:
             notes.append(f"Left out: {', '.join(map(name_of, left_out))}.")
+        combined = _actions_to_combine(groups[0], new_keys, actions, notes) if every > 1 else []
+        summed, averaged = (combined, []) if actions == "sum" else ([], combined)
         recast = [key for key, dtype in targets.items() if dtype != view.fields[key].dtype]
-        kept = {key: view.fields[key] for key in new_keys}
-        (resized,) = resized_fields([kept], sizes)
-        attrs = still_true(view.attrs, [*left_out, *recast, *resized], whole=False)
 
-        fields = {key: Field(targets.get(key, row.dtype), row.shape) for key, row in (kept | resized).items()}
+        before = Meaning(still_true(view.attrs, {REWARD} & {*left_out, *recast}, whole=False), view.fields)
+        kept = before.thinned(every, actions or "first").changed({key: view.fields[key] for key in new_keys})
+        (resized,) = resized_fields([kept], sizes)
+        converted = kept.depth_images() if depth_unit else []
+        after = kept.in_depth_unit(depth_unit) if depth_unit else kept
+        fields = {
+            key: Field(targets.get(key, row.dtype), resized.get(key, row).shape) for key, row in after.fields.items()
+        }
+        attrs = after.changed({new_keys[key]: row for key, row in fields.items()}, new_keys).attrs
+
         encodings = [Encoding(path, fields, compress, codecs, view.compress, view.codecs) for path in paths]
         for path, encoding in zip(paths, encodings, strict=True):
             if takes_settings(path):
@@ -133,14 +151,36 @@ def resample(
             for store, episodes, encoding in zip(stores, groups, encodings, strict=True):
                 blocks = meter.count(episodes.blocks(list(new_keys), BLOCK_BYTES, encoded=True))
                 if every > 1:
-                    blocks = skip_frames(blocks, every)
-                for block in encoding.prepare(blocks, recast, resized):
+                    blocks = skip_frames(blocks, every, summed, averaged)
+                for block in encoding.prepare(blocks, [*recast, *converted], resized):
+                    for key in converted:
+                        block.data[key] = as_distances(block.data[key], kept.depth(key) or {}, str(depth_unit))
                     data = {new_keys[key]: array for key, array in cast(block, targets, view.path).data.items()}
                     store.add_block(replace(block, data=data, expert=block.expert or mark_expert))
                 store.update_attrs(attrs)
                 encoding.finish(store)
         notes += _notes_on_resizing(view, resized, out)
     return [Written.of(out, notes), *(Written.of(path, ()) for path in paths[1:])]
+
+
+def _actions_to_combine(view: View, kept: Collection[Key], actions: str | None, notes: list[str]) -> list[Key]:
+    """Return the parts of the action to add up or to average when steps are skipped."""
+    floats = [key for key in kept if key[0] == "action" and view.fields[key].dtype.kind == "f"]
+    if actions in ("sum", "mean"):
+        if not floats:
+            raise InvalidInput(f"the actions of {view.path} are not floats, so they have no {actions}. Give first.")
+        return floats
+    if actions is None and floats:
+        vectors = [key for key, row in view.fields.items() if key[0] in SPACES and could_be_state(row.shape, row.dtype)]
+        block = next(view.blocks(vectors, BLOCK_BYTES, check=False))
+        for key in floats:
+            if key in vectors and (state := state_moved_by(block, key)):
+                raise InvalidInput(
+                    f"{name_of(state)} moves by {name_of(key)} at each step, so one action of several would fall "
+                    "short. Give --actions sum (actions=) to add them up, or first or mean."
+                )
+        notes.append("Each step keeps the first of the actions that it stands for. --actions can sum or average them.")
+    return []
 
 
 def _own_lossy_codecs(view: View, keys: Collection[Key]) -> dict[str, str]:
