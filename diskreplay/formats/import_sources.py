@@ -14,6 +14,7 @@ from diskreplay.block import Block
 from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.formats.arrays.lazy import chunks_of
 from diskreplay.formats.ingest import pipeline
+from diskreplay.formats.ingest.blame import blaming
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.new_store import PathLike
 from diskreplay.formats.objects.tables import tables_of
@@ -42,10 +43,8 @@ class InMemory:
     """What messages call it, where they would give a file's path."""
 
     def __init__(self, data: Any, job: Job):
-        try:
+        with blaming(self.name, is_file=False):
             self.tables: list[Table] = list(tables_of(data, "Python objects", job))
-        except InvalidInput as error:
-            raise type(error)(f"{self.name}: {error}") from error
 
     def fingerprint(self) -> bytes:
         digest = xxhash.xxh3_128()

@@ -61,6 +61,30 @@ def test_stable_baselines3(added, options, kept, tmp_path):
     assert episodes(tmp_path / "live.zarr") == found
 
 
+@pytest.mark.parametrize("bound", [0.4, 1, 2])
+@pytest.mark.parametrize("is_scaled", [True, False])
+def test_stable_baselines3_actions_get_the_environments_units(bound, is_scaled, tmp_path):
+    buffers = pytest.importorskip("stable_baselines3.common.buffers")
+    box = pytest.importorskip("gymnasium").spaces.Box
+    buffer = buffers.ReplayBuffer(9, box(0, 99, (2,)), box(-bound, bound, (1,)), "cpu")
+    taken = np.linspace(-0.9, 0.9, 4) * bound
+    for t, action in enumerate(taken / bound if is_scaled else taken):
+        buffer.add(step(0, t)[0], step(0, t)[3], np.array([action]), 0, t == 3, [{}])
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(buffer))
+    (found,), _ = imported(tmp_path / "a.pkl", allow_pickle=True)
+    assert np.ravel(found["action"]) == pytest.approx(taken, abs=1e-6)
+
+
+def test_a_lerobot_v1_camera_is_not_taken_for_its_timestamps(tmp_path):
+    arrow = pytest.importorskip("pyarrow")
+    frames = [{"path": "videos/top.mp4", "timestamp": t / 50} for t in range(3)]
+    table = arrow.table({"observation.images.top": frames, "observation.state": [1, 2, 3], "action": [0] * 3})
+    pytest.importorskip("pyarrow.parquet").write_table(table, tmp_path / "a.parquet")
+    (found,), report = imported(tmp_path / "a.parquet")
+    assert found["observation"] == {"state": [1, 2, 3]}
+    assert "observation.images.top: its frames are in videos" in notes(report)
+
+
 @pytest.mark.parametrize(("name", "kept", "envs"), [("wrapped", range(4, 10), 1), ("vector", range(6), 2)])
 def test_tianshou(name, kept, envs, tmp_path):
     check(imported(copied(HERE / f"saved/tianshou_{name}.pkl.gz", tmp_path), allow_pickle=True)[0], kept, envs)

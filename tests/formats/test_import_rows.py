@@ -151,7 +151,8 @@ class TestTurns:
         arrays = {"step": [0, 0, 1, 1], "obs": [0, 10, 1, 11], "action": [0] * 4}
         apart = [([0, 1], "truncated"), ([10, 11], "truncated")]
         assert outline(imported(npz(file, **arrays, agent=list("abab")))[0]) == apart
-        assert "pass --map env_id=KEY" in notes(imported(npz(file, **arrays, robot=[3, 4, 3, 4]))[1])
+        refused(npz(file, **arrays, robot=[3, 4, 3, 4]), "pass --map env_id=KEY", "--map my_step=step")
+        assert outline(imported(file, mapping={"my_step": "step"})[0]) == [([0, 10, 1, 11], "truncated")]
         assert outline(imported(file, mapping={"env_id": "robot"})[0]) == apart
 
     def test_players_that_take_turns_share_an_episode(self, file):
@@ -167,6 +168,10 @@ class TestTurns:
         order = np.random.default_rng(0).permutation(24)
         found, _ = imported(npz(file, **{name: array[order] for name, array in turns(3, 8).items()}))
         assert [action for each in found for action in each["action"]] == turns(3, 8)["action"][order].tolist()
+
+    def test_shuffled_rows_without_next_observations_are_refused(self, file):
+        obs = np.random.default_rng(0).permutation(60)
+        refused(npz(file, obs=obs, action=obs, episode=obs // 20), "shuffled", "Sort them")
 
     def test_states_that_recur_settle_nothing(self, file):
         obs = np.array([0, 2, 1, 3] * 6)

@@ -186,7 +186,16 @@ class TestImport:
         (tmp_path / f"robot/videos/{CAMERA}.mp4").unlink()
         refused(tmp_path / "robot", "episode 0", f"{CAMERA}.mp4")
 
-    @pytest.mark.parametrize("frames", [4, 6])
+    def test_times_that_end_at_the_last_frame(self, tmp_path, out):
+        root = dataset(tmp_path / "robot")
+        file = root / "meta/episodes/chunk-000/file-000.parquet"
+        listed = pq.read_table(file).to_pydict() | {f"videos/{CAMERA}/to_timestamp": [0.4, 1.0]}
+        write_table(file, listed | {f"videos/{CAMERA}/from_timestamp": [0, 0.4]})
+        refused(root, "episode 0", "5 rows, and 4 frames")
+        write_table(file, listed)
+        assert dr.import_data(root, out).steps == 11
+
+    @pytest.mark.parametrize("frames", [3, 6])
     def test_a_frame_count_that_disagrees(self, tmp_path, out, frames):
         root = dataset(tmp_path / "robot")
         file = root / "meta/episodes/chunk-000/file-000.parquet"

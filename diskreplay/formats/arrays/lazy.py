@@ -3,6 +3,7 @@
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from typing import Any, Protocol, cast
@@ -10,6 +11,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from diskreplay.errors import InvalidInput
+from diskreplay.formats.arrays.memory import check_fits
 
 BLOCK_BYTES = 8 << 20
 MAX_STEP_BYTES = 32 << 20
@@ -63,6 +65,15 @@ def is_real(array: Array) -> bool:
 def as_text(values: np.ndarray) -> np.ndarray:
     """Decode an array of bytes. Any other array is returned as it is."""
     return np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values
+
+
+def text_array(texts: Sequence[Any]) -> np.ndarray:
+    """Make an array of strings or of bytes. At a fixed width, one long text would make every row as long."""
+    if TEXT.kind == "T" and all(isinstance(text, str) for text in texts):
+        with suppress(UnicodeEncodeError):  # Only a fixed width can hold half of a surrogate pair.
+            return np.array(texts, TEXT)
+    check_fits("text that is padded to one length", 4 * len(texts) * max(map(len, texts), default=0))
+    return np.array(texts)
 
 
 def row_bytes(array: Array) -> int:

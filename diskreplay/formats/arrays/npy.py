@@ -113,7 +113,7 @@ def _array(name: str, opener: Callable[[], IO[bytes]], raw: _Raw | None, size: i
         check_fits(name, unpickler.MEMORY_PER_BYTE * size)
         with opener() as file:
             file.seek(header)
-            return np.asarray(unpickler.load(file))
+            return np.asarray(unpickler.load(file, size))
     if min(shape, default=0) < 0 or header + prod(shape) * dtype.itemsize > size:
         raise ValueError(f"{name} claims the shape {shape} but holds only {size - header:,} bytes")
     if max(dtype.itemsize, 0 if raw else prod(shape[2:]) * dtype.itemsize) > MAX_CHUNK_BYTES:

@@ -6,8 +6,7 @@ NumPy's own constructors are kept out of reach too, since they can be made to ta
 """
 
 import io
-import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from math import prod
 from typing import IO, Any
 
@@ -15,6 +14,8 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import check_claim
+from diskreplay.formats.arrays.memory import check_fits
+from diskreplay.formats.arrays.pickle_limits import LimitedUnpickler, check_extent, check_keys
 
 MEMORY_PER_BYTE = 2
 """What a pickle of arrays takes for each of its bytes: what was read, and the arrays made of it."""
@@ -30,6 +31,7 @@ _STORAGE_DTYPES = {
     "BFloat16Storage": "bfloat16",
     "FloatStorage": "float32",
     "DoubleStorage": "float64",
+    "UntypedStorage": "uint8",
 }
 
 
@@ -69,9 +71,30 @@ class Record:
         return type(self)(*arguments)
 
 
-def load(file: IO[bytes], read_storage: Callable[[str], bytes] | None = None) -> Any:
-    """Return the next object in `file`. A .pt archive keeps its tensors apart, and `read_storage` fetches them."""
-    return _Unpickler(file, read_storage).load()
+def load(file: IO[bytes], size: int, read_storage: Callable[[str], bytes] | None = None) -> Any:
+    """Return the next object in `file`, which holds at most `size` bytes.
+
+    A .pt archive keeps its tensors apart, and `read_storage` fetches them.
+    """
+    unpickler = _Unpickler(file, size, _STAND_INS, read_storage)
+    value = unpickler.load()
+    check_extent(value, size + sum(storage.nbytes for storage in unpickler.storages.values()), _parts_of)
+    return value
+
+
+def check(file: IO[bytes], size: int) -> None:
+    """Refuse the next pickle in `file` if it is past the limits, before PyTorch reads it. Nothing is rebuilt."""
+    check_extent(_Unpickler(file, size, {("collections", "OrderedDict"): _dict}, None).load(), size, _parts_of)
+
+
+def _parts_of(value: Any) -> Collection[Any]:
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, Record):
+        return value.arguments, value.attributes, value.elements
+    return value.ravel().tolist() if isinstance(value, np.ndarray) and value.dtype.kind == "O" else ()
 
 
 def widen_bfloat16(bits: np.ndarray) -> np.ndarray:
@@ -79,9 +102,16 @@ def widen_bfloat16(bits: np.ndarray) -> np.ndarray:
     return (bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], read_storage: Callable[[str], bytes] | None):
-        super().__init__(file, encoding="latin1")  # Python 2 saved an array's bytes as a string
+class _Unpickler(LimitedUnpickler):
+    def __init__(
+        self,
+        file: IO[bytes],
+        size: int,
+        stand_ins: dict[tuple[str, str], Callable[..., Any]],
+        read_storage: Callable[[str], bytes] | None,
+    ):
+        super().__init__(file, size)
+        self.stand_ins = stand_ins
         self.read_storage = read_storage
         self.storages: dict[str, np.ndarray] = {}
         self.classes: dict[tuple[str, str], type] = {}
@@ -90,8 +120,8 @@ class _Unpickler(pickle.Unpickler):
         package = module.partition(".")[0]
         if package == "joblib":
             raise InvalidInput("joblib wrote it. Load it with joblib.load, and pass the result to import_data.")
-        if (package, name) in _STAND_INS:
-            return _STAND_INS[package, name]
+        if (package, name) in self.stand_ins:
+            return self.stand_ins[package, name]
         if (module, name) not in self.classes:
             self.classes[module, name] = type(name, (Record,), {"__module__": module})
         return self.classes[module, name]
@@ -100,6 +130,7 @@ class _Unpickler(pickle.Unpickler):
         if self.read_storage is None:
             return reference
         _, storage_class, key, *_ = reference
+        check_keys([key])
         if key not in self.storages:
             self.storages[key] = _storage(storage_class, self.read_storage(key))
         return self.storages[key]
@@ -109,14 +140,18 @@ class _Dtype:
     """A dtype that is rebuilt from its description alone, so that NumPy checks it."""
 
     def __init__(self, code: Any, *_: Any):
-        self.is_bfloat16 = isinstance(code, type) and code.__name__ == "bfloat16"
-        self.dtype = np.dtype("uint16" if self.is_bfloat16 else str(code))
+        name = code.__name__ if isinstance(code, type) else code
+        if not isinstance(name, str):
+            raise ValueError("a dtype is malformed")
+        self.is_bfloat16 = name == "bfloat16"
+        self.dtype = np.dtype({"bfloat16": "uint16", "record": "V"}.get(name, name))
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         _, byte_order, subarray, names, fields, itemsize, *_ = state
         if subarray:
             self.dtype = np.dtype((subarray[0].dtype, subarray[1]))
         elif names:
+            check_keys(names)
             formats = [fields[name][0].dtype for name in names]
             offsets = [fields[name][1] for name in names]
             self.dtype = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": itemsize})
@@ -139,10 +174,13 @@ class _Array(np.ndarray):
         shape, described, is_fortran, content = state[-4:]
         if not isinstance(described, _Dtype) or self.size:
             raise ValueError("an array is malformed")
+        if not all(isinstance(length, int) for length in shape):
+            raise ValueError("an array's shape is malformed")
         dtype = described.dtype
         if dtype.hasobject:
             if not isinstance(content, list) or len(content) != prod(shape):
-                raise ValueError(f"an array does not have the elements of its shape {shape}")
+                raise ValueError("an array does not have the elements of its shape")
+            check_fits("an array of objects", len(content) * dtype.itemsize)
         elif described.is_bfloat16:
             dtype = np.dtype(np.float32)
             content = described.values(content).tobytes()
@@ -184,7 +222,7 @@ def _storage(storage_class: type, content: bytes) -> np.ndarray:
 def _embedded_storage(content: bytes) -> np.ndarray:
     """In a plain pickle, a tensor's storage is five more pickles, the count of its elements, and the elements."""
     file = io.BytesIO(content)
-    _magic, _protocol, _system, reference, _keys = [load(file) for _ in range(5)]
+    _magic, _protocol, _system, reference, _keys = [load(file, len(content)) for _ in range(5)]
     return _storage(reference[1], content[file.tell() + 8 :])
 
 
@@ -201,6 +239,24 @@ def _tensor(storage: np.ndarray, offset: int, shape: Any, strides: Any, *_: Any)
     return tensor
 
 
+def _tensor_of_dtype(
+    storage: np.ndarray, offset: int, shape: Any, strides: Any, _gradient: Any, _hooks: Any, dtype: type, *_: Any
+) -> np.ndarray:
+    """The newer dtypes have no storage class of their own, so their storage is bytes."""
+    if dtype.__name__ not in ("uint16", "uint32", "uint64"):
+        raise InvalidInput(f"it holds a tensor of {dtype.__name__}. Convert that to float32 or int64.")
+    return _tensor(storage.view(dtype.__name__), offset, shape, strides)
+
+
+def _string_dtype(*_: Any) -> _Dtype:
+    """NumPy saves text of any length as it saves objects."""
+    return _Dtype("O")
+
+
+def _tensordict(_class: Any, state: Any) -> dict[Any, Any]:
+    return _Dict(state["_tensordict"])
+
+
 def _first(value: Any, *_: Any) -> Any:
     return value
 
@@ -215,6 +271,8 @@ class _Dict(dict[Any, Any]):
 
 def _dict(pairs: Any = (), *_: Any) -> dict[Any, Any]:
     """The first argument of a defaultdict is a function, which is dropped."""
+    if isinstance(pairs, list):
+        check_keys(key for key, _ in pairs)
     return _Dict(pairs if isinstance(pairs, list | dict) else ())
 
 
@@ -240,10 +298,13 @@ _STAND_INS: dict[tuple[str, str], Callable[..., Any]] = {
     ("numpy", "_reconstruct"): _empty_array,
     ("numpy", "_frombuffer"): _array_from_buffer,
     ("numpy", "scalar"): _scalar,
+    ("numpy", "_convert_to_stringdtype_kwargs"): _string_dtype,
     ("jax", "_reconstruct_array"): _jax_array,
     ("torch", "_load_from_bytes"): _embedded_storage,
     ("torch", "_rebuild_tensor_v2"): _tensor,
+    ("torch", "_rebuild_tensor_v3"): _tensor_of_dtype,
     ("torch", "_rebuild_parameter"): _first,
+    ("tensordict", "_make_td"): _tensordict,
     ("collections", "deque"): _list,
     ("collections", "OrderedDict"): _dict,
     ("collections", "defaultdict"): _dict,

@@ -20,6 +20,7 @@ from diskreplay.formats.ingest.key_roles import (
 )
 from diskreplay.formats.ingest.steps import Steps
 from diskreplay.formats.ingest.table import Job
+from diskreplay.tree import name_of
 
 
 def interpret(steps: Steps, named: Named, job: Job) -> None:
@@ -66,15 +67,16 @@ def _find_counters_and_environment(steps: Steps, named: Named, job: Job) -> None
     for key, array in named.arrays.items():
         name = named.names[key]
         is_integer = array.dtype.kind in "iu"
+        is_counter = is_integer and plain(name_of(key).removeprefix("source_")) in COUNTERS
         if key[0] in ROLES or array.shape not in ((steps.count,), (steps.count, 1)):
             continue
-        if not is_integer and not is_text(array):
+        if not steps.count or (not is_integer and not is_text(array)):
             continue
         if plain(str(key[-1])) in ENVIRONMENTS:
             environment = key
         elif plain(str(key[-1])) in AGENTS:
             agent = key
-        elif plain(name) in COUNTERS and is_integer and not steps.following and len(np.unique(array[:10_000])) > 1:
+        elif is_counter and not steps.following and np.ptp(array[:10_000]):
             steps.counters.append(reshaped(array, ()))
             job.assume(f"an episode ends where {name} does not rise")
             if np.mean(np.diff(steps.counters[-1][:10_000]) == 0) >= 0.4:
@@ -83,10 +85,11 @@ def _find_counters_and_environment(steps: Steps, named: Named, job: Job) -> None
     # An agent's id parts the rows only where agents act at once. In a game of turns, they share one episode.
     if environment is None and shared_counter:
         environment = agent
-        if agent is None:
-            job.assume(
-                f"rows are consecutive steps, though many repeat the {shared_counter} of the row before (if a key says "
-                f"which environment or agent a row is from, pass {map_option('env_id', 'KEY')})"
+        if agent is None and not steps.labels:
+            raise InvalidInput(
+                f"many rows repeat the {shared_counter} of the row before, so they may be from several environments or "
+                f"agents. It has {named.listing()}. If a key says which, pass {map_option('env_id', 'KEY')}. If the "
+                f"rows are consecutive steps, pass {map_option(f'my_{shared_counter}', shared_counter)}."
             )
     if environment is not None:
         steps.environment = reshaped(named.arrays[environment], ())

@@ -6,6 +6,7 @@ Only an id on each row, or next observations that each match exactly one later r
 import numpy as np
 
 from diskreplay.block import ranges
+from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import BLOCK_BYTES, Array, chunks_of, reordered, row_bytes
 from diskreplay.formats.ingest.episode_ends import jumps
 from diskreplay.formats.ingest.key_roles import END_FLAGS
@@ -91,11 +92,13 @@ def _by_episode(steps: Steps, labels: Array, job: Job) -> np.ndarray | None:
     # Environments that step together come round at a steady pace. Shuffled rows do not.
     gaps = np.diff(order)[ids[order[1:]] == ids[order[:-1]]]
     if gaps.max() > 2 * np.median(gaps):
-        job.assume(
-            f"rows are not regrouped, though the episode changes {len(changes):,} times in {steps.count:,}: nothing "
-            "shows that they are in the order of time (to keep episodes whole, sort the rows first)"
+        if steps.following:  # Each step is whole, and is joined only to a row that it leads to.
+            return None
+        raise InvalidInput(
+            f"its episode changes {len(changes):,} times in {steps.count:,} rows, so the rows seem to be shuffled, and "
+            "no step's next observation is known. Sort them by episode and time, or if they are in order, pass "
+            "--layout aligned."
         )
-        return None
     job.assume(f"episodes took turns, so the rows are regrouped by their episode's id {_KEEP}")
     return order
 

@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import as_text, mapped
 from diskreplay.formats.ingest import episode_ends
 from diskreplay.formats.ingest.assignment import Named
+from diskreplay.formats.ingest.key_roles import map_option
 from diskreplay.formats.ingest.row_alignment import info_name
 from diskreplay.formats.ingest.steps import StepColumn, Steps
 from diskreplay.formats.ingest.table import Job
@@ -26,8 +28,10 @@ def keep(steps: Steps, named: Named, job: Job) -> None:
         if not is_kept and not _changes_inside_an_episode(steps, column, job):
             continue
         if (field,) in steps.fields or field in steps.step_info:
-            job.skip(f"{name}: text that changes inside an episode, except for its first value, since {field} is taken")
-            continue
+            raise InvalidInput(
+                f"{name} is text that changes inside an episode, and {field}, the name for that, is taken. Rename one "
+                f"of the two, as in {map_option(f'my_{name}', name)}."
+            )
         job.text_fields.add(field)
         strings = mapped(column.array, lambda rows: as_text(rows).astype(STRINGS), (), STRINGS)
         steps.fields[tuple(field.split("/"))] = StepColumn(strings, column.closed, column.late)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.arrays.lazy import Array, Lazy, reshaped, rotated, window
+from diskreplay.formats.arrays.lazy import Array, Lazy, mapped, reshaped, rotated, window
 from diskreplay.formats.ingest import ring_buffers
 from diskreplay.formats.ingest.key_roles import usual_field
 from diskreplay.formats.ingest.table import Job, Table
@@ -47,7 +47,7 @@ def _stable_baselines(attributes: dict[str, Any], format: str, job: Job) -> Iter
     size = rows if attributes["full"] else head
     discrete = _discrete_names(attributes)
     if type(attributes.get("action_space")).__name__ == "Box":
-        job.assume("actions are kept as Stable-Baselines3 stores them, scaled to the range from -1 to 1")
+        grids["actions"] = _in_environment_units(grids["actions"], size, attributes["action_space"], job)
 
     for env in range(int(attributes["n_envs"])):
         arrays: dict[str, Array] = {}
@@ -58,6 +58,22 @@ def _stable_baselines(attributes: dict[str, Any], format: str, job: Job) -> Iter
             yield Table(format, ring_buffers.oldest_first(arrays, job, size=size, head=head))
         else:
             yield Table(format, _without_next_observations(arrays, size, head, job))
+
+
+def _in_environment_units(actions: Array, size: int, space: Any, job: Job) -> Array:
+    """Stable-Baselines3's algorithms scale actions to [-1, 1] before they store them. A loop of one's own may not.
+
+    Exploration fills the range that actions are in, so that is the narrower of the two that holds them all.
+    """
+    bounds = attributes_of(space) or {}
+    low, high = (np.asarray(bounds[name]).reshape(-1) for name in ("low", "high"))
+    stored = actions[:size]
+    if not np.isfinite(high - low).all() or (np.abs(stored) > 1.001).any() or ((low == -1) & (high == 1)).all():
+        return actions
+    if ((stored >= low) & (stored <= high)).all() and np.prod((high - low) / 2) < 1:
+        return actions
+    job.assume("Stable-Baselines3 scaled the actions to the range from -1 to 1, so they are scaled back to their space")
+    return mapped(actions, lambda rows: (low + (rows + 1) / 2 * (high - low)).astype(rows.dtype), actions.shape[1:])
 
 
 def _discrete_names(attributes: dict[str, Any]) -> set[str]:

@@ -6,7 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
-from diskreplay.formats.arrays.lazy import Array, chunks_of, nonzero, streamed
+from diskreplay.formats.arrays.lazy import Array, chunks_of, is_text, nonzero, streamed, text_array
 from diskreplay.formats.ingest.key_roles import END_FLAGS
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.objects.fields import role_of, with_role, without_objects
@@ -75,14 +75,13 @@ def _layout(episode: Episode, roles: dict[str, str]) -> dict[str, object] | None
         allowed = (None, 0, 1) if roles[name] in ("observation", "", "skip") else (None, 0)
         if spare_rows not in allowed or (spare_rows is None and roles[name] not in (*END_FLAGS, "", "skip")):
             return None
-        is_text = array.dtype.kind in "SU"
-        layout[name] = (spare_rows, array.shape[1:], array.dtype.kind if is_text else array.dtype)
+        layout[name] = (spare_rows, array.shape[1:], array.dtype.kind if is_text(array) else array.dtype)
     return layout
 
 
 def _joined(parts: list[Array]) -> Array:
     if not parts[0].shape:
-        return np.array(parts)
+        return text_array([np.asarray(part).item() for part in parts]) if is_text(parts[0]) else np.array(parts)
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
     dtype = np.result_type(*{part.dtype for part in parts})
     return streamed(shape, dtype, lambda: (chunk for part in parts for chunk in chunks_of(part)))

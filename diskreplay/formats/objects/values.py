@@ -3,13 +3,15 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
+from itertools import chain
+from math import prod
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.arrays.lazy import MAX_ARRAYS, Array, Lazy
+from diskreplay.formats.arrays.lazy import MAX_ARRAYS, Array, Lazy, text_array
 from diskreplay.formats.arrays.memory import check_fits
 from diskreplay.formats.arrays.unpickler import Record
 from diskreplay.tree import MAX_DEPTH
@@ -195,13 +197,25 @@ def _stack(name: str, rows: Sequence[Any]) -> np.ndarray:
     check_fits(name, int(np.prod(shape_of(rows), dtype=float)) * itemsize)
     if is_array(first) and not isinstance(first, np.ndarray):
         rows = [host_array(row) if is_array(row) else row for row in rows]
+    # NumPy would spell numbers as text if there is any text among them, and pad all text to the longest.
+    leaves = rows
+    shape = shape_of(rows)
+    kinds = set(map(type, leaves))
+    for length in shape[1:]:
+        if kinds.isdisjoint((list, tuple)):
+            break
+        if any(not hasattr(kind, "__len__") for kind in kinds) or set(map(len, leaves)) != {length}:
+            return _objects(rows)
+        leaves = list(chain.from_iterable(leaves))
+        kinds = set(map(type, leaves))
+    are_texts = [issubclass(kind, str | bytes) for kind in kinds]
+    if any(are_texts):
+        return text_array(leaves).reshape(shape) if all(are_texts) and len(leaves) == prod(shape) else _objects(rows)
     try:
         array = host_array(np.array(rows))
     except (ValueError, TypeError, RuntimeError):  # the rows differ in shape, or hold tensors that do not convert
         return _objects(rows)
-    # NumPy would spell numbers as text if there is any text among them.
-    is_mixed = array.dtype.kind in "SU" and array.ndim == 1 and not all(isinstance(row, str | bytes) for row in rows)
-    return _objects(rows) if is_mixed or array.dtype.kind == "O" else array
+    return _objects(rows) if array.dtype.kind == "O" else array
 
 
 def _objects(elements: Sequence[Any]) -> np.ndarray:

@@ -1,12 +1,12 @@
 """Arrow files and streams, and the folders of Hugging Face's `save_to_disk`."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from diskreplay.errors import InvalidInput
+from diskreplay.formats.arrays.whole_files import read_json, refuse_lfs_pointer
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.readers import arrow_tables
 from diskreplay.optional import require
@@ -26,11 +26,12 @@ def read(path: Path, job: Job) -> Iterator[Table]:
     if not path.is_dir():
         yield from arrow_tables.tables(_source([path]), "Arrow", job)
         return
-    state = json.loads((path / "state.json").read_bytes())
+    state = read_json(path / "state.json")
     files = [path / Path(entry["filename"]).name for entry in state["_data_files"]]
     for file in files:
         if not file.is_file():
             raise InvalidInput(f"it lacks {file.name}. Finish the download, or name the .arrow files that are there.")
+        refuse_lfs_pointer(file)
     split = path.name if (path.parent / "dataset_dict.json").is_file() else state.get("_split")
     for table in arrow_tables.tables(_source(files), "Hugging Face Arrow", job):
         yield replace(table, info=table.info | {"split": split}) if split else table

@@ -50,6 +50,10 @@ def tables(source: Source, format: str, job: Job) -> Iterator[Table]:
 
 def _with_images(arrays: dict[str, Array], job: Job) -> dict[str, Array]:
     """Decode the images, which Hugging Face saves as structs of `bytes` and `path`. Leave out any other objects."""
+    for camera in [name.removesuffix("/path") for name in arrays if name.endswith("/path")]:
+        if arrays.pop(f"{camera}/timestamp", None) is not None:
+            del arrays[f"{camera}/path"]
+            job.skip(f"{camera}: its frames are in videos, as in LeRobot v1 (to import them, convert it with LeRobot)")
     for name in [name for name, array in arrays.items() if array.dtype.kind == "O"]:
         array = arrays.pop(name)
         group = name.removesuffix("/bytes")

@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.arrays.lazy import TEXT, Array, Shape, streamed
+from diskreplay.formats.arrays.lazy import TEXT, Array, Shape, streamed, text_array
 from diskreplay.formats.ingest.key_roles import END_FLAGS, NESTED, map_option
 from diskreplay.formats.ingest.text_actions import is_label
 
@@ -71,7 +71,7 @@ class Column:
             for offset in self._offsets:
                 self._spool.seek(offset)
                 values = np.load(self._spool)
-                yield np.array(values.tobytes().decode().split("\0"), TEXT) if self.is_text else values
+                yield text_array(values.tobytes().decode().split("\0")) if self.is_text else values
 
         if self.is_text:
             return streamed((self.count,), TEXT, chunks)

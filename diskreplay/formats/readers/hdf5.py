@@ -22,6 +22,7 @@ from diskreplay.formats.arrays.lazy import (
     window,
 )
 from diskreplay.formats.arrays.npy import split_records
+from diskreplay.formats.arrays.whole_files import read_json
 from diskreplay.formats.ingest import episode_axes, ring_buffers
 from diskreplay.formats.ingest.key_roles import usual_field
 from diskreplay.formats.ingest.table import Job, Table
@@ -220,7 +221,7 @@ def _grouped(path: Path, file: Any, names: list[str], job: Job) -> Iterator[Tabl
     shared = {}
     is_maniskill = names[0].startswith("traj_") and path.with_suffix(".json").is_file()
     if is_maniskill:
-        about = json.loads(path.with_suffix(".json").read_bytes())
+        about = read_json(path.with_suffix(".json"))
         listed = {f"traj_{episode['episode_id']}": episode for episode in about.get("episodes", [])}
         shared = {"env_id": about.get("env_info", {}).get("env_id")}
     for name in names:

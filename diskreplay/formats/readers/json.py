@@ -1,7 +1,6 @@
 """JSON and JSON Lines, plain or compressed with gzip, and RLlib's batches in them. They are loaded whole."""
 
 import base64
-import gzip
 import io
 import json
 import re
@@ -14,7 +13,7 @@ import numpy as np
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import unpickler
 from diskreplay.formats.arrays.lazy import Array
-from diskreplay.formats.arrays.memory import check_fits, unpacked_size
+from diskreplay.formats.arrays.whole_files import json_bytes
 from diskreplay.formats.ingest.key_roles import PICKLE_ADVICE
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.objects.fields import without_objects
@@ -25,9 +24,6 @@ from diskreplay.tree import MAX_DEPTH
 
 LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonl.gz")
 SUFFIXES = (".json", ".json.gz", *LINES_SUFFIXES)
-_MEMORY_PER_BYTE = 10
-"""A number of a few characters becomes a Python object, a slot in a list and an element of an array."""
-_GZIP = b"\x1f\x8b"
 _SPACE = re.compile(r"\s*")
 _RLLIB_ROLES = {"terminateds": "terminated", "truncateds": "truncated", "eps_id": "episode"}
 _RLLIB_BOOKKEEPING = ("prev_actions", "prev_rewards", "unroll_id", "agent_index", "t")
@@ -53,11 +49,7 @@ def _is_one_line(path: Path, value: Any) -> bool:
 
 
 def _read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        is_compressed = file.read(2) == _GZIP
-    size = unpacked_size(path) if is_compressed else path.stat().st_size
-    check_fits("JSON", _MEMORY_PER_BYTE * size)
-    content = gzip.decompress(path.read_bytes()) if is_compressed else path.read_bytes()
+    content = json_bytes(path)
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
@@ -150,4 +142,4 @@ def _unpacked(name: str, text: str, job: Job) -> Any:
     if not job.allow_pickle:
         raise InvalidInput(f"RLlib saved {name} as a compressed pickle. {PICKLE_ADVICE}")
     content = require("lz4.frame", "rllib").decompress(base64.b64decode(text))
-    return unpickler.load(io.BytesIO(content))
+    return unpickler.load(io.BytesIO(content), len(content))

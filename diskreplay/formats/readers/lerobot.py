@@ -13,6 +13,7 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import media
 from diskreplay.formats.arrays.lazy import BLOCK_BYTES, TEXT, Array, chunks_of, is_real, row_bytes, window
 from diskreplay.formats.arrays.video import Video
+from diskreplay.formats.arrays.whole_files import json_bytes, refuse_lfs_pointer
 from diskreplay.formats.ingest.blame import blaming
 from diskreplay.formats.ingest.field_attrs import DEPTH, NAMES
 from diskreplay.formats.ingest.key_roles import map_option, role_of, usual_field
@@ -25,7 +26,7 @@ _NUMBERING = ("index", "frame_index", "task_index")
 
 
 def recognises(path: Path, head: bytes) -> bool:
-    return (path / "meta/info.json").is_file() and b'"codebase_version"' in (path / "meta/info.json").read_bytes()
+    return (path / "meta/info.json").is_file() and b'"codebase_version"' in json_bytes(path / "meta/info.json")
 
 
 def read(path: Path, job: Job) -> Iterator[Table]:
@@ -180,6 +181,7 @@ class _Videos:
         self._job = job
         self._open: dict[str, Video] = {}
         self._trials: dict[object, bool] = {}
+        self._starts: dict[str, set[tuple[Path, int]]] = {}
 
     def close(self) -> None:
         for video in self._open.values():
@@ -194,16 +196,34 @@ class _Videos:
         start = episode.get(f"videos/{camera}/from_timestamp", 0)
         stop = episode.get(f"videos/{camera}/to_timestamp")
         if stop is not None:
-            self._check_count(round((stop - start) * fps), times, camera)
+            frames = round((stop - start) * fps)
+            # Some writers give the time of the last frame, not the time after it. Then no episode starts there.
+            if frames == len(times) - 1 and (video.path, round(stop * fps)) not in self._first_frames(camera):
+                frames += 1
+            self._check_count(frames, times, camera)
         elif self._metadata.version.startswith("v2.") and video.frame_count:
             self._check_count(video.frame_count, times, camera)
         return video.clip(start + times.astype(float), fps)
+
+    def _first_frames(self, camera: str) -> set[tuple[Path, int]]:
+        """Return the file and the frame at which each episode starts."""
+        if camera not in self._starts:
+            metadata = self._metadata
+            self._starts[camera] = {
+                (
+                    metadata.file(episode, camera),
+                    round(episode.get(f"videos/{camera}/from_timestamp", 0) * metadata.fps),
+                )
+                for episode in metadata.episodes
+            }
+        return self._starts[camera]
 
     def _video(self, episode: Episode, camera: str) -> Video:
         path = self._metadata.file(episode, camera)
         if camera in self._open and self._open[camera].path != path:
             self._open.pop(camera).close()
         if camera not in self._open:
+            refuse_lfs_pointer(path)
             is_depth = self._metadata.depth_scale(camera) is not None
             self._open[camera] = Video(path, is_depth=is_depth, trials=self._trials)
         return self._open[camera]

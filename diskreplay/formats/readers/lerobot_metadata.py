@@ -1,11 +1,11 @@
 """What the folder meta/ of a LeRobot dataset says: its features, episodes and tasks, and where their files are."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from diskreplay.errors import InvalidInput
+from diskreplay.formats.arrays.whole_files import read_json, refuse_lfs_pointer
 from diskreplay.optional import require
 
 OUR_FILE = "meta/diskreplay.json"
@@ -20,7 +20,7 @@ Episode = dict[str, Any]
 class Metadata:
     def __init__(self, root: Path):
         self.root = root
-        self.info: dict[str, Any] = json.loads((root / "meta/info.json").read_bytes())
+        self.info: dict[str, Any] = read_json(root / "meta/info.json")
         self.version = str(self.info["codebase_version"])
         if not self.version.startswith(("v2.", "v3.")):
             raise InvalidInput(
@@ -31,7 +31,7 @@ class Metadata:
         self.episodes = self._episodes()
         self.tasks = self._tasks()
         ours = root / OUR_FILE
-        self._exported = json.loads(ours.read_bytes())["episodes"] if ours.is_file() else []
+        self._exported = read_json(ours)["episodes"] if ours.is_file() else []
 
     def of_dtype(self, dtype: str) -> list[str]:
         return [name for name, feature in self.features.items() if feature["dtype"] == dtype]
@@ -91,9 +91,10 @@ class Metadata:
     def _episodes(self) -> list[Episode]:
         listed = self.root / "meta/episodes.jsonl"
         if listed.is_file():
-            return _lines(listed)
+            return list(read_json(listed, lines=True))
         episodes = []
         for file in sorted(self.root.glob("meta/episodes/*/*.parquet")):
+            refuse_lfs_pointer(file)
             with require("pyarrow.parquet", "parquet").ParquetFile(file) as opened:
                 wanted = [name for name in opened.schema_arrow.names if not name.startswith("stats/")]
                 episodes += opened.read(wanted).to_pylist()
@@ -101,15 +102,12 @@ class Metadata:
 
     def _tasks(self) -> dict[int, str]:
         if (self.root / "meta/tasks.jsonl").is_file():
-            rows = _lines(self.root / "meta/tasks.jsonl")
+            rows = read_json(self.root / "meta/tasks.jsonl", lines=True)
         elif (self.root / "meta/tasks.parquet").is_file():
+            refuse_lfs_pointer(self.root / "meta/tasks.parquet")
             with require("pyarrow.parquet", "parquet").ParquetFile(self.root / "meta/tasks.parquet") as opened:
                 rows = opened.read().to_pylist()
         else:
             rows = []
         # In v3 the text is a pandas index, which has no name in the files of older releases.
         return {row["task_index"]: str(row["task"] if "task" in row else row["__index_level_0__"]) for row in rows}
-
-
-def _lines(file: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in file.read_bytes().splitlines() if line.strip()]

@@ -11,6 +11,7 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import media
 from diskreplay.formats.arrays.arrow_columns import convert
 from diskreplay.formats.arrays.lazy import Array, reshaped, window
+from diskreplay.formats.arrays.whole_files import json_bytes, read_json, refuse_lfs_pointer
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.readers import hdf5, parquet
 from diskreplay.optional import require
@@ -20,12 +21,12 @@ _DERIVED = ("id", "total_steps", "rewards_sum", "rewards_mean", "rewards_std", "
 
 def recognises(path: Path, head: bytes) -> bool:
     metadata = _folder(path) / "metadata.json"
-    return metadata.is_file() and b'"data_format"' in metadata.read_bytes()
+    return metadata.is_file() and b'"data_format"' in json_bytes(metadata)
 
 
 def read(path: Path, job: Job) -> Iterator[Table]:
     folder = _folder(path)
-    metadata = json.loads((folder / "metadata.json").read_bytes())
+    metadata = read_json(folder / "metadata.json")
     kept = {name: metadata[name] for name in ("observation_space", "action_space", "env_spec") if metadata.get(name)}
     job.attrs |= kept
     shapes = {
@@ -94,6 +95,7 @@ def _is_padded_jpeg(array: Array, metadata: dict[str, Any], shape: tuple[int, ..
 def _from_hdf5(folder: Path, job: Job) -> Iterator[tuple[str, dict[str, Array], dict[str, Any]]]:
     import h5py
 
+    refuse_lfs_pointer(folder / "main_data.hdf5")
     with h5py.File(folder / "main_data.hdf5", "r") as file:
         for name in hdf5.episode_groups(file, job):
             yield name, hdf5.arrays_in(file[name], job), hdf5.info_of(file[name], job)
@@ -109,7 +111,7 @@ def _from_arrow(folder: Path, job: Job) -> Iterator[tuple[str, dict[str, Array],
         for name, array in arrays.items():
             if name.split("/")[0] in ("actions", "rewards", "terminations", "truncations"):
                 arrays[name] = window(array, 0, array.shape[0] - 1)  # the last row is padding
-        info = json.loads((episode / "metadata.json").read_bytes())
+        info = read_json(episode / "metadata.json")
         yield episode.name, arrays, {key: value for key, value in info.items() if isinstance(value, str | int | float)}
 
 

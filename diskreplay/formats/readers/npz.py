@@ -11,6 +11,7 @@ import numpy as np
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import MAX_ARRAYS, Array, is_real, mapped, nonzero, reshaped
 from diskreplay.formats.arrays.npy import open_npz, read_npy, split_records
+from diskreplay.formats.arrays.whole_files import refuse_lfs_pointer
 from diskreplay.formats.ingest import episode_axes, reward_timing, ring_buffers
 from diskreplay.formats.ingest.key_roles import FLAGS, usual_field
 from diskreplay.formats.ingest.table import Job, Table
@@ -52,6 +53,7 @@ def _open_npy_files(path: Path, stack: ExitStack, job: Job) -> dict[str, Array]:
         shared = ""  # "run3" of run3_state.npy goes, but not "obs" of obs_rgb.npy.
     arrays: dict[str, Array] = {}
     for file in files:
+        refuse_lfs_pointer(file)
         name = file.stem.removeprefix(f"{shared}_")
         arrays[name] = read_npy(name, stack.enter_context(file.open("rb")), job)
     for other in sorted(set(path.glob("[!.]*")) - set(files)):

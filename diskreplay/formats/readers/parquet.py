@@ -7,6 +7,7 @@ from typing import Any
 
 from diskreplay.formats.arrays.arrow_columns import convert
 from diskreplay.formats.arrays.lazy import Array
+from diskreplay.formats.arrays.whole_files import refuse_lfs_pointer
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.readers import arrow_tables
 from diskreplay.optional import require
@@ -31,6 +32,7 @@ def arrays_in(path: Path, job: Job) -> dict[str, Array]:
 
 def _source(path: Path) -> arrow_tables.Source:
     parquet = require("pyarrow.parquet", "parquet")
+    refuse_lfs_pointer(path)
     metadata = parquet.read_metadata(path)
 
     def batches(columns: list[str]) -> Iterator[Any]:

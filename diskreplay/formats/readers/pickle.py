@@ -7,7 +7,7 @@ from pathlib import Path
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import unpickler
-from diskreplay.formats.arrays.memory import check_fits, unpacked_size
+from diskreplay.formats.arrays.memory import is_gzip, loadable_size
 from diskreplay.formats.ingest.key_roles import PICKLE_ADVICE
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.objects.tables import tables_of
@@ -29,14 +29,12 @@ def recognises(path: Path, head: bytes) -> bool:
 def read(path: Path, job: Job) -> Iterator[Table]:
     if not job.allow_pickle:
         raise InvalidInput(f"it is a pickle. {PICKLE_ADVICE}")
+    size = loadable_size("a pickle", path, unpickler.MEMORY_PER_BYTE)
     with path.open("rb") as raw:
-        is_compressed = raw.peek(2).startswith(_GZIP)
-        size = unpacked_size(path) if is_compressed else path.stat().st_size
-        check_fits("a pickle", unpickler.MEMORY_PER_BYTE * size)
-        file: io.BufferedReader = io.BufferedReader(gzip.GzipFile(fileobj=raw)) if is_compressed else raw
-        objects = [unpickler.load(file)]
+        file: io.BufferedReader = io.BufferedReader(gzip.GzipFile(fileobj=raw)) if is_gzip(path) else raw
+        objects = [unpickler.load(file, size)]
         while file.peek(1):  # a recorder may append a pickle for each episode or step
-            objects.append(unpickler.load(file))
+            objects.append(unpickler.load(file, size))
     if len(objects) > 1:
         job.assume("the pickles that follow each other in the file are the elements of one list")
     yield from tables_of(objects if len(objects) > 1 else objects[0], "pickle", job)

@@ -17,6 +17,7 @@ from diskreplay.optional import require
 SUFFIXES = (".pt", ".pth")
 _OLD_SIGNATURE = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 """Before version 1.6, PyTorch wrote a series of pickles, of which this is the first. Now it writes a zip archive."""
+_OLD_PICKLES = 5
 
 
 def recognises(path: Path, head: bytes) -> bool:
@@ -43,9 +44,10 @@ def _load_archive(path: Path, job: Job) -> Any:
         structure = archive.getinfo(f"{folder}/data.pkl")
         tensors = sum(member.file_size for member in archive.infolist())
         check_fits("a PyTorch file", tensors + unpickler.MEMORY_PER_BYTE * structure.file_size)
-        if job.allow_pickle:
-            with archive.open(structure) as file:
-                return unpickler.load(file, lambda key: archive.read(f"{folder}/data/{key}"))
+        with archive.open(structure) as file:
+            if job.allow_pickle:
+                return unpickler.load(file, structure.file_size, lambda key: archive.read(f"{folder}/data/{key}"))
+            unpickler.check(file, structure.file_size)
     try:
         return require("torch", "torch").load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
@@ -61,7 +63,11 @@ def _load_old_format(path: Path) -> Any:
             "it is in PyTorch's format from before version 1.6, in which weights_only can be made to run code until "
             "version 2.6. Upgrade PyTorch."
         )
-    check_fits("a PyTorch file", path.stat().st_size)
+    size = path.stat().st_size
+    check_fits("a PyTorch file", size)
+    with path.open("rb") as file:
+        for _ in range(_OLD_PICKLES):
+            unpickler.check(file, size)
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:

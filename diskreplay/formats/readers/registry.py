@@ -10,6 +10,7 @@ from typing import Protocol
 import xxhash
 
 from diskreplay.errors import InvalidInput, NotFound
+from diskreplay.formats.arrays.whole_files import refuse_lfs_pointer
 from diskreplay.formats.bags import reader as bags
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.readers import (
@@ -134,12 +135,11 @@ def reader_of(path: Path) -> Reader:
     """Choose the reader for a file or a folder, or say what it is if there is none."""
     head = b""
     if path.is_file():
+        refuse_lfs_pointer(path, "it")
         with path.open("rb") as file:
             head = file.read(1024)
     elif not path.is_dir():
         raise InvalidInput("it is not a file or a folder. Save the data to a file first.")
-    if head.startswith(b"version https://git-lfs"):
-        raise InvalidInput("it is a Git LFS pointer, not the data. Fetch the data with: git lfs pull")
     if path.is_file() and not head:
         raise InvalidInput("it is empty. Check that the download, or whatever wrote it, finished.")
     if head.lstrip()[:14].lower().startswith((b"<!doctype html", b"<html")):

@@ -1,6 +1,5 @@
 """RLDS datasets as TensorFlow Datasets stores them: a folder of TFRecord shards, with a record for each episode."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array, is_text
+from diskreplay.formats.arrays.whole_files import read_json, refuse_lfs_pointer
 from diskreplay.formats.ingest.key_roles import map_option
 from diskreplay.formats.ingest.step_markers import marked_table
 from diskreplay.formats.ingest.table import Job, Table
@@ -43,6 +43,7 @@ def read(path: Path, job: Job) -> Iterator[Table]:
         )
     features = _features(folder, job)
     for shard in _shards_to_read(path, _listed_shards(folder), job):
+        refuse_lfs_pointer(shard.file)
         count = 0
         for example in tfrecord.examples(shard.file):
             yield _episode(example, features, shard.split, f"episode {count} of {shard.file.name}", job)
@@ -53,7 +54,7 @@ def read(path: Path, job: Job) -> Iterator[Table]:
 
 def _features(folder: Path, job: Job) -> dict[str, Feature]:
     """Return the features to decode, by their names in an example."""
-    description = json.loads((folder / _FEATURES_FILE).read_bytes())
+    description = read_json(folder / _FEATURES_FILE)
     if "featuresDict" not in description:
         raise InvalidInput(
             f"its {_FEATURES_FILE} is in an old form of TensorFlow Datasets. Load it with a newer one, and write that "
@@ -78,7 +79,7 @@ def _features(folder: Path, job: Job) -> dict[str, Feature]:
 
 
 def _listed_shards(folder: Path) -> list[Shard]:
-    info = json.loads((folder / _INFO_FILE).read_bytes())
+    info = read_json(folder / _INFO_FILE)
     file_format = info.get("fileFormat", "tfrecord")
     if file_format != "tfrecord":
         raise InvalidInput(f"its shards are {file_format} files. Prepare it with --file_format=tfrecord.")

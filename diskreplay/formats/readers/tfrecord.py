@@ -18,29 +18,33 @@ Values = np.ndarray | list[bytes]
 _HEADER = struct.Struct("<8sI")
 
 # tf.train.Example as it is on the wire. A map is a list of entries there, and a list of floats is their raw bytes.
+# Older releases of protobuf do not take a field's type from its type_name.
 _SCHEMA = """
 name: "example.proto"  syntax: "proto3"
 message_type { name: "Bytes"  field { name: "values" number: 1 type: TYPE_BYTES label: LABEL_REPEATED } }
 message_type { name: "Integers"  field { name: "values" number: 1 type: TYPE_INT64 label: LABEL_REPEATED } }
 message_type {
   name: "Feature"  oneof_decl { name: "kind" }
-  field { name: "strings" number: 1 type_name: "Bytes" oneof_index: 0 }
-  field { name: "floats" number: 2 type_name: "Bytes" oneof_index: 0 }
-  field { name: "integers" number: 3 type_name: "Integers" oneof_index: 0 }
+  field { name: "strings" number: 1 type: TYPE_MESSAGE type_name: "Bytes" oneof_index: 0 }
+  field { name: "floats" number: 2 type: TYPE_MESSAGE type_name: "Bytes" oneof_index: 0 }
+  field { name: "integers" number: 3 type: TYPE_MESSAGE type_name: "Integers" oneof_index: 0 }
 }
 message_type {
   name: "Entry"
   field { name: "name" number: 1 type: TYPE_STRING }
-  field { name: "feature" number: 2 type_name: "Feature" }
+  field { name: "feature" number: 2 type: TYPE_MESSAGE type_name: "Feature" }
 }
-message_type { name: "Features"  field { name: "entries" number: 1 type_name: "Entry" label: LABEL_REPEATED } }
-message_type { name: "Example"  field { name: "features" number: 1 type_name: "Features" } }
+message_type {
+  name: "Features"
+  field { name: "entries" number: 1 type: TYPE_MESSAGE type_name: "Entry" label: LABEL_REPEATED }
+}
+message_type { name: "Example"  field { name: "features" number: 1 type: TYPE_MESSAGE type_name: "Features" } }
 """
 
 
 def examples(path: Path) -> Iterator[dict[str, Values]]:
     """Yield each example's features by name. One example is in memory at a time."""
-    example_class = _example_class()
+    example_class = _message_classes()["Example"]
     for record in _records(path):
         example = example_class.FromString(record)
         yield {entry.name: _values(entry.feature) for entry in example.features.entries}
@@ -75,12 +79,14 @@ def _checksum(content: bytes) -> int:
 
 
 @cache
-def _example_class() -> Any:
+def _message_classes() -> dict[str, Any]:
+    """Older releases of protobuf crash on a part of a message whose class has not been made and kept."""
     file = require("google.protobuf.descriptor_pb2", "rlds").FileDescriptorProto()
     require("google.protobuf.text_format", "rlds").Parse(_SCHEMA, file)
     pool = require("google.protobuf.descriptor_pool", "rlds").DescriptorPool()
     pool.Add(file)
-    return require("google.protobuf.message_factory", "rlds").GetMessageClass(pool.FindMessageTypeByName("Example"))
+    class_of = require("google.protobuf.message_factory", "rlds").GetMessageClass
+    return {message.name: class_of(pool.FindMessageTypeByName(message.name)) for message in file.message_type}
 
 
 def _values(feature: Any) -> Values:

@@ -1,16 +1,16 @@
 """The folders of TorchRL's `ReplayBuffer.dumps` and TensorDict's `dumps`: a raw file for each tensor."""
 
-import json
 from collections.abc import Iterator
 from math import prod
 from pathlib import Path
-from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array, Lazy, mapped
 from diskreplay.formats.arrays.unpickler import widen_bfloat16
+from diskreplay.formats.arrays.whole_files import read_json
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.objects.buffers import torchrl_tables
 from diskreplay.tree import MAX_DEPTH
@@ -36,9 +36,9 @@ def read(path: Path, job: Job) -> Iterator[Table]:
     if not (folder / _STORAGE_FILE).is_file():
         yield Table("TensorDict", arrays)
         return
-    storage = _read_json(folder / _STORAGE_FILE)
+    storage = read_json(folder / _STORAGE_FILE)
     writer_file = folder.parent / "writer" / "metadata.json"
-    writer = _read_json(writer_file) if writer_file.is_file() else {}
+    writer = read_json(writer_file) if writer_file.is_file() else {}
     yield from torchrl_tables(
         arrays,
         "TorchRL buffer",
@@ -49,25 +49,24 @@ def read(path: Path, job: Job) -> Iterator[Table]:
     )
 
 
-def _read_json(file: Path) -> Any:
-    return json.loads(file.read_bytes())
-
-
 def _tensors(folder: Path, prefix: str, job: Job) -> dict[str, Array]:
     """TensorDict's own loader is not used, because it may unpickle entries that are not tensors."""
     if prefix.count("/") > MAX_DEPTH:
         raise InvalidInput(f"{prefix[:200]} is nested more than {MAX_DEPTH} deep. Flatten it.")
     arrays: dict[str, Array] = {}
-    for key, entry in _read_json(folder / "meta.json").items():
+    # TensorDict spells spaces, slashes and the like in a file's name as a URL does. Its older releases did not.
+    files = {unquote(child.name): child for child in folder.iterdir()} | {
+        child.name: child for child in folder.iterdir()
+    }
+    for key, entry in read_json(folder / "meta.json").items():
         name = prefix + key
         if not isinstance(entry, dict) or not entry.keys() & {"type", "dtype"}:
             continue
-        if Path(key).name != key or key == "..":
-            raise InvalidInput(f"its key {name!r} is a path. Rename that key, and save it again.")
         if entry.get("type") == "TensorDict":
-            arrays |= _tensors(folder / key, f"{name}/", job)
+            arrays |= _tensors(files[key], f"{name}/", job)
         elif "dtype" in entry and not entry.get("is_nested"):
-            arrays[name] = _tensor(folder / f"{key}.memmap", tuple(entry["shape"]), entry["dtype"])
+            shape = tuple(entry["shape"])
+            arrays[name] = _tensor(files[f"{key}.memmap"], shape, entry["dtype"]) if prod(shape) else np.empty(shape)
         else:
             job.skip(f"{name}: not a tensor of one shape")
     return arrays
@@ -78,8 +77,6 @@ def _tensor(file: Path, shape: tuple[int, ...], torch_dtype: str) -> Array:
     dtype = np.dtype("uint16" if is_bfloat16 else torch_dtype.removeprefix("torch."))
     if dtype.kind not in "biufc":
         raise ValueError(f"{file.name} has the dtype {torch_dtype}")
-    if not prod(shape):
-        return np.empty(shape, dtype)
     if file.stat().st_size < prod(shape) * dtype.itemsize:
         raise ValueError(f"{file.name} is too short for its shape {shape}")
     if not shape:
