@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 import pytest
 
+PATIENCE_MS = 60_000
+"""Only a failing test waits so long, and a busy machine is no failure."""
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",
@@ -28,7 +30,7 @@ def chromium():
             pytest.skip("chromium is not on the PATH")
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=120_000)  # only a failing test waits so long, and a busy machine is no failure
+    expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
 

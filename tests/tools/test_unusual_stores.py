@@ -87,10 +87,10 @@ def test_sample_and_report(store, tmp_path):
 
 
 def test_the_viewer(store):
-    episode = make_app(store, "", editable=False).test_client().get(f"/api/episodes/{store.episodes['id'][1]}").json
-    assert episode["texts"] == [{"name": "subtask", "starts": [0, 1, 3, 5], "values": TEXTS}]
-    rewards = episode["plots"][-1]["lines"]
-    assert [line["values"][0] for line in rewards] == [201, 100.5]
+    client = make_app(store, "", editable=False).test_client()
+    plots = client.get(f"/api/episodes/{store.episodes['id'][1]}/plots/0/6").json
+    assert plots["texts"] == {"subtask": [[step, text[:100]] for step, text in zip([0, 1, 3, 5], TEXTS, strict=True)]}
+    assert [line["lows"][0] for line in plots["numbers"]["reward"]["lines"]] == [201, 100.5]
 
 
 @pytest.mark.parametrize("suffix", [".zarr", ".h5"])

@@ -4,13 +4,14 @@ import re
 import socket
 import socketserver
 import threading
+import time
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 import arm
 import numpy as np
 import pytest
-from browser import chromium, viewer
+from browser import PATIENCE_MS, chromium, viewer
 
 import diskreplay as dr
 from diskreplay.tools.viewer.redirect import private_redirect
@@ -37,7 +38,7 @@ def expect(browser):
 def opened(browser, link, **options):
     """A page that must raise no error and ask no other address."""
     page = browser.new_page(**options)
-    page.set_default_timeout(120_000)
+    page.set_default_timeout(PATIENCE_MS)
     faults = []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("request", lambda asked: urlsplit(asked.url).netloc == urlsplit(link).netloc or faults.append(asked.url))
@@ -100,7 +101,7 @@ def test_watching_by_keyboard_while_the_store_is_recorded(browser, expect, tmp_p
             press(page, "Shift+ArrowRight", "Shift+ArrowRight", "ArrowLeft")
             expect(page.locator("#clock")).to_contain_text("19 / 39")
             assert sorted(page.evaluate(SHOWN)) == [19, 255 - 19]
-            expect(page.locator(".legend").first).to_have_text(f"pan19{MARKUP}-38")
+            expect(page.locator(".legend").first).to_have_text(f"pan19.0{MARKUP}-38.0")
 
             press(page, "+", "j")  # the next one plays by itself
             expect(page.locator("#clock")).to_contain_text("59 / 59")
@@ -131,45 +132,277 @@ def test_watching_by_keyboard_while_the_store_is_recorded(browser, expect, tmp_p
             expect(page.locator("#title")).to_have_text("Episode 1")
 
 
-@pytest.mark.parametrize("rounds", [2, pytest.param(20, marks=pytest.mark.sweep)])  # 20 goes on to a second page
-@pytest.mark.sweep
-def test_reviewing_takes_one_key_each_through_a_tunnel(browser, expect, tmp_path, rounds):
-    keys = "sfssx" * rounds + "fsfs"
-    last_deleted = keys.rindex("x")
-    kept = len(keys) - rounds
-    with dr.open(tmp_path / "takes.zarr", "a") as store:
-        for number in range(len(keys)):
-            add_take(store, 12, take=number)
+def takes(path, count, length=12):
+    with dr.open(path, "a") as store:
+        for number in range(count):
+            add_take(store, length, take=number)
+    return path
 
-    with viewer(store.path, "--edit") as link, tunnel(link) as far_link, opened(browser, far_link) as page:
-        page.keyboard.type(keys)  # faster than they can be saved
-        expect(page.locator("#totals")).to_contain_text(f"({keys.count('s')} of {kept})")
-        with dr.open(store.path) as store:
-            infos = [store.episode_info(position) for position in range(store.num_episodes)]
-        assert infos == [{"take": take, "success": key == "s"} for take, key in enumerate(keys) if key != "x"]
 
-        press(page, "z")
-        expect(page.locator("#info")).to_have_text(f"take{last_deleted}")
+def infos(path):
+    """Each take's other info, by its number."""
+    with dr.open(path) as store:
+        found = [store.episode_info(position) for position in range(store.num_episodes)]
+    return {info.pop("take"): info for info in found}
+
+
+def showing(page, take):
+    """Wait until this take is on screen, and no edit is being saved."""
+    page.locator("#episode[aria-busy=false] #info .pair", has_text=re.compile(f"^take{take}$")).wait_for()
+
+
+class Stall:
+    """Hold back the requests that match, as a slow server does."""
+
+    def __init__(self, page, pattern):
+        self._page = page
+        self._held = []
+        self._is_over = False
+        page.route(re.compile(pattern), lambda route: route.continue_() if self._is_over else self._held.append(route))
+
+    def wait(self):
+        while not self._held:
+            self._page.wait_for_timeout(10)
+
+    def end(self):
+        self._is_over = True
+        for route in self._held:
+            route.continue_()
+
+
+def drop_once(page, pattern, *, after_the_server=False):
+    def drop(route):
+        if after_the_server:
+            route.fetch()
+        route.abort()
+
+    page.route(re.compile(pattern), drop, times=1)
+
+
+def agree(page, expect, words):
+    expect(page.locator("#ask p")).to_contain_text(words)
+    press(page, "Enter")
+
+
+def test_on_a_slow_server_keys_act_only_on_the_take_on_screen(browser, expect, tmp_path):
+    path = takes(tmp_path / "takes.zarr", 6)
+    with viewer(path, "--edit") as link, opened(browser, link) as page:
+        saving, loading = Stall(page, "/edits"), Stall(page, "/episodes/1/clip")
+        press(page, "f", "f", "x")
+        expect(page.locator("#saving")).to_have_text("Saving: Failure for episode 0 (id 0)…")
+        saving.end()
+        loading.wait()
+        press(page, "f", "x")
+        expect(page.locator("#status")).to_contain_text("did nothing")
+        expect(page.locator("#title")).to_have_text("Episode 0")
+        loading.end()
+        showing(page, 1)
+
+        page.keyboard.type("snfix grasp\n")
+        showing(page, 2)
+        button = page.get_by_role("button", name="Delete X")
+        button.click()
+        showing(page, 3)
+        page.mouse.down(click_count=2)  # the second half of a double click, after the next take has come
+        page.mouse.up(click_count=2)
+        press(page, "Enter", "j")
+        showing(page, 4)
+        assert not page.locator("header .error").count()
+    assert infos(path) == {0: {"success": False}, 1: {"success": True, "note": "fix grasp"}, 3: {}, 4: {}, 5: {}}
+
+
+def test_dropped_requests_lose_nothing_and_stop_nothing(browser, expect, tmp_path):
+    path = takes(tmp_path / "takes.zarr", 3, length=80)
+    with viewer(path, "--edit") as link, opened(browser, link, viewport={"width": 400, "height": 700}) as page:
+        drop_once(page, "/clip/64/")
+        press(page, "+", "+", " ")
+        expect(page.locator("#clock")).to_have_text("79 / 79")
+
+        drop_once(page, "/edits")
+        page.keyboard.type("ncable snagged\n")
+        expect(page.locator("#failures q")).to_have_text("cable snagged")
+        expect(page.locator("#failures")).to_be_in_viewport()
         press(page, "n")
-        page.locator("#ask input").press_sequentially("six fixes\n")  # none of whose letters may act as a key
-        expect(page.locator("#info")).to_contain_text("six fixes")
-        for moves, key, length in ((["ArrowRight"] * 2, "[", 10), (["End", "ArrowLeft"], "]", 9)):
-            press(page, *moves, key)
-            page.locator("#ask").wait_for()
-            press(page, "Enter")
-            expect(page.locator("#facts")).to_contain_text(f"{length} steps")
-        press(page, "e")
-        page.locator("#ask").wait_for()
+        expect(page.locator("#ask input")).to_have_value("cable snagged")
         press(page, "Enter")
-        expect(page.locator("#facts")).to_contain_text("expert")
-        press(page, "d")
-        page.get_by_role("button", name="Restore").last.click()
-        expect(page.locator("#info")).to_have_text("take4")
+        expect(page.locator("#info")).to_contain_text("cable snagged")
+        showing(page, 0)
 
-    with dr.open(store.path) as store:
-        assert store.num_episodes == kept + 2
-        assert store.expert.episode_info(0) == {"take": last_deleted, "note": "six fixes"}
-        assert store.expert.episode(0)["observation"]["joints"][:9, 0].tolist() == list(range(2, 11))
+        drop_once(page, "/edits", after_the_server=True)
+        press(page, "x")
+        page.get_by_role("button", name="Try again").click()
+        showing(page, 1)
+        page.context.set_offline(True)
+        expect(page.locator("#problems")).to_contain_text("does not answer")
+        page.context.set_offline(False)
+        expect(page.locator("header .error")).to_have_count(0)
+        press(page, "z")
+        showing(page, 0)
+    assert infos(path) == {0: {"note": "cable snagged"}, 1: {}, 2: {}}
+
+
+def test_a_second_tab_is_neither_overwritten_nor_undone_by_surprise(browser, expect, tmp_path):
+    path = takes(tmp_path / "takes.zarr", 5)
+    with viewer(path, "--edit") as link, opened(browser, link) as page, opened(browser, link) as other:
+        page.keyboard.type("nmine")
+        other.keyboard.type("ntheirs\n")
+        expect(other.locator("#info")).to_contain_text("theirs")
+        press(page, "Enter")
+        expect(page.locator("#failures")).to_contain_text("has become 'theirs'")
+        page.get_by_role("button", name="Edit", exact=True).click()
+        expect(page.locator("#ask p")).to_contain_text("theirs")
+        page.keyboard.press("End")
+        page.keyboard.type(" too\n")
+        expect(other.locator("#info")).to_contain_text("mine too")
+
+        press(page, "j")
+        showing(page, 1)
+        news = Stall(page, "/undo")
+        for take in 1, 2:
+            press(other, "x")
+            showing(other, take)
+        press(page, "z")  # which, as far as this tab knows, takes back its own note
+        expect(page.locator("#failures")).to_contain_text("another edit")
+        page.get_by_role("button", name="Discard").click()
+        news.end()
+        expect(page.locator("#no-episode")).to_contain_text("deleted or evicted")
+        press(page, "f", "j")
+        showing(page, 2)
+        assert infos(path) == {2: {}, 3: {}, 4: {}}
+
+        expect(page.locator("#undo")).to_contain_text("id 1")
+        press(page, "z")
+        agree(page, expect, "This tab did not make")
+        showing(page, 1)
+    assert infos(path) == {1: {}, 2: {}, 3: {}, 4: {}}
+
+
+def test_a_review_under_a_search_skips_nothing_through_a_tunnel(browser, expect, tmp_path):
+    path = takes(tmp_path / "takes.zarr", 130)
+    with viewer(path, "--edit") as link, tunnel(link) as far, opened(browser, f"{far}#q=success%3D") as page:
+        for key, take in ("s", 1), ("k", 0), ("f", 1), ("x", 2), ("s", 3), ("z", 2), ("j", 3):
+            press(page, key)
+            showing(page, take)
+        assert {take: info for take, info in infos(path).items() if take < 4} == {0: {"success": False}, 2: {}, 3: {}}
+        press(page, "e")
+        agree(page, expect, "expert segment")
+        expect(page.locator("#facts")).to_contain_text("expert")
+        showing(page, 3)
+        press(page, "s")
+        showing(page, 4)
+
+        page.locator("#table-frame").evaluate("frame => frame.scrollTop = 900")
+        press(page, "PageDown")
+        expect(page.locator("#page")).to_contain_text("101 to")
+        assert page.locator("#table-frame").evaluate("frame => frame.scrollTop") == 0
+        press(page, "j", "j", "j")
+        showing(page, 7)
+        press(page, "d")
+        page.get_by_role("button", name="Restore").click()
+        showing(page, 1)
+        assert not page.locator("header .error").count()
+
+
+def test_a_trim_says_what_it_drops(browser, expect, tmp_path):
+    with dr.open(tmp_path / "takes.zarr", "a") as store:
+        store.add_episode(np.arange(13.0), np.arange(12), np.eye(12)[-1], terminated=True, info={"take": 0})
+    with viewer(store.path, "--edit") as link, opened(browser, f"{link}#id=0&step=2") as page:
+        press(page, "[")
+        agree(page, expect, "Remove the first 2 steps? They hold no reward")
+        expect(page.locator("#facts")).to_contain_text("10 steps")
+        showing(page, 0)
+        press(page, "End", "ArrowLeft")
+        expect(page.locator("#clock")).to_have_text("8 / 9")
+        checking = Stall(page, "/outcomes")
+        press(page, "]", "Enter")  # too soon to have read it
+        checking.wait()
+        checking.end()
+        agree(page, expect, "drops a reward of 1 in 1 step and the termination")
+        expect(page.locator("#facts")).to_contain_text("9 steps · return 0 · truncated")
+        assert dr.open(store.path).episode(0)["action"].tolist() == list(range(2, 11))
+
+
+def test_a_long_episode_is_exact_at_the_playhead_and_the_address_keeps_the_place(browser, expect, tmp_path):
+    steps = np.arange(50_000)
+    with dr.open(tmp_path / "long.zarr", "a") as store:
+        wide = np.float32(steps[:, None] + np.arange(40) / 64)
+        store.add_episode(wide, 2**60 + steps, steps == 31_337, said=np.where(steps == 31_337, "now", "wait"))
+        for number in range(399):
+            store.add_episode(wide[:2], steps[:2], said=["", ""], info={"task": "lift\n", "success": number > 0})
+        store.set_info([0], success=True)
+        store.update_attrs({"names": {"observation": [f"left_arm_shoulder_joint_{n}" for n in range(40)]}})
+
+    with viewer(store.path) as link, opened(browser, link) as page:
+        expect(page.locator("#totals")).to_contain_text("99.8% success")
+        page.locator(".lane button", has_text="now").dispatch_event("click")
+        expect(page.locator("#texts")).to_have_text("saidnow")
+        observation, action, reward = (page.locator(".legend").nth(number) for number in range(3))
+        assert (action.inner_text().strip(), reward.inner_text().strip()) == (str(2**60 + 31_337), "1.0")
+        assert page.locator("#plots path[stroke]").nth(2 * 33).evaluate("path => path.getBBox().height") == 1000
+        press(page, *"iiiiiii")
+        expect(page.locator("#range")).to_have_text(re.compile(r"^Steps 31,33[0-7] to 31,3(3[7-9]|4\d)$"))
+        page.get_by_role("button", name="Later dimensions").click()
+        expect(observation.locator("button").last).to_have_text(f"left_arm_shoulder_joint_39{wide[31_337, 39]!s}")
+
+        page.locator("#tasks button").click()
+        expect(page.locator("#page")).to_have_text("1 to 100 of 399")
+        page.get_by_role("button", name="success", exact=True).click()
+        expect(page.locator("[aria-sort]")).to_have_text("success")
+        assert "id=1" in page.locator("#table tbody a").first.get_attribute("href")
+        page.locator("#table tbody tr").nth(1).click()
+        expect(page.locator("#title")).to_have_text("Episode 2")
+        page.go_back()
+        for _ in range(2):
+            expect(page.locator("#clock")).to_have_text("31,337 / 49,999")
+            expect(page.locator("#search")).to_have_value('task="lift\\n"')
+            expect(page.locator("[aria-sort]")).to_have_text("success")
+            page.reload()
+
+
+def test_everything_shows_one_step_while_a_ring_evicts_the_episode(browser, expect, tmp_path):
+    def observe(step):
+        return {"cam": np.full((16, 16, 3), 50 + step % 200, np.uint8), "step": step}
+
+    def record():
+        step = 0
+        while not is_over.is_set():
+            ring.add(observe(step), 0, 0.0, observe(step + 1), said=str(step))
+            step += 1
+            if step % 5 == 0:
+                ring.flush()
+                time.sleep(0.05 * (step > 300))
+
+    shown = """() => [document.querySelector("#clock").textContent.split(" ")[0].replace(",", ""),
+        document.querySelector(".legend").textContent, document.querySelector("#texts bdi").textContent,
+        document.querySelector("canvas").getContext("2d").getImageData(5, 5, 1, 1).data[0]]"""
+    is_over = threading.Event()
+    with dr.open(tmp_path / "ring.zarr", "a", capacity=300) as ring, viewer(ring.path) as link:
+        recorder = threading.Thread(target=record)
+        recorder.start()
+        try:
+            with opened(browser, link) as page:
+                expect(page.locator("#facts")).to_contain_text("evicted")
+                seen = set()
+                for key in ["Home", " ", "End", "Shift+ArrowLeft"] * 3:
+                    press(page, key)
+                    for _ in range(5):
+                        page.wait_for_timeout(50)
+                        clock, plotted, said, brightness = page.evaluate(shown)
+                        assert clock == plotted == said and brightness == 50 + int(clock) % 200
+                        seen.add(clock)
+                assert len(seen) > 3 and not page.locator("header .error").count()
+        finally:
+            is_over.set()
+            recorder.join()
+
+
+@pytest.mark.sweep
+def test_a_full_ring_opens_on_its_newest_whole_episode(browser, tmp_path):
+    with dr.open(tmp_path / "ring.zarr", "a", capacity=30) as ring:
+        for number in range(5):
+            add_take(ring, 12, take=number)
+    with viewer(ring.path) as link, opened(browser, link) as page:
+        showing(page, 4)
 
 
 @pytest.mark.sweep
@@ -180,6 +413,8 @@ def test_the_page_fits_wide_and_narrow_windows_in_light_and_dark(browser, expect
             with opened(browser, f"{link}#id=3", viewport={"width": width, "height": 720}, color_scheme=scheme) as page:
                 expect(page.locator("#flags")).to_have_text(re.compile("^idle start[^A-Z]* steps$"))
                 expect(page.locator("#clock")).to_contain_text("0 /")
+                page.locator(".legend").last.scroll_into_view_if_needed()
+                expect(page.locator("canvas").first).to_be_in_viewport()
                 page.screenshot(path=tmp_path / f"{scheme}.png")
                 assert page.evaluate("document.documentElement.scrollWidth") == width
                 background = page.evaluate("getComputedStyle(document.body).backgroundColor")

@@ -67,7 +67,7 @@ def _recorded_infos(index: EpisodeIndex, places: np.ndarray) -> tuple[list[Info]
 
 def read_run_texts(rows: Rows, runs: np.ndarray, most_bytes: int | None = None) -> tuple[list[bytes], np.ndarray]:
     """Return distinct texts, and for each run the position of its own. A staged run's is empty."""
-    addresses, sizes = _locate_texts(rows, runs)
+    addresses, sizes = locate_texts(rows, runs)
     starts, firsts, which = np.unique(np.where(sizes, addresses, -1), return_index=True, return_inverse=True)
     sizes = sizes[firsts].clip(0, most_bytes)
     return rows.snapshot.columns[r.INFO].read_bytes(starts, sizes), which
@@ -86,7 +86,7 @@ def string_array(strings: list[str]) -> np.ndarray:
     return np.array(strings, str if fits else object)
 
 
-def _locate_texts(rows: Rows, runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def locate_texts(rows: Rows, runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The address and the size of each run's text. Both are 0 where it has none, or is not committed."""
     records = rows.records(runs)
     addresses = np.zeros(len(runs), np.int64)

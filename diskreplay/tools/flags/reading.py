@@ -3,23 +3,21 @@
 A ring shifts positions as it evicts, so nothing here uses them. An episode that is evicted is passed over.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 
 import numpy as np
 
 from diskreplay.block import Block, End
-from diskreplay.errors import CorruptStore, NotEnoughData, StorageError, UnknownKey
-from diskreplay.store.view import View, handle_of
-from diskreplay.tree import Key, flatten, name_of
+from diskreplay.errors import CorruptStore, StorageError
+from diskreplay.store.read.scan import scan
+from diskreplay.store.view import View, handle_of, selection_of
+from diskreplay.tree import Key
 
 BATCH_BYTES = 8 << 20
 _SPACED_BYTES = 32 << 20
-_ATTEMPTS = 3
 
 Rows = dict[Key, np.ndarray]
-Choose = Callable[[int], np.ndarray]
-"""Given an episode's length, returns the numbers of the steps to read."""
 
 
 def is_image(shape: tuple[int, ...]) -> bool:
@@ -92,32 +90,20 @@ def whole_episodes(view: View, ids: np.ndarray, keys: Sequence[Key]) -> Iterator
 def spaced_steps(view: View, episode: int, keys: Sequence[Key], limit: int) -> tuple[np.ndarray, Rows] | None:
     """Return up to `limit` evenly spaced step numbers of an episode and the rows at them, or None if it is evicted."""
     limit = min(limit, max(1, _SPACED_BYTES // step_bytes(view, keys)))
-    return chosen_steps(view, episode, keys, lambda length: np.linspace(0, length - 1, min(limit, length)).round())
+    handle = handle_of(view)
 
+    def read() -> tuple[np.ndarray, Rows] | None:
+        places = selection_of(view.select_ids([episode])).places()
+        if not len(places):
+            return None
+        first, stop = handle.index.first[places[0]], handle.index.stop[places[0]]
+        steps = np.linspace(0, stop - first - 1, min(limit, stop - first)).round().astype(np.int64)
+        bounds = first + steps, first + steps + 1
+        blocks = list(scan(handle, places.repeat(len(steps)), list(keys), 1 << 62, check=False, steps=bounds))
+        pieces = [piece for block in blocks for piece in block.pieces()]
+        return steps, {key: real(np.concatenate([piece.data[key][:1] for piece in pieces])) for key in keys}
 
-def chosen_steps(view: View, episode: int, keys: Sequence[Key], choose: Choose) -> tuple[np.ndarray, Rows] | None:
-    """Return the step numbers that `choose` gives and the rows at them, or None if the episode is evicted."""
-    alone = view.select_ids([episode])
-    for _ in range(_ATTEMPTS):
-        try:
-            with handle_of(view).lock:
-                return _chosen_steps(alone, keys, choose)
-        except (NotEnoughData, UnknownKey):  # the episode, or its first step, has just been evicted
-            if not view.capacity and len(alone):
-                raise
-    return None
-
-
-def _chosen_steps(episode: View, keys: Sequence[Key], choose: Choose) -> tuple[np.ndarray, Rows]:
-    from diskreplay.sampling.sampler import Sampler  # it loads Numba, which the viewer's table need not wait for
-
-    sampler = Sampler(episode, batch_size=1, seed=0, fields=[*map(name_of, keys), "id", "step"])
-    any_step = sampler.sample()
-    length = max(1, len(episode))
-    steps = choose(length).astype(int)
-    offsets = episode.episodes.evicted_steps()[0] + steps - any_step["step"]
-    rows = flatten(sampler.get(any_step["id"].repeat(len(steps)), offset=offsets))
-    return steps, {key: real(rows[key]) for key in keys}
+    return handle.read(read)
 
 
 def text_changes(steps: np.ndarray, texts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

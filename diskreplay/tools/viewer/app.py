@@ -4,22 +4,32 @@ import json
 import math
 import re
 import secrets
-from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
 from diskreplay.errors import DiskReplayError
+from diskreplay.store.meaning import Meaning
 from diskreplay.store.store import Store
 from diskreplay.tools.viewer import player
-from diskreplay.tools.viewer.editing import apply_edit
+from diskreplay.tools.viewer.columns import rounded_returns
+from diskreplay.tools.viewer.editing import Editor, outcomes
+from diskreplay.tools.viewer.frames import Scale
+from diskreplay.tools.viewer.plots import plots
+from diskreplay.tools.viewer.steps import Gone, Outdated, Steps
+from diskreplay.tools.viewer.table import Listing
 from diskreplay.tools.viewer.watcher import Watcher
+
+T = TypeVar("T")
 
 MAX_REQUEST_BYTES = 64 << 10
 DELETED_LISTED = 200
 _EPISODE = f"/api/episodes/<int(max={2**63 - 1}):episode>"
+_STEPS = f"<int(max={2**40}):start>/<int(max={2**40}):stop>"
 _LARGEST_EXACT = 2**53
 """JavaScript rounds integers above this."""
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
@@ -41,7 +51,13 @@ def make_app(store: Store, token: str, *, editable: bool) -> Flask:
     app.after_request(_add_headers)
     app.register_error_handler(HTTPException, lambda error: _text(error.description, error.code))
     app.register_error_handler(DiskReplayError, lambda error: _text(str(error), 400))
+    app.register_error_handler(Outdated, lambda error: _text(str(error), 409))
+    app.register_error_handler(Gone, lambda error: _text(str(error), 410))
     watcher = Watcher(store)
+    editor = Editor(store)
+
+    def steps_of(episode: int) -> Steps:
+        return Steps(store, episode, request.args.get("version"))
 
     @app.get("/")
     def page() -> Response:
@@ -49,61 +65,109 @@ def make_app(store: Store, token: str, *, editable: bool) -> Flask:
 
     @app.get("/api/store")
     def about() -> Response:
-        fps = store.attrs.get("fps")
-        is_rate = isinstance(fps, int | float) and fps > 0
-        return _json({"name": store.path.name, "editable": editable, "fps": fps if is_rate else None})
+        facts = {"name": store.path.name, "fps": Meaning(store.attrs, store.fields).fps, "ring": bool(store.capacity)}
+        return _json(facts | {"editable": editable, "tag": None})
 
     @app.get("/api/episodes")
     def episodes() -> Response:
-        given = request.args
-        table = watcher.table(fresh="fresh" in given)
-        rows = table.matching(given.get("q", ""), watcher.flags)
-        rows = table.sort(rows, given.get("sort", "position"), "descending" in given)
-        return _json(table.page(rows, given.get("offset", 0, int), given.get("around", type=int), watcher.flags))
+        with watcher.table(_listing()) as table:
+            return _json(table.page(request.args.get("offset", 0, int), request.args.get("around", type=int)))
 
     @app.get("/api/summary")
     def summary() -> Response:
-        table = watcher.table()
-        return _json(table.summary(table.matching(request.args.get("q", ""), watcher.flags)))
+        with watcher.table(_listing()) as table:
+            return _json(table.summary())
+
+    @app.get("/api/neighbour")
+    def neighbour() -> Response:
+        """The way on is from a cursor or, if the page has none yet, from the episode `id`."""
+        given = request.args
+        with watcher.table(_listing()) as table:
+            cursor = given.get("cursor") or table.cursor(_given("id", _as_int, -1))
+            found = table.neighbour(cursor, "backwards" in given, _given("also", lambda ids: [*map(_as_int, ids)], []))
+            return _json(None if found is None else {"id": found, "cursor": table.cursor(found)})
 
     @app.get("/api/flags")
     def flags() -> Response:
-        findings = watcher.check()
-        kinds = Counter(kind for kind, _ in {(flag.kind, flag.position) for flag in findings.flags})
-        return _json(
-            {
-                "kinds": sorted(kinds.items()),
-                "episodes": len(watcher.table().index["id"]),
-                "read": findings.read,
-                "watched": findings.watched,
-            }
-        )
+        findings, count = watcher.check()
+        checked = findings.read if findings.watched is None else min(findings.read, findings.watched)
+        return _json({"count": len(findings.flags), "sample": checked if checked < count else None})
 
     @app.get("/api/deleted")
     def deleted() -> Response:
         columns = store.deleted.columns(name for name in ("id", "length", "return", "task") if name in store.deleted)
         latest = {name: column[::-1][:DELETED_LISTED] for name, column in columns.items()}
-        return _json({"total": len(columns["id"]), "columns": latest})
+        return _json({"total": len(columns["id"]), "columns": latest | {"return": rounded_returns(latest["return"])}})
+
+    @app.get("/api/history")
+    def history() -> Response:
+        return _json(editor.history.listed())
+
+    @app.get("/api/undo")
+    def next_undo() -> Response:
+        return _json(editor.history.next_undo())
 
     @app.get(_EPISODE)
     def one_episode(episode: int) -> Response:
-        return _json(player.describe_episode(store, episode, watcher.flags.get(episode, ())))
+        return _json(player.describe(store, episode))
 
-    @app.get(f"{_EPISODE}/film/<int(max={2**40}):start>")
-    def film(episode: int, start: int) -> Response:
-        given = request.args
-        low = given.get("low", 0.0, float)
-        high = given.get("high", 255.0, float)
-        picture, media_type = player.film(store, episode, given.get("camera", ""), start, low, high)
-        return Response(picture, mimetype=media_type)
+    @app.get(f"{_EPISODE}/cursor")
+    def cursor(episode: int) -> Response:
+        with watcher.table(replace(_listing(), query="")) as table:
+            return _json(table.cursor(episode))
 
-    @app.post(_EPISODE)
-    def edit(episode: int) -> Response:
+    @app.get(f"{_EPISODE}/fields")
+    def fields(episode: int) -> Response:
+        return _json(player.fields(steps_of(episode)))
+
+    @app.get(f"{_EPISODE}/flags")
+    def episode_flags(episode: int) -> Response:
+        return _json(player.flags(store, episode, watcher.flags.get(episode, ())))
+
+    @app.get(f"{_EPISODE}/clip/{_STEPS}")
+    def clip(episode: int, start: int, stop: int) -> Response:
+        scales: list[Scale] = _given(
+            "scales", lambda given: [Scale(kind, float(a), float(b)) for kind, a, b in given], []
+        )
+        values, pictures = player.clip(steps_of(episode), start, stop, _firsts(), scales)
+        return _form([(_json(values).get_data(), "application/json"), *pictures])
+
+    @app.get(f"{_EPISODE}/plots/{_STEPS}")
+    def episode_plots(episode: int, start: int, stop: int) -> Response:
+        return _json(plots(steps_of(episode), start, stop, _firsts()))
+
+    @app.get(f"{_EPISODE}/outcomes/{_STEPS}")
+    def episode_outcomes(episode: int, start: int, stop: int) -> Response:
+        return _json(outcomes(steps_of(episode), start, stop))
+
+    @app.post("/api/edits")
+    def edit() -> Response:
         if not editable:
             abort(403, "This viewer only reads. Start it with --edit to change the store.")
-        return _json({"id": apply_edit(store, episode, request.get_json())})
+        return _json(editor.apply(request.get_json()))
 
     return app
+
+
+def _listing() -> Listing:
+    given = request.args
+    return Listing(given.get("q", ""), given.get("sort", "position"), "descending" in given)
+
+
+def _firsts() -> dict[str, int]:
+    return _given("firsts", lambda firsts: {name: _as_int(first) for name, first in dict(firsts).items()}, {})
+
+
+def _given(name: str, convert: Callable[[Any], T], default: T) -> T:
+    """Return a part of the query that is spelled as JSON."""
+    try:
+        return convert(json.loads(request.args[name])) if name in request.args else default
+    except (ValueError, TypeError, OverflowError):
+        abort(400, f"{name} cannot be that. Reload the page.")
+
+
+def _as_int(value: Any) -> int:
+    return int(np.int64(value))
 
 
 def _check_caller(token: str) -> None:
@@ -130,6 +194,14 @@ def _text(message: str, status: int) -> Response:
     return Response(message.encode(errors="backslashreplace"), status, mimetype="text/plain")
 
 
+def _form(parts: list[tuple[bytes, str]]) -> Response:
+    """Send several files, with their media types, as the one kind of answer that a browser can take apart."""
+    boundary = secrets.token_hex()
+    head = f'--{boundary}\r\nContent-Disposition: form-data; name="part"; filename="part"\r\nContent-Type: '
+    body = [f"{head}{media_type}\r\n\r\n".encode() + content + b"\r\n" for content, media_type in parts]
+    return Response([*body, f"--{boundary}--\r\n".encode()], content_type=f"multipart/form-data; boundary={boundary}")
+
+
 def _json(value: Any) -> Response:
     return Response(json.dumps(_plain(value), separators=(",", ":")), mimetype="application/json")
 
@@ -138,6 +210,8 @@ def _plain(value: Any) -> Any:
     """Turn NumPy values into Python ones, and numbers that would not survive JSON into text, such as "nan"."""
     if isinstance(value, np.ndarray) and value.dtype.kind == "f" and np.isfinite(value).all():
         return value.astype(np.float64).tolist()
+    if isinstance(value, np.ndarray) and value.dtype.kind == "U":
+        return value.tolist()
     if isinstance(value, np.ndarray | np.generic):
         value = value.astype(np.float64).tolist() if value.dtype.kind == "f" else value.tolist()
     if isinstance(value, float) and not math.isfinite(value):

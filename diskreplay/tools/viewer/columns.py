@@ -1,8 +1,9 @@
 """The columns of the episode table. Each can be compared and sorted with no loop over its rows."""
 
 import operator
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,57 +17,105 @@ COMPARISONS = {
     ">": operator.gt,
     ">=": operator.ge,
 }
+RETURN_DIGITS = 7
 _TRUTHS = {"true": 1, "false": 0}
-_DTYPES = {"int": np.int64, "float": np.float64, "bool": bool}
+_DTYPES = {"int": np.int64, "float": np.float64, "bool": np.int8, "str": np.int64}
 
 
-@dataclass(frozen=True)
 class Column:
-    """A value for each episode, where it has one."""
+    """A value for each episode, where it has one.
 
-    values: np.ndarray
-    """Numbers, or for a column of text, positions in `texts`."""
-    present: np.ndarray
-    texts: Sequence[str] | None = None
-    """The distinct texts, sorted. A long one costs its length once, and not in every row."""
+    Attributes:
+        kind: "int", "float", "bool" or "str".
+        values: Numbers, or for text, positions in `texts`. So a long text costs its length once, and not in every row.
+    """
 
-    @classmethod
-    def complete(cls, values: np.ndarray, texts: Sequence[str] | None = None) -> "Column":
-        return cls(values, np.ones(len(values), bool), texts)
+    def __init__(self, kind: str, size: int):
+        self.kind = kind
+        self.values = np.zeros(size, _DTYPES[kind])
+        self.present = np.zeros(size, bool)
+        self.texts: list[str] = []
+        self._codes: dict[str, int] = {}
+        self._sorted_texts: list[str] = []
+        self._ranks = np.zeros(0, np.int64)
 
-    @classmethod
-    def of(cls, values: np.ndarray, kind: str) -> "Column":
-        """Make a column from Python objects of one kind, among which None is a missing value."""
-        present = np.not_equal(values, np.array(None))
-        if kind != "str":
-            return cls(np.where(present, values, 0).astype(_DTYPES[kind]), present)
-        texts = sorted(set(values) - {None})
-        codes = {None: 0} | {text: code for code, text in enumerate(texts)}
-        return cls(np.fromiter(map(codes.get, values), np.int64, len(values)), present, texts)
+    def fill(self, rows: np.ndarray, values: Sequence[Any] | np.ndarray, which: Any = slice(None)) -> None:
+        """Give these rows the values `values[which]`."""
+        if self.kind == "str":
+            values = [self._code(text) for text in values]
+        self.values[rows] = np.asarray(values, self.values.dtype)[which]
+        self.present[rows] = True
 
-    def take(self, rows: np.ndarray) -> "Column":
-        return Column(self.values[rows], self.present[rows], self.texts)
+    def _code(self, text: str) -> int:
+        if text not in self._codes:
+            self._codes[text] = len(self.texts)
+            self.texts.append(str(text))
+        return self._codes[text]
+
+    def move(self, earlier_rows: np.ndarray) -> None:
+        """Make each row what this earlier row was."""
+        self.values = self.values[earlier_rows]
+        self.present = self.present[earlier_rows]
+
+    def value(self, row: int) -> Any:
+        """A row's value, or None if it has none to sort by."""
+        value = self.values[row].item()
+        if not self.present[row] or value != value:
+            return None
+        return self.texts[value] if self.kind == "str" else value
 
     def compare(self, name: str, sign: str, value: str) -> np.ndarray:
         """Mark the rows that meet a condition, as a user typed it. A missing value meets none."""
         compare = COMPARISONS[sign]
-        if self.texts is not None:
+        if self.kind == "str":
             return self.where_text(lambda text: compare(text, value))
         return self.present & compare(self.values, _as_number(name, value))
 
     def where_text(self, test: Callable[[str], bool]) -> np.ndarray:
         """Mark the rows whose text passes `test`, which is called once for each distinct text."""
-        passing = [code for code, text in enumerate(self.texts or ()) if test(text)]
-        return self.present & np.isin(self.values, passing)
+        return self.present & np.array([*map(test, self.texts), False])[self.values]
 
     def sort(self, rows: np.ndarray, descending: bool) -> np.ndarray:
         """Order `rows` by their values. Ties keep their order, and missing values and NaNs come last."""
-        values = self.values[rows]
-        has_value = self.present[rows] & ~np.isnan(values)
-        values = values[has_value]
-        if descending:
-            values = -values if values.dtype.kind == "f" else ~values
-        return np.concatenate([rows[has_value][np.argsort(values, kind="stable")], rows[~has_value]])
+        keys, has_key = self._keys(rows, descending)
+        return np.concatenate([rows[has_key][np.argsort(keys[has_key], kind="stable")], rows[~has_key]])
+
+    def after(self, rows: np.ndarray, descending: bool, value: Any, is_later_tie: np.ndarray) -> np.ndarray:
+        """Mark those of `rows` that `sort` puts after a row with this value, which need not be there any longer."""
+        keys, has_key = self._keys(rows, descending)
+        if value is None:
+            return ~has_key & is_later_tie
+        key = bisect_left(self._sorted_texts, value) if self.kind == "str" else value
+        key = _reversed(np.asarray(key, keys.dtype)) if descending else key
+        return ~has_key | (keys > key) | ((keys == key) & is_later_tie)
+
+    def extreme(self, rows: np.ndarray, descending: bool, last: bool) -> int:
+        """Return the row that `sort` puts first, or last."""
+        keys, has_key = self._keys(rows, descending)
+        if last:
+            return int(rows[keys == keys.max()][-1] if has_key.all() else rows[~has_key][-1])
+        return int(rows[has_key][keys[has_key].argmin()] if has_key.any() else rows[0])
+
+    def _keys(self, rows: np.ndarray, descending: bool) -> tuple[np.ndarray, np.ndarray]:
+        keys = self.values[rows]
+        if self.texts:
+            if len(self._ranks) < len(self.texts):
+                self._sorted_texts = sorted(self.texts)
+                self._ranks = np.argsort([self._codes[text] for text in self._sorted_texts])
+            keys = self._ranks[keys]
+        return _reversed(keys) if descending else keys, self.present[rows] & (keys == keys)
+
+
+def _reversed(keys: np.ndarray) -> np.ndarray:
+    return -keys if keys.dtype.kind == "f" else ~keys
+
+
+def rounded_returns(returns: np.ndarray) -> np.ndarray:
+    """Drop the digits that come only from summing 32-bit rewards, so that a search finds the number that is shown."""
+    with np.errstate(all="ignore"):
+        decimals = (RETURN_DIGITS - 1 - np.floor(np.log10(np.abs(returns)))).clip(0, 22)
+        rounded = np.rint(returns * 10**decimals) / 10**decimals
+    return np.where(decimals < 22, rounded, returns)
 
 
 def _as_number(name: str, text: str) -> float:

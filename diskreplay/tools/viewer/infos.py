@@ -1,105 +1,100 @@
-"""The info of a table's episodes, with an array for each key. Parsing it is slow, so what has not changed is kept."""
+"""Read a few keys of the info of very many episodes.
 
-import sys
-import threading
-from dataclasses import dataclass
+Parsing a million JSON objects takes seconds. So their texts are searched as one array, and only the distinct values of
+the wanted keys are parsed.
+"""
+
+import json
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from diskreplay.store.read.episode_edits import EpisodeEdits
-from diskreplay.store.read.episode_info import read_infos
-from diskreplay.store.view import View, handle_of, selection_of
-from diskreplay.tools.flags.find import COLUMNS, Index
+from diskreplay.block import ranges
+from diskreplay.storage.records import INFO
+from diskreplay.store.handle import Handle
+from diskreplay.store.read.episode_info import locate_texts
+from diskreplay.store.read.rows import Rows, damaged_index
+from diskreplay.tools.viewer.columns import Column
 
-_BATCH = 1 << 14
-
-Values = dict[str, np.ndarray]
-"""Python objects for each key of info, with None where an episode lacks it."""
-
-
-@dataclass(frozen=True)
-class Moment:
-    """A store's episodes at one commit, and what tells whether their info has changed by a later one."""
-
-    index: Index
-    kinds: dict[str, str]
-    """The type of each key of info."""
-    edits: EpisodeEdits
-    edits_seen: int
-    """The position of their journal."""
-    parts: frozenset[int]
-
-    @classmethod
-    def of(cls, view: View) -> "Moment":
-        """Call this inside `handle.read`."""
-        rows = handle_of(view).rows
-        index = view.episodes.columns(COLUMNS)
-        edits = rows.edits.episodes
-        return cls(index, dict(rows.manifest.info_keys), edits, edits.journal.position, frozenset(rows.manifest.parts))
+_VALUE = re.compile(rb'"(?:[^"\\]|\\.)*"|[^,}]*')
+_WORD = 8
+_MASKS = np.array([2 ** (8 * size) - 1 for size in range(_WORD + 1)], np.uint64)
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-class InfoCache:
-    """Safe to share between threads."""
+def fill_from_info(handle: Handle, columns: Mapping[str, Column], rows: np.ndarray, ids: np.ndarray) -> None:
+    """Fill `rows` of each key's column from the episodes with these ids. Call it inside `handle.read`."""
+    handle.index.sync()
+    places, known = handle.index.places_of(ids)
+    known &= handle.index.stop[places] > handle.index.first[places]
+    rows, ids, places = rows[known], ids[known], places[known]
+    labels = handle.rows.edits.episodes.labels
+    labelled = np.flatnonzero(np.fromiter(map(labels.__contains__, ids.tolist()), bool) if labels else ())
+    try:
+        texts = _Texts(handle.rows, handle.index.last_runs(places))
+        for key, column in columns.items():
+            values, numbers = texts.values_of(key)
+            column.fill(rows[numbers >= 0], values, numbers[numbers >= 0])
+    except (ValueError, TypeError, IndexError):
+        raise damaged_index(handle.rows) from None
 
-    def __init__(self, view: View):
-        self._view = view
-        self._lock = threading.Lock()
-        self._moment: Moment | None = None
-        self._values: Values = {}
-
-    def values_at(self, moment: Moment) -> Values:
-        """Return the info of every episode of `moment`."""
-        with self._lock:
-            if moment is not self._moment:
-                ids = moment.index["id"]
-                rows, earlier_rows = handle_of(self._view).read(lambda: _unchanged(moment, self._moment))
-                changed = np.delete(np.arange(len(ids)), rows)
-                values = {}
-                for key, fresh in read_values(self._view, ids[changed], list(moment.kinds)).items():
-                    values[key] = np.empty(len(ids), object)
-                    values[key][changed] = fresh
-                    if key in self._values:
-                        values[key][rows] = self._values[key][earlier_rows]
-                self._values = values
-                self._moment = moment
-            return self._values
+    for key, column in columns.items():
+        edited = {rows[line]: labels[ids[line]][key] for line in labelled if key in labels[ids[line]]}
+        column.present[list(edited)] = False
+        kept = {row: value for row, value in edited.items() if value is not None}
+        column.fill(np.array(list(kept), np.int64), list(kept.values()))
 
 
-def read_values(view: View, ids: np.ndarray, keys: list[str]) -> Values:
-    """Read the info of these episodes. One that has gone meanwhile has none."""
-    handle = handle_of(view)
-    values = {key: np.empty(len(ids), object) for key in keys}
+class _Texts:
+    """The texts of some runs, joined. Each is a JSON object that is not nested, as `run_text.compose` spells it."""
 
-    def read_batch() -> None:
-        places = selection_of(view.select_ids(batch)).places()
-        if len(places):
-            infos, which = read_infos(handle.index, places)
-            rows = start + np.flatnonzero(np.isin(batch, handle.index.id[places]))
-            for key in keys:
-                values[key][rows] = np.array([_shared(info.get(key)) for info in infos], object)[which]
+    def __init__(self, rows: Rows, runs: np.ndarray):
+        addresses, sizes = locate_texts(rows, runs)
+        starts, firsts, self._which = np.unique(np.where(sizes, addresses, -1), return_index=True, return_inverse=True)
+        sizes = sizes[firsts]
+        self._stops = sizes.cumsum()
+        # Texts that lie side by side are read together.
+        edges = np.flatnonzero(starts != np.append(-2, (starts + sizes)[:-1]))
+        pieces = (
+            rows.snapshot.columns[INFO].read_bytes(starts[edges], np.add.reduceat(sizes, edges)) if len(runs) else []
+        )
+        self._joined = b"".join([*pieces, bytes(_WORD)])
+        self._words = np.ndarray(len(self._joined) - _WORD + 1, "<u8", self._joined, strides=(1,))
+        """The eight bytes from each position on."""
+        has_escapes = b"\\" in self._joined
+        unescaped = self._joined.replace(b"\\\\", b"..").replace(b'\\"', b"..") if has_escapes else self._joined
+        quotes = np.flatnonzero(np.frombuffer(unescaped, np.uint8) == ord('"'))
+        self._opens, self._closes = np.append(quotes, [len(self._joined)] * 2).reshape(-1, 2).T.copy()
 
-    # The store's lock is let go between batches, so that frames keep coming meanwhile.
-    for start in range(0, len(ids) if keys else 0, _BATCH):
-        batch = ids[start : start + _BATCH]
-        handle.read(read_batch)
-    return values
+    def values_of(self, key: str) -> tuple[list[Any], np.ndarray]:
+        """Return values of a key, and for each run the position of its own among them, or -1."""
+        opening = json.dumps(key).encode() + b": "
+        strings = np.flatnonzero(self._closes - self._opens == len(opening) - 3)
+        for offset in range(0, len(opening), _WORD):
+            part = opening[offset : offset + _WORD]
+            words = self._words[self._opens[strings] + offset] & _MASKS[len(part)]
+            strings = strings[words == int.from_bytes(part, "little")]
+        starts = self._opens[strings] + len(opening)
+        texts = self._stops.searchsorted(starts, "right")
 
+        # A value that is not a string has ended by the next key, or by the end of its text.
+        following = self._opens[strings + 1]
+        stops = np.where(following == starts, self._closes[strings + 1], np.minimum(following, self._stops[texts]))
+        _, firsts, which = np.unique(self._hashes(starts, stops), return_index=True, return_inverse=True)
+        spellings = [match[0] for start in starts[firsts].tolist() if (match := _VALUE.match(self._joined, start))]
+        numbers = np.full(len(self._stops), -1)
+        numbers[texts] = which
+        return json.loads(b"[%s]" % b",".join(spellings)), numbers[self._which]
 
-def _shared(value: Any) -> Any:
-    """Intern text, so that a million episodes of one task hold one string."""
-    return sys.intern(str(value)) if isinstance(value, str) else value
-
-
-def _unchanged(now: Moment, earlier: Moment | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows, now and earlier, of episodes whose info must be the same: neither recorded nor edited since."""
-    if earlier is None or not earlier.parts <= now.parts:  # compacting may have written edits into the episodes
-        return np.zeros(0, np.int64), np.zeros(0, np.int64)
-    ids, rows, earlier_rows = np.intersect1d(
-        now.index["id"], earlier.index["id"], assume_unique=True, return_indices=True
-    )
-    same = now.index["length"][rows] == earlier.index["length"][earlier_rows]
-    same &= (earlier.index["end"] != "open")[earlier_rows]
-    edited = now.edits.journal.since(min(earlier.edits_seen, now.edits_seen))
-    same &= False if edited is None else ~np.isin(ids, edited)
-    return rows[same], earlier_rows[same]
+    def _hashes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Return 64 bits for each stretch of bytes. They tell stretches apart without an object for each."""
+        counts = (stops - starts + _WORD - 1) // _WORD
+        numbers = ranges(np.zeros_like(counts), counts)
+        positions = starts.repeat(counts) + _WORD * numbers
+        words = self._words[positions] & _MASKS[np.minimum(stops.repeat(counts) - positions, _WORD)]
+        words += numbers.astype(np.uint64) * _MIXER
+        for _ in range(2):
+            words = (words ^ (words >> np.uint64(32))) * _MIXER
+        return np.add.reduceat(words ^ (words >> np.uint64(29)), counts.cumsum() - counts)

@@ -1,111 +1,105 @@
-"""What the page needs to play one episode. Episodes are named by id, since a ring or an edit shifts positions."""
+"""What the page needs to play one episode."""
 
-from collections.abc import Sequence
-from itertools import islice
-from math import prod
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import UnknownKey
-from diskreplay.store.schema import STRINGS
+from diskreplay.errors import InvalidInput
 from diskreplay.store.view import View, handle_of
 from diskreplay.tools.flags.find import COLUMNS, Flag, find_flags
-from diskreplay.tools.flags.reading import Rows, chosen_steps, is_image, spaced_steps, text_changes
 from diskreplay.tools.viewer import frames
-from diskreplay.tree import Key, name_of
+from diskreplay.tools.viewer.columns import rounded_returns
+from diskreplay.tools.viewer.layout import LINES, Layout, info_roles
+from diskreplay.tools.viewer.steps import Outdated, Steps
+from diskreplay.tree import name_of
 
-POINTS = 10_000
-"""A longer episode is plotted at this many evenly spaced steps."""
-LINES = 32
-FILM_FRAMES = 16
-_SAMPLE_FRAMES = 4
-_ROLES = ("observation", "action", "reward")
+CLIP_FRAMES = 16
+CLIP_STEPS = 128
+"""The most steps in a clip, with cameras and without."""
 _COMPARING_FLAGS = ("unusual length", "duplicate")
 """These come from the check of the whole store. The others are worked out for each episode that is opened."""
 
-
-def position_of(view: View, episode: int) -> int:
-    """Call this while holding the store's lock if the position must stay true."""
-    found = np.flatnonzero(view.episodes["id"] == episode)
-    if not len(found):
-        raise _gone(episode)
-    return int(found[0])
+Picture = tuple[bytes, str]
 
 
-def describe_episode(view: View, episode: int, store_flags: Sequence[Flag]) -> dict[str, Any]:
-    """Return an episode's facts, info, flags, plots and text, and how to draw its cameras."""
+def describe(view: View, episode: int) -> dict[str, Any]:
+    """Return an episode's facts and info as of the latest commit. It reads no steps."""
+    handle = handle_of(view)
+
+    def read() -> dict[str, Any]:
+        extent = Steps(view, episode).extent()
+        alone = view.select_ids([episode])
+        facts = alone.episodes.columns(["return", "end", "expert"])
+        info = alone.episode_info(0)
+        note_key = info_roles(handle.rows.manifest.info_keys, view.fields)["note"]
+        return vars(extent) | {
+            "id": episode,
+            "position": np.searchsorted(view.episodes["id"], episode),
+            "return": rounded_returns(facts["return"])[0],
+            "end": facts["end"][0],
+            "expert": facts["expert"][0],
+            "info": list(info.items()),
+            "note": info.get(str(note_key), ""),
+        }
+
+    return handle.read(read, refresh=True)
+
+
+def fields(steps: Steps) -> dict[str, Any]:
+    """Return how an episode's fields are shown."""
+    layout = Layout(steps.view)
+    plots = [
+        {"name": name_of(key), "dimensions": layout.dimensions(key), "discrete": layout.fields[key].dtype.kind in "biu"}
+        for key in layout.plots
+    ]
+    return {
+        "cameras": [frames.camera(steps, key, layout.meaning.depth(key)) for key in layout.cameras],
+        "plots": plots,
+        "texts": [name_of(key) for key in layout.texts],
+        "lines": LINES,
+        "clip_steps": CLIP_FRAMES if layout.cameras else CLIP_STEPS,
+    }
+
+
+def clip(
+    steps: Steps, start: int, stop: int, firsts: Mapping[str, int], scales: Sequence[frames.Scale]
+) -> tuple[dict[str, Any], list[Picture]]:
+    """Return all that is shown of some steps, from one read: their exact values, and a picture for each camera.
+
+    The clip starts later than `start` if those steps have been evicted.
+    """
+    layout = Layout(steps.view)
+    if len(scales) != len(layout.cameras) or stop - start > (CLIP_FRAMES if scales else CLIP_STEPS):
+        raise InvalidInput("that is not a clip of this store. Reload the page.")
+    start, block = steps.read([*layout.cameras, *layout.plots, *layout.texts], start, stop)
+    if block is None:
+        raise Outdated("those steps have been evicted or trimmed away.")
+    rows = {key: values[: len(block)] for key, values in block.data.items()}
+    numbers = {}
+    for key in layout.plots:
+        lines = layout.lines(key, firsts)
+        numbers[name_of(key)] = {
+            "first": lines.start,
+            "names": layout.line_names(key, lines),
+            "units": layout.line_units(key, lines),
+            # As text, a value has the fewest digits that tell it from all others of its dtype.
+            "rows": rows[key].reshape(len(block), -1)[:, lines.start : lines.stop].astype(str),
+        }
+    texts = {name_of(key): rows[key] for key in layout.texts}
+    pictures = [frames.film(rows[key], scale) for key, scale in zip(layout.cameras, scales, strict=True)]
+    return {"start": start, "stop": start + len(block), "numbers": numbers, "texts": texts}, pictures
+
+
+def flags(view: View, episode: int, store_flags: Sequence[Flag]) -> list[dict[str, Any]]:
     alone = view.select_ids([episode])
-    position, index, info = handle_of(view).read(
-        lambda: (position_of(view, episode), alone.episodes.columns(COLUMNS), alone.episode_info(0)), refresh=True
-    )
-    fields = view.fields
-    keys = sorted(fields, key=lambda key: _ROLES.index(key[0]) if key[0] in _ROLES else len(_ROLES))
-    cameras = [key for key in keys if is_image(fields[key].shape)]
-    others = [key for key in keys if key not in cameras and 0 not in fields[key].shape]
-    steps, rows = _found(spaced_steps(view, episode, others, POINTS), episode) if others else (np.zeros(0, int), {})
-    texts = [key for key in others if fields[key].dtype == STRINGS]
-
-    names = view.attrs.get("names")
-    names = names if isinstance(names, dict) else {}
-    flags = find_flags(alone, index).flags + [flag for flag in store_flags if flag.kind in _COMPARING_FLAGS]
-    return {
-        **{name: column[0] for name, column in index.items()},
-        "position": position,
-        "info": list(info.items()),
-        "flags": [_flag(flag) for flag in flags],
-        "cameras": [_camera(view, episode, key) for key in cameras],
-        "film_frames": FILM_FRAMES,
-        "steps": steps,
-        "plots": [_plot(key, rows[key], names.get(name_of(key))) for key in others if key not in texts],
-        "texts": [_text(key, steps, rows[key]) for key in texts],
-    }
-
-
-def film(view: View, episode: int, camera: str, start: int, low: float, high: float) -> tuple[bytes, str]:
-    """Return a camera's `FILM_FRAMES` frames from step `start` as one picture. Past the end, the last one repeats."""
-    cameras = {name_of(key): key for key, each in view.fields.items() if is_image(each.shape)}
-    if camera not in cameras:
-        raise UnknownKey(f"{camera} is not a field of images. Reload the page.")
-    key = cameras[camera]
-    _, rows = _found(chosen_steps(view, episode, [key], lambda _: start + np.arange(FILM_FRAMES)), episode)
-    return frames.film(key, rows[key], low, high)
-
-
-def _camera(view: View, episode: int, key: Key) -> dict[str, Any]:
-    _, rows = _found(spaced_steps(view, episode, [key], _SAMPLE_FRAMES), episode)
-    return frames.camera(key, rows[key])
-
-
-def _plot(key: Key, rows: np.ndarray, names: Any) -> dict[str, Any]:
-    shape = rows.shape[1:]
-    dimensions = prod(shape)
-    columns = rows.reshape(len(rows), dimensions).T[:LINES]
-    if not isinstance(names, list) or len(names) != dimensions:
-        names = [str(list(place)) if shape else "" for place in islice(np.ndindex(shape), LINES)]
-    return {
-        "name": name_of(key),
-        "dimensions": dimensions,
-        "discrete": rows.dtype.kind != "f",
-        "lines": [{"name": str(name), "values": values} for name, values in zip(names, columns, strict=False)],
-    }
-
-
-def _text(key: Key, steps: np.ndarray, rows: np.ndarray) -> dict[str, Any]:
-    starts, values = text_changes(steps, rows)
-    return {"name": name_of(key), "starts": starts, "values": values}
-
-
-def _flag(flag: Flag) -> dict[str, Any]:
-    steps = None if flag.steps is None else [flag.steps.start, flag.steps.stop]
-    return {"kind": flag.kind, "text": flag.text, "steps": steps}
-
-
-def _found(read: tuple[np.ndarray, Rows] | None, episode: int) -> tuple[np.ndarray, Rows]:
-    if read is None:
-        raise _gone(episode)
-    return read
-
-
-def _gone(episode: int) -> UnknownKey:
-    return UnknownKey(f"there is no episode with id {episode}. It may have been deleted or evicted. Choose another.")
+    first, index = handle_of(view).read(lambda: (Steps(view, episode).extent().first, alone.episodes.columns(COLUMNS)))
+    found = find_flags(alone, index).flags + [flag for flag in store_flags if flag.kind in _COMPARING_FLAGS]
+    return [
+        {
+            "kind": flag.kind,
+            "text": flag.text,
+            "steps": None if flag.steps is None else [first + flag.steps.start, first + flag.steps.stop],
+        }
+        for flag in found
+    ]

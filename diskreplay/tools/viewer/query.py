@@ -1,5 +1,6 @@
 """Read what is typed in the search box: words, and conditions such as `length>100` or `task="fold towel"`."""
 
+import json
 import re
 from typing import NamedTuple
 
@@ -37,4 +38,7 @@ def parse(query: str) -> list[Term]:
 def _unquoted(text: str) -> str:
     if not re.fullmatch(_QUOTED, text, re.DOTALL):
         return text.lstrip('"')  # the closing quote may not be typed yet
-    return re.sub(r"\\(.)", r"\1", text[1:-1], flags=re.DOTALL)
+    try:
+        return json.loads(text, strict=False)  # so that \n stands for a line break, which a search box cannot hold
+    except ValueError:
+        return re.sub(r"\\(.)", r"\1", text[1:-1], flags=re.DOTALL)

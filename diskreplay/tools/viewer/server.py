@@ -3,9 +3,11 @@
 import logging
 import secrets
 import socket
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 
-from diskreplay.errors import InvalidInput
+from diskreplay.errors import DiskReplayError, InvalidInput
 from diskreplay.formats.new_store import PathLike, takes_settings
 from diskreplay.optional import require
 from diskreplay.store.store import Store, open
@@ -45,7 +47,14 @@ def serve(path: PathLike, announce: Callable[[str], None], *, edit: bool = False
             asyncore_use_poll=True,  # `select` fails on descriptors from 1,024 up, which a large store's chunks reach
         )
         announce(f"http://{HOST}:{listener.getsockname()[1]}/?token={token}")
+        threading.Thread(target=_read_index, args=[store], daemon=True).start()
         server.run()
+
+
+def _read_index(store: Store) -> None:
+    """Do this while the browser starts. If it fails, the page's own request will too, and will say why."""
+    with suppress(DiskReplayError):
+        store.episodes["id"]
 
 
 def _open(path: PathLike, edit: bool) -> Store:

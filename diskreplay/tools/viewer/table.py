@@ -1,183 +1,170 @@
-"""The episode table: filter, sort and count a store's episodes, and give one page of them."""
+"""The episode table: filter, sort and count a store's episodes, give one page of them, and find the next to review."""
 
+import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from diskreplay.block import End, Info
-from diskreplay.errors import UnknownKey
-from diskreplay.store.view import View, handle_of
+from diskreplay.errors import InvalidInput
+from diskreplay.store.read.episode_info import read_infos
+from diskreplay.store.view import View, handle_of, selection_of
 from diskreplay.tools.flags.find import Flag
-from diskreplay.tools.viewer.columns import Column
-from diskreplay.tools.viewer.infos import InfoCache, Moment, read_values
+from diskreplay.tools.viewer.columns import Column, rounded_returns
+from diskreplay.tools.viewer.index import Index
 from diskreplay.tools.viewer.query import Term, parse
 
 PAGE_ROWS = 100
 TASKS_LISTED = 50
 CELL_CHARACTERS = 200
-SUCCESS_KEYS = ("success", "is_success")
-_BUILT_IN = ("position", "id", "length", "return", "end", "segment", "flag")
-_ENDS = sorted(end.name.lower() for end in End)
 
 FlagsById = Mapping[int, Sequence[Flag]]
 
 
+@dataclass(frozen=True)
+class Listing:
+    """Which episodes are listed, and in what order."""
+
+    query: str = ""
+    sort: str = "position"
+    descending: bool = False
+
+
 class Table:
-    """A store's episodes at one moment. A row is named by its position.
+    """The episodes of `index` that a listing has. Use it while nothing else uses the index."""
 
-    Making one reads only the index. The info of all episodes is read once a filter, a sort or a count needs it.
-
-    Attributes:
-        index: The columns of `View.episodes` that every store has.
-        kinds: The type of each key of episode info.
-    """
-
-    def __init__(self, view: View, infos: InfoCache):
+    def __init__(self, view: View, index: Index, flags: FlagsById, listing: Listing):
         self._view = view
-        self._infos = infos
-        handle = handle_of(view)
-        self._manifest, self._moment = handle.read(lambda: (handle.rows.manifest, Moment.of(view)))
-        self.index = self._moment.index
-        self.kinds = self._moment.kinds
-        self._info_keys = {f"info.{key}" if key in _BUILT_IN else key: key for key in self.kinds}
-        self._columns: dict[str, Column] = {}
+        self._index = index
+        self._flags = flags
+        self._listing = listing
+        self._is_listed = np.ones(len(index.ids), bool)
+        for term in parse(listing.query):
+            self._is_listed &= self._flagged(term) if term.name == "flag" else self._meeting(term)
 
-    def is_current(self) -> bool:
-        """Whether the store has had no commit since. This asks the disk, or the server of a URL."""
-        self._view.refresh()
-        handle = handle_of(self._view)
-        return handle.read(lambda: handle.rows.manifest) is self._manifest
-
-    def matching(self, query: str, flags: FlagsById) -> np.ndarray:
-        """Return the rows that meet every term of `query`."""
-        keep = np.ones(len(self.index["id"]), bool)
-        for term in parse(query):
-            keep &= self._flagged(term, flags) if term.name == "flag" else self._meeting(term)
-        return np.flatnonzero(keep)
-
-    def sort(self, rows: np.ndarray, name: str, descending: bool) -> np.ndarray:
-        return self._column(name).sort(rows, descending)
-
-    def page(self, rows: np.ndarray, offset: int, around: int | None, flags: FlagsById) -> dict[str, Any]:
-        """Return the page of `rows` that holds the episode with id `around` or, failing that, the `offset`-th row."""
-        ids = self.index["id"][rows]
-        found = np.flatnonzero(ids == around)
+    def page(self, offset: int, around: int | None) -> dict[str, Any]:
+        """Return the page that holds the episode with id `around` or, failing that, the `offset`-th row."""
+        rows = self._sort_column().sort(np.flatnonzero(self._is_listed), self._listing.descending)
+        ids = self._index.ids[rows]
+        found = np.flatnonzero(ids == (-1 if around is None else around))
         offset = int(found[0]) if len(found) else max(0, min(offset, len(rows) - 1))
         start = offset - offset % PAGE_ROWS
-        stop = start + PAGE_ROWS
-        values = read_values(self._view, ids[start:stop], list(self.kinds))
-        infos = [{key: values[key][line] for key in values} for line in range(len(ids[start:stop]))]
+        leading = [name for name in (self._index.roles["task"], self._index.roles["success"]) if name]
         return {
-            "info": list(self._info_keys),
-            "rows": [self._row(row, info, flags) for row, info in zip(rows[start:stop], infos, strict=True)],
+            "leading": [name for name in leading if name in self._index.info_keys],
+            "trailing": [name for name in self._index.info_keys if name not in leading],
+            "rows": handle_of(self._view).read(lambda: self._lines(ids[start : start + PAGE_ROWS])),
             "offset": start,
+            "size": PAGE_ROWS,
             "total": len(rows),
-            "before": ids[start - 1] if start else None,
-            "after": ids[stop] if stop < len(rows) else None,
         }
 
-    def summary(self, rows: np.ndarray) -> dict[str, Any]:
-        """Count the steps and the successes of `rows`, in all and for the most common tasks."""
-        labelled = succeeded = np.zeros(len(rows), bool)
-        success = success_key(self.kinds)
-        if self.kinds.get(success, "str") != "str":
-            column = self._column(success).take(rows)
-            labelled = column.present
-            succeeded = labelled & (column.values > 0)
+    def cursor(self, episode: int) -> str | None:
+        """Return an episode's place in the order. It stays good after the episode is edited, filtered out or gone."""
+        rows = self._index.rows_of([episode])
+        return json.dumps([self._sort_column().value(rows[0]), episode]) if len(rows) else None
 
-        tasks = []
-        task_count = 0
-        if "task" in self.kinds:
-            column = self._column("task").take(rows)
-            values, groups = np.unique(column.values[column.present], return_inverse=True)
-            episodes = np.bincount(groups, minlength=len(values))
-            labels = np.bincount(groups[labelled[column.present]], minlength=len(values))
-            successes = np.bincount(groups[succeeded[column.present]], minlength=len(values))
-            task_count = len(values)
-            for group in np.argsort(-episodes, kind="stable")[:TASKS_LISTED]:
-                task = values[group] if column.texts is None else column.texts[values[group]]
-                tasks.append(
-                    {
-                        "task": task,
-                        "episodes": episodes[group],
-                        "labelled": labels[group],
-                        "successes": successes[group],
-                    }
-                )
+    def neighbour(self, cursor: str | None, backwards: bool, also: Sequence[int]) -> int | None:
+        """Return the id of the next episode from a cursor, or with none, of the first. Those in `also` count too."""
+        is_candidate = self._is_listed.copy()
+        is_candidate[self._index.rows_of(also)] = True
+        column = self._sort_column()
+        descending = self._listing.descending
+        rows = np.flatnonzero(is_candidate)
+        if cursor is not None:
+            ids = self._index.ids[rows]
+            try:
+                value, episode = json.loads(cursor)
+                is_after = column.after(rows, descending, value, ids > episode)
+            except (ValueError, TypeError, OverflowError):
+                raise InvalidInput("that is not a place in this table. Reload the page.") from None
+            rows = rows[(is_after != backwards) & (ids != episode)]
+        return int(self._index.ids[column.extreme(rows, descending, last=backwards)]) if len(rows) else None
+
+    def summary(self) -> dict[str, Any]:
+        """Count the steps, the flags and the successes: in all, and for the most common tasks."""
+        index = self._index
+        success_key, task_key = index.roles["success"], index.roles["task"]
+        success, *task = index.columns(name for name in (success_key, task_key) if name)
+        labelled = self._is_listed & success.present & (success.kind != "str")
+        succeeded = labelled & (success.values > 0)
+        tasks, task_count = self._tasks(task[0], labelled, succeeded) if task else ([], 0)
+        flagged = index.rows_of(list(self._flags))
+        flagged_ids = index.ids[flagged[self._is_listed[flagged]]].tolist()
+        flags = Counter(kind for episode in flagged_ids for kind in self._flag_kinds(episode))
         return {
-            "episodes": len(rows),
-            "steps": self.index["length"][rows].sum(),
+            "episodes": np.count_nonzero(self._is_listed),
+            "steps": index.lengths @ self._is_listed,
             "labelled": np.count_nonzero(labelled),
             "successes": np.count_nonzero(succeeded),
-            "success_key": success,
+            "success_key": success_key,
+            "task_key": task_key,
             "tasks": tasks,
             "task_count": task_count,
+            "flags": sorted(flags.items()),
         }
 
-    def _row(self, row: int, info: Info, flags: FlagsById) -> dict[str, Any]:
-        episode = int(self.index["id"][row])
-        cells = {name: _shortened(info[key]) for name, key in self._info_keys.items() if info[key] is not None}
-        return {
-            "position": row,
-            "id": episode,
-            "length": self.index["length"][row],
-            "return": self.index["return"][row],
-            "end": self.index["end"][row],
-            "segment": "expert" if self.index["expert"][row] else "online",
-            "flags": list(dict.fromkeys(flag.kind for flag in flags.get(episode, ()))),
-            "info": cells,
-        }
+    def _tasks(self, task: Column, labelled: np.ndarray, succeeded: np.ndarray) -> tuple[list[dict[str, Any]], int]:
+        names: Any = task.texts
+        groups = task.values
+        if task.kind != "str":
+            names, groups = np.unique(task.values, return_inverse=True)
+        marks = {"episodes": self._is_listed, "labelled": labelled, "successes": succeeded}
+        counts = {name: np.bincount(groups[task.present & mark], minlength=len(names)) for name, mark in marks.items()}
+        task_count = int(np.count_nonzero(counts["episodes"]))
+        commonest = np.argsort(-counts["episodes"], kind="stable")[: min(task_count, TASKS_LISTED)]
+        tasks = [{"task": names[group]} | {name: counts[name][group] for name in counts} for group in commonest]
+        return tasks, task_count
+
+    def _lines(self, ids: np.ndarray) -> list[dict[str, Any]]:
+        """An episode that has just gone is left out."""
+        chosen = self._view.select_ids(ids)
+        index = chosen.episodes.columns(["id", "length", "return", "end", "expert"])
+        if not len(index["id"]):
+            return []
+        infos, which = read_infos(handle_of(chosen).index, selection_of(chosen).places())
+        index |= {"position": self._index.ids.searchsorted(index["id"]), "return": rounded_returns(index["return"])}
+        index["segment"] = np.where(index.pop("expert"), "expert", "online")
+        lines = []
+        for line, info in enumerate(infos[position] for position in which):
+            cells = [(name, column[line]) for name, column in index.items()]
+            cells += [(name, _shortened(info[key])) for name, key in self._index.info_keys.items() if key in info]
+            lines.append({"id": index["id"][line], "cells": cells, "flags": self._flag_kinds(index["id"][line])})
+        return lines
+
+    def _flag_kinds(self, episode: int) -> list[str]:
+        return list(dict.fromkeys(flag.kind for flag in self._flags.get(episode, ())))
 
     def _meeting(self, term: Term) -> np.ndarray:
+        index = self._index
         if term.name is None:
             word = (term.value or "").casefold()
-            found = np.zeros(len(self.index["id"]), bool)
-            text_keys = [name for name, key in self._info_keys.items() if self.kinds[key] == "str"]
-            for name in ("end", "segment", *text_keys):
-                found |= self._column(name).where_text(lambda text: word in text.casefold())
+            found = np.zeros(len(index.ids), bool)
+            for column in index.columns(name for name in index.info_keys if index.kind(name) == "str"):
+                found |= column.where_text(lambda text: word in text.casefold())
             return found
-        column = self._column(term.name)
+        if term.name == "position":
+            column = Column("int", len(index.ids))
+            column.fill(np.arange(len(index.ids)), np.arange(len(index.ids)))
+        else:  # "success" stands for whichever key holds that in this store.
+            alias = None if term.name in index.info_keys else index.roles.get(term.name)
+            (column,) = index.columns([alias or term.name])
         if term.value is None:
             return ~column.present if term.sign == "=" else column.present
         return column.compare(term.name, term.sign, term.value)
 
-    def _flagged(self, term: Term, flags: FlagsById) -> np.ndarray:
+    def _flagged(self, term: Term) -> np.ndarray:
         """`flag=idle` asks for a flag with that word in its kind. As with info, `flag=` asks for none."""
-        ids = [episode for episode, own in flags.items() if any((term.value or "") in flag.kind for flag in own)]
-        has_flag = np.isin(self.index["id"], ids)
+        ids = [episode for episode, own in self._flags.items() if any((term.value or "") in flag.kind for flag in own)]
+        has_flag = np.isin(self._index.ids, ids)
         wanted = (term.sign == "=") == (term.value is not None)
         return has_flag == wanted
 
-    def _column(self, name: str) -> Column:
-        if name not in self._columns:
-            self._columns[name] = self._make_column(name)
-        return self._columns[name]
-
-    def _make_column(self, name: str) -> Column:
-        index = self.index
-        if name == "position":
-            return Column.complete(np.arange(len(index["id"])))
-        if name in ("id", "length", "return"):
-            return Column.complete(index[name])
-        if name == "end":
-            return Column.complete(np.searchsorted(_ENDS, index["end"]), _ENDS)
-        if name == "segment":
-            return Column.complete((~index["expert"]).astype(np.int64), ["expert", "online"])
-        # The keys that the page writes can be searched for before any episode has them.
-        if name not in self._info_keys and name not in (*SUCCESS_KEYS, "note"):
-            raise UnknownKey(f"there is no column {name!r}. Use one of: {', '.join([*_BUILT_IN, *self._info_keys])}.")
-        key = self._info_keys.get(name, name)
-        if key not in self.kinds:
-            return Column.of(np.empty(len(index["id"]), object), "str" if key == "note" else "bool")
-        return Column.of(self._infos.values_at(self._moment)[key], self.kinds[key])
-
-
-def success_key(kinds: Mapping[str, str]) -> str:
-    """The key of episode info that says whether an episode succeeded: the store's own, or the one to give it."""
-    own = [key for key in SUCCESS_KEYS if kinds.get(key) in ("bool", "int", "float")]
-    unused = [key for key in SUCCESS_KEYS if key not in kinds]
-    return [*own, *unused, SUCCESS_KEYS[0]][0]
+    def _sort_column(self) -> Column:
+        """Ids are in the order of positions, and unlike those they never shift."""
+        return self._index.columns(["id" if self._listing.sort == "position" else self._listing.sort])[0]
 
 
 def _shortened(value: Any) -> Any:

@@ -1,12 +1,17 @@
-"""Keep the table and the flags of a store that may change, so that requests share the work."""
+"""Keep the index and the flags of a store that may change, so that requests share the work."""
 
 import threading
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from diskreplay.store.view import View
-from diskreplay.tools.flags.find import Findings, Flag, find_flags
-from diskreplay.tools.viewer.infos import InfoCache
-from diskreplay.tools.viewer.table import FlagsById, Table
+import xxhash
+
+from diskreplay.store.view import View, handle_of
+from diskreplay.tools.flags.find import COLUMNS, Findings, Flag, find_flags
+from diskreplay.tools.viewer.index import Index
+from diskreplay.tools.viewer.steps import revision
+from diskreplay.tools.viewer.table import FlagsById, Listing, Table
 
 
 class Watcher:
@@ -17,31 +22,41 @@ class Watcher:
     """
 
     def __init__(self, view: View):
-        self._view = view
-        self._infos = InfoCache(view)
-        self._table_lock = threading.Lock()
-        self._table: Table | None = None
-        self._flags_lock = threading.Lock()
-        self._checked: Table | None = None
-        self._findings = Findings()
+        self.view = view
         self.flags: FlagsById = {}
+        self._index = Index(view)
+        self._index_lock = threading.Lock()
+        self._flags_lock = threading.Lock()
+        self._checked: object = None
+        self._findings = Findings(), 0
 
-    def table(self, fresh: bool = False) -> Table:
-        """Return the last table or, with `fresh`, one of the latest commit."""
-        with self._table_lock:
-            if self._table is None or (fresh and not self._table.is_current()):
-                self._table = Table(self._view, self._infos)
-            return self._table
+    @contextmanager
+    def table(self, listing: Listing) -> Iterator[Table]:
+        """Give the table as of the latest commit."""
+        with self._index_lock:
+            self._index.follow()
+            yield Table(self.view, self._index, self.flags, listing)
 
-    def check(self) -> Findings:
-        """Flag the episodes of the last table, unless that has been done."""
+    def check(self) -> tuple[Findings, int]:
+        """Flag the episodes, unless their steps are as they were. Return the findings and the number of episodes."""
         with self._flags_lock:
-            table = self.table()
-            if table is not self._checked:
-                self._findings = find_flags(self._view, table.index)
+            steps = handle_of(self.view).read(self._digest, refresh=True)
+            if steps != self._checked:
+                index = self.view.episodes.columns(COLUMNS)
+                findings = find_flags(self.view, index)
                 flags: dict[int, list[Flag]] = defaultdict(list)
-                for flag in self._findings.flags:
-                    flags[int(table.index["id"][flag.position])].append(flag)
+                for flag in findings.flags:
+                    flags[int(index["id"][flag.position])].append(flag)
                 self.flags = dict(flags)
-                self._checked = table
+                self._findings = findings, len(index["id"])
+                self._checked = steps
             return self._findings
+
+    def _digest(self) -> object:
+        columns = self.view.episodes.columns(["id", "length"]).values()
+        is_open = handle_of(self.view).open_episodes()
+        return [
+            *(xxhash.xxh3_64_digest(each.data) for each in columns),
+            is_open,
+            revision(self.view, list(self.view.fields)),
+        ]
