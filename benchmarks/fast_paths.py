@@ -14,11 +14,11 @@ import diskreplay as dr
 from benchmarks import data
 from benchmarks.measuring import Job, Result, evict, race, workspace
 from diskreplay.sampling import returns
+from diskreplay.sampling.draw.pool import Pool
 from diskreplay.storage.codecs.zstd import Zstd
 from diskreplay.storage.read import column, mapping
 from diskreplay.storage.read.page_cache import MissDetector
-from diskreplay.store.read import episode_table
-from diskreplay.store.read.edits import Edits
+from diskreplay.store.read.episode_table import LONG_AGO
 
 
 def run(parent: Path) -> Iterator[Result]:
@@ -66,12 +66,10 @@ def run(parent: Path) -> Iterator[Result]:
             "zstd frames decoded together: 32 stacks", stacks("zstd"), patch.object(Zstd, "decode", one_by_one)
         )
         yield _compare(
-            "no table of episodes: a uniform batch", batches(vectors), patch.object(Edits, "hides_steps", True)
-        )
-        yield _compare(
             "recounting only changed episodes: add and windows",
             add_and_windows,
-            patch.object(episode_table, "BLOCK", 1 << 20),
+            patch.object(Pool, "changes", property(lambda _: LONG_AGO, lambda *_: None), create=True),
+            calls=10,
         )
         yield _compare(
             "remembered sums: returns in a long episode",

@@ -10,8 +10,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
 import xxhash
+from numba.core import types
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.extending import intrinsic, overload, register_jitable
+
+from diskreplay.searching import last_at_most, shifted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -52,17 +57,61 @@ def _digest_of_sources() -> str:
     return digest.hexdigest()
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Callable[..., Any], allocates: bool = True) -> Callable[..., Any]:
     """Compile a function at its first call, and keep the machine code on disk for later processes.
 
     A kernel does not check its indexes, so it must check every number that comes from a file before using it as one.
     """
-    compiled = numba.njit(function, nogil=True, error_model="numpy")
+    compiled = numba.njit(function, nogil=True, error_model="numpy", _nrt=allocates)
     with suppress(RuntimeError):  # no cache folder is writable, so each process compiles for itself
         compiled._cache = _Cache(function)
     return compiled
 
 
+def in_place(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `kernel` that makes no array and returns none. It is spared counting references, which can double its speed."""
+    return kernel(function, allocates=False)
+
+
 def inlined(function: Function) -> Function:
-    """Compile a small function into each kernel that calls it, where a call would cost more than its work."""
-    return numba.njit(function, forceinline=True, error_model="numpy")
+    """Compile a small function into each kernel that calls it, where a call would cost more than its work.
+
+    It can make no array.
+    """
+    return numba.njit(function, forceinline=True, error_model="numpy", _nrt=False)
+
+
+def allow_in_kernels(*functions: Callable[..., Any], allocate: bool = False) -> None:
+    """Like `inlined`, for plain functions from modules that must not load the compiler."""
+    for function in functions:
+        register_jitable(forceinline=True, error_model="numpy", _nrt=allocate)(function)
+
+
+@intrinsic
+def _choose(typing_context: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    """An `if` with no branch. In a binary search, the processor would guess half of the branches wrong."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        chosen = builder.select(*arguments)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return types.int64(types.boolean, types.int64, types.int64), generate
+
+
+@overload(last_at_most, jit_options={"forceinline": True, "_nrt": False})
+def _last_at_most(values: Any, wanted: Any) -> Any:
+    def search(values: Any, wanted: Any) -> Any:
+        position = 0
+        size = len(values)
+        while size > 1:
+            half = size >> 1
+            middle = position + half
+            position = _choose(values[np.uint64(middle)] <= wanted, middle, position)
+            size -= half
+        return position
+
+    return search
+
+
+allow_in_kernels(shifted)

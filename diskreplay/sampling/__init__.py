@@ -1,1 +1,1 @@
-"""Choosing rows, shaping them into batches and transforming them."""
+"""Samplers. The modules here hold what users name; `draw` chooses a batch's items, and `fill` reads them."""

@@ -87,3 +87,13 @@ def errors(value: Any, count: int) -> np.ndarray:
     if array.size != count or array.dtype.kind == "c":
         raise InvalidInput(f"errors is {array.dtype} {array.shape}, for {count} ids. Give one real number for each id.")
     return array.astype(np.float64, order="C").ravel()
+
+
+def weights(given: Any, count: int) -> list[float]:
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    if len(listed) != count:
+        raise InvalidInput(f"Mix has {count} sources and {len(listed)} weights. Give one for each.")
+    checked = [real("a weight of Mix", weight, 0) for weight in listed]
+    if not any(checked):
+        raise InvalidInput("Mix has no source with a positive weight. Give it one.")
+    return checked

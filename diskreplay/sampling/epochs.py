@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.sampling.items import ItemSnapshot
-from diskreplay.sampling.permutation import Permutation
-from diskreplay.sampling.selector import Draw, SamplerContext, Selector, SelectorState
-from diskreplay.sampling.shares import Dealer, Rates, whole_counts
-from diskreplay.sampling.state import pack, unpack
+from diskreplay.sampling.draw.items import Draw, FrozenItems
+from diskreplay.sampling.draw.permutation import Permutation
+from diskreplay.sampling.draw.selector import SamplerContext, Selector, SelectorState
+from diskreplay.sampling.draw.shares import Dealer, Rates, whole_counts
+from diskreplay.sampling.draw.state import pack, unpack
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,10 @@ class EpochState(SelectorState):
         self._epoch = 0
         self._batch = 0
         self._schedule: _Schedule | None = None
-        self._snapshots: dict[int, ItemSnapshot] = {}
+        self._frozen: dict[int, FrozenItems] = {}
         """The items of each pool that takes part in the epoch under way."""
+        self._deals_alike = context.world > 1
+        """Whether ranks deal the items in one order whatever their seeds. An epoch saved before 0.3 does not."""
         self._orders: dict[tuple[int, bool], tuple[int, Permutation]] = {}
 
     @property
@@ -104,8 +106,9 @@ class EpochState(SelectorState):
     def begin(self, size: int) -> None:
         """Fix the items of the next epoch."""
         rates = self._rates(size)
-        self._plan(rates, {position: self.pools[position].snapshot() for position, rate in enumerate(rates) if rate})
+        self._plan(rates, {position: self.pools[position].freeze() for position, rate in enumerate(rates) if rate})
         self._batch = self.context.worker
+        self._deals_alike = self.context.world > 1
 
     def draw(self, size: int) -> Draw | None:
         if self._schedule is None:
@@ -116,9 +119,9 @@ class EpochState(SelectorState):
         draw = {}
         for pool, positions in self._schedule.positions(self._batch).items():
             if positions:
-                draw[pool] = self.pools[pool].pick_from(self._snapshots[pool], self._numbers(pool, positions))
+                draw[pool] = self.pools[pool].pick_frozen(self._frozen[pool], self._numbers(pool, positions))
         self._batch += self.context.workers
-        return {pool: items for pool, items in draw.items() if len(items.ids)}
+        return {pool: items for pool, items in draw.items() if len(items)}
 
     def restart(self, skipped: int = 0) -> None:
         """Leave the epoch under way, and skip so many more."""
@@ -127,50 +130,51 @@ class EpochState(SelectorState):
 
     def state(self) -> dict[str, Any]:
         shares = []
-        for pool, snapshot in self._snapshots.items():
+        for pool, items in self._frozen.items():
             assert self._schedule is not None
-            shares.append([pool, self._schedule.rates[pool], [pack(column) for column in snapshot]])
-        return {"epoch": self._epoch, "batch": self._batch, "shares": shares}
+            shares.append([pool, self._schedule.rates[pool], [pack(column) for column in items]])
+        return {"epoch": self._epoch, "batch": self._batch, "shares": shares, "deals_alike": self._deals_alike}
 
     def load(self, state: dict[str, Any]) -> None:
         rates = [0.0] * len(self.pools)
-        snapshots = {}
+        frozen = {}
         for pool, rate, columns in state["shares"]:
             rates[pool] = rate
-            snapshots[pool] = ItemSnapshot(*map(unpack, columns))
-            if not self.pools[pool].could_have_made(snapshots[pool]):
+            frozen[pool] = FrozenItems(*map(unpack, columns))
+            if not self.pools[pool].could_have_frozen(frozen[pool]):
                 raise InvalidInput(
                     "the state is in the middle of an epoch over other items than this sampler's. "
                     "Make the sampler with the same view, shape and fields."
                 )
-        self._plan(tuple(rates), snapshots)
+        self._plan(tuple(rates), frozen)
         self._epoch = state["epoch"]
         self._batch = state["batch"]
+        self._deals_alike = state.get("deals_alike", False)
 
     def _rates(self, size: int) -> Rates:
         return self.context.rates(size, [pool.count // self.context.world for pool in self.pools])
 
-    def _plan(self, rates: Rates, snapshots: dict[int, ItemSnapshot]) -> None:
-        totals = {pool: int(snapshot.stops[-1]) for pool, snapshot in snapshots.items()}
+    def _plan(self, rates: Rates, frozen: dict[int, FrozenItems]) -> None:
+        totals = {pool: int(items.stops[-1]) for pool, items in frozen.items()}
         self._orders = {}
-        self._snapshots = snapshots
-        self._schedule = _Schedule(self.context, rates, totals) if snapshots else None
+        self._frozen = frozen
+        self._schedule = _Schedule(self.context, rates, totals) if frozen else None
 
     def _numbers(self, pool: int, positions: range) -> np.ndarray:
         """This rank's items at these positions of the epoch. Each further lap has them in another order."""
         rank = self.context.rank
         world = self.context.world
-        total = int(self._snapshots[pool].stops[-1])
+        total = int(self._frozen[pool].stops[-1])
         own = len(range(rank, total, world))
         laps, in_lap = np.divmod(np.arange(positions.start, positions.stop), own)
-        for lap in range(max(world == 1, laps[0]), laps[-1] + 1):
-            in_lap[laps == lap] = self._order(pool, own, lap + 1)[in_lap[laps == lap]]
+        for lap in range(max(not self._deals_alike, laps[0]), laps[-1] + 1):
+            in_lap[laps == lap] = self._order(pool, own, lap + self._deals_alike)[in_lap[laps == lap]]
         return self._order(pool, total, 0)[in_lap * world + rank]
 
     def _order(self, pool: int, size: int, turn: int) -> Permutation:
         """Turn 0 deals the items to the ranks, which may have different seeds. Each later one orders a rank's lap."""
         key = (pool, turn > 0)
         if key not in self._orders or self._orders[key][0] != turn:
-            seed = self.context.seed if turn or self.context.world == 1 else 0
+            seed = 0 if self._deals_alike and not turn else self.context.seed
             self._orders[key] = turn, Permutation(size, [seed, self._epoch, pool, turn])
         return self._orders[key][1]

@@ -1,17 +1,18 @@
 """Goals for goal-conditioned RL: observations from now, from later in the episode, or from anywhere."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.sampling import checks
-from diskreplay.sampling.anchors import Anchors
-from diskreplay.sampling.gather import gather_observations
-from diskreplay.sampling.items import ItemRule
-from diskreplay.sampling.pool import Pool
-from diskreplay.sampling.shapes import Plan, Transitions
+from diskreplay.sampling.draw.items import ANCHOR, PLACE, ItemRule, items_at
+from diskreplay.sampling.draw.pool import Pool
+from diskreplay.sampling.draw.randomness import source_of
+from diskreplay.sampling.fill import kernels
+from diskreplay.sampling.fill.plan import Plan
+from diskreplay.sampling.shapes import Transitions
 from diskreplay.sampling.transform import Batch, Found, Setup, Transform
 from diskreplay.storage.records import BLIND
 from diskreplay.store.view import selection_of
@@ -71,53 +72,44 @@ class _ChoosingGoals(Transform):
         self.adds = (options.name, f"{options.name}_steps")
         self._options = options
         self._setup = setup
-        self._pools = [Pool(source, selection_of(view), ItemRule()) for source, view in enumerate(setup.sources)]
-        self._frames = setup.shape if isinstance(setup.shape, Transitions) else Transitions()
+        self._pools: dict[int, Pool] = {}
+        """For each source, one in which every step is an item."""
+        shape = setup.shape if isinstance(setup.shape, Transitions) else Transitions()
+        self._frames = replace(shape, n_step=1, reward=None)
+        self.reads_neighbours = options.future > 0
 
     def check(self, blank: Batch) -> Batch:
         return {**blank, self.adds[0]: blank.get("observation", np.zeros(1)), self.adds[1]: np.zeros(1, np.int64)}
 
-    def gather(self, anchors: Anchors, plan: Plan, rng: np.random.Generator) -> Found:
+    def gather(self, plan: Plan, rng: np.random.Generator) -> Found:
         options = self._options
-        luck = rng.random(len(anchors.id))
-        is_future = luck < options.future
+        source = plan.pool.source
+        if source not in self._pools:
+            self._pools[source] = Pool(source, selection_of(self._setup.sources[source]), ItemRule(), plan.reader)
+        pool = self._pools[source]
+
+        places, steps = plan.found[[kernels.PLACE, kernels.STEP], :, plan.shape.own_column]
+        luck = rng.random(len(steps))
+        farthest = plan.index.stop[places] - (plan.index.end[places] >= BLIND) - steps
+        distances = np.where(luck < options.future, self._distances(farthest, rng), 0)
+        goals = items_at(plan.index, places, steps + distances)
+
         elsewhere = np.flatnonzero(luck >= 1 - options.random)
-
-        places, firsts, _ = anchors.bounds()
-        distances = np.where(is_future, self._distances(anchors, rng), 0)
-        places = places.copy()
-        firsts = firsts.copy()
-        targets = anchors.step + distances
         if len(elsewhere):
-            others = self._random_steps(anchors, len(elsewhere), rng)
-            places[elsewhere], firsts[elsewhere], _ = others.bounds()
-            targets[elsewhere] = others.step
-            distances[elsewhere] = np.where(others.id == anchors.id[elsewhere], 0, -1)
+            pool.sync()
+            others = pool.draw(len(elsewhere), source_of(rng))
+            is_own_step = (others[:, PLACE] == places[elsewhere]) & (others[:, ANCHOR] == steps[elsewhere])
+            goals[elsewhere] = others
+            distances[elsewhere] = np.where(is_own_step, 0, -1)
 
-        # An episode's final observation lies right after that of its last step.
-        frames = np.maximum(targets[:, None] + self._frames.frame_offsets, firsts[:, None])
-        steps = np.minimum(frames, anchors.index.stop[places][:, None] - 1)
-        addresses = anchors.at(steps, places[:, None]).observations + (frames - steps)
-        if addresses.shape[1] == 1:
-            addresses = addresses[:, 0]
-
-        spec = self._setup.spec_of_observations(self._frames)
-        goals = gather_observations(anchors, addresses, spec)
-        return {(self.adds[1],): distances, **{(self.adds[0], *key[1:]): values for key, values in goals.items()}}
+        found = self._setup.read_observations(pool, goals, self._frames)
+        return {(self.adds[1],): distances, **{(self.adds[0], *key[1:]): values for key, values in found.items()}}
 
     def apply(self, batch: Batch, found: Found, rng: np.random.Generator) -> Batch:
         return {**batch, **nest(found)}
 
-    def _distances(self, anchors: Anchors, rng: np.random.Generator) -> np.ndarray:
-        """How far ahead each anchor's future goal would lie."""
-        places = anchors.bounds().places
-        farthest = anchors.index.stop[places] - (anchors.index.end[places] >= BLIND) - anchors.step
+    def _distances(self, farthest: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """How far ahead each item's future goal would lie."""
         if self._options.geometric is None:
-            return np.minimum(1 + (rng.random(len(places)) * farthest).astype(np.int64), farthest)
-        return np.minimum(rng.geometric(1 - self._options.geometric, len(places)), farthest)
-
-    def _random_steps(self, anchors: Anchors, count: int, rng: np.random.Generator) -> Anchors:
-        pool = self._pools[anchors.source]
-        pool.sync()
-        pool.reader = anchors.reader
-        return pool.locate(pool.pick(rng.integers(pool.count, size=count)).ids)
+            return np.minimum(1 + (rng.random(len(farthest)) * farthest).astype(np.int64), farthest)
+        return np.minimum(rng.geometric(1 - self._options.geometric, len(farthest)), farthest)

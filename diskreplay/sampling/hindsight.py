@@ -8,9 +8,10 @@ import numpy as np
 
 from diskreplay.errors import FixedSetting, InvalidInput, InvalidType, UnknownKey
 from diskreplay.sampling import checks
-from diskreplay.sampling.anchors import Anchors
-from diskreplay.sampling.mixed_fields import padded
-from diskreplay.sampling.shapes import Plan, Transitions
+from diskreplay.sampling.fill.kernels import NEXT_OBSERVATION, OBSERVATION, PLACE, STEP
+from diskreplay.sampling.fill.mixed_fields import padded
+from diskreplay.sampling.fill.plan import Plan
+from diskreplay.sampling.shapes import Transitions
 from diskreplay.sampling.transform import Batch, Found, Setup, Transform, absent, arrays_named, replaced, with_next
 from diskreplay.storage import records as r
 from diskreplay.storage.manifest import Field
@@ -72,6 +73,7 @@ class _Relabelling(Transform):
     """One sampler's `Hindsight`. It reads the settings anew for each batch."""
 
     title = "Hindsight"
+    reads_neighbours = True
     reads_stored_values = True
 
     def __init__(self, options: Hindsight, setup: Setup):
@@ -83,28 +85,34 @@ class _Relabelling(Transform):
         self._desired_in(blank)
         return blank
 
-    def gather(self, anchors: Anchors, plan: Plan, rng: np.random.Generator) -> Found:
-        steps = plan.steps
-        if isinstance(self._shape, Transitions):
-            steps = np.minimum(steps[:, None] + np.arange(self._shape.n_step), plan.last[:, None])
-        row_places = np.broadcast_to(plan.places(anchors).reshape(len(steps), -1), steps.shape)
-        is_step = steps < anchors.index.stop[row_places]  # else it is a final observation
+    def gather(self, plan: Plan, rng: np.random.Generator) -> Found:
+        index = plan.index
+        row_places, steps, next_observations = plan.found[[PLACE, STEP, NEXT_OBSERVATION]]
+        if isinstance(self._shape, Transitions):  # its rows are the steps that it sums
+            columns = plan.shape.own_column + np.minimum(np.arange(self._shape.n_step), plan.counts[:, None] - 1)
+            row_places, steps, observations = np.take_along_axis(
+                plan.found[[PLACE, STEP, OBSERVATION]], columns[None], 2
+            )
+            next_observations = observations + 1
+        is_step = steps < index.stop[row_places]  # else it is a final observation
         steps = steps - ~is_step
         last = steps[:, -1]
 
         # A goal is a next observation, so a last step without one has achieved nothing.
         places = row_places[:, -1]
-        latest = anchors.index.stop[places] - 1 - (anchors.index.end[places] >= r.BLIND)
+        latest = index.stop[places] - 1 - (index.end[places] >= r.BLIND)
         chosen = (rng.random(len(last)) < self._options.probability) & (last <= latest)
         latest = np.maximum(latest, last)
         goal_steps = rng.integers(last, latest + 1) if self._options.strategy == "future" else latest
 
-        key = _achieved_key(self._options, anchors.reader.rows.manifest.fields)
-        found = anchors.at(np.column_stack([steps, goal_steps]), np.column_stack([row_places, places]))
-        reached = anchors.reader.fetch(key, found.observations + 1)
+        key = _achieved_key(self._options, plan.reader.rows.manifest.fields)
+        goals = index.stretches(places, goal_steps, goal_steps + 1).observations + 1
+        reached = plan.reader.fetch(key, np.column_stack([next_observations, goals]))
         if len(self._sources) > 1 and reached.ndim == 3:  # a Mix may pad vectors to the longest of its stores
             stores = [source.fields for source in self._sources]
             reached = padded(reached, max(fields[key].shape[-1] for fields in stores if key in fields))
+        if key in plan.reader.orders:
+            reached = reached.take(plan.reader.orders[key], -1)
         return {
             "chosen": chosen,
             "steps": steps,
@@ -133,7 +141,9 @@ class _Relabelling(Transform):
             arrays[REWARD] = batch["reward"].copy()
             if isinstance(shape, Transitions):
                 steps = found["steps"][chosen]
-                arrays[REWARD][chosen] = shape.summed(rewards.astype(np.float64), steps[:, -1] - steps[:, 0] + 1)
+                summed: dict[Key, np.ndarray] = {REWARD: rewards.astype(np.float64)}
+                shape.sum_rewards(steps[:, -1] - steps[:, 0] + 1, summed)
+                arrays[REWARD][chosen] = summed[REWARD]
             else:
                 is_step = found["is_step"][chosen]
                 rewards = np.where(is_step.reshape(is_step.shape + (1,) * len(reward_shape)), rewards, 0)

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from diskreplay.errors import FixedSetting, InvalidInput, InvalidType, NotEnoughData
+from diskreplay.errors import FixedSetting, InvalidType, NotEnoughData
 from diskreplay.sampling import checks
-from diskreplay.sampling.mixed_fields import common_fields, element_orders
+from diskreplay.sampling.fill.mixed_fields import common_fields, element_orders
 from diskreplay.store.meaning import Meaning
 from diskreplay.store.schema import NO_REWARD, REWARD, keys_named
 from diskreplay.store.stats import as_quantiles, statistics
@@ -87,15 +87,5 @@ class Mix:
         if name == "sources" and "sources" in vars(self):
             raise FixedSetting("the sources of a Mix are fixed. Set a weight to 0, or make another Mix and sampler.")
         if name == "weights":
-            value = checked_weights(value, len(self.sources))
+            value = checks.weights(value, len(self.sources))
         super().__setattr__(name, value)
-
-
-def checked_weights(weights: Any, count: int) -> list[float]:
-    listed = list(weights) if isinstance(weights, Iterable) else [weights]
-    if len(listed) != count:
-        raise InvalidInput(f"Mix has {count} sources and {len(listed)} weights. Give one for each.")
-    checked = [checks.real("a weight of Mix", weight, 0) for weight in listed]
-    if not any(checked):
-        raise InvalidInput("Mix has no source with a positive weight. Give it one.")
-    return checked

@@ -10,12 +10,13 @@ import numpy as np
 from diskreplay.compiling import kernel
 from diskreplay.errors import FixedSetting, InvalidInput, NotEnoughData
 from diskreplay.sampling import checks
-from diskreplay.sampling.items import Items
-from diskreplay.sampling.new_items import first_then
-from diskreplay.sampling.pool import Pool
-from diskreplay.sampling.priority_table import PriorityTable
-from diskreplay.sampling.selector import Draw, SamplerContext, Selector, SelectorState, too_few
+from diskreplay.sampling.draw.items import ANCHOR, Draw, Items, chances
+from diskreplay.sampling.draw.new_items import first_then
+from diskreplay.sampling.draw.pool import Pool
+from diskreplay.sampling.draw.priorities import Priorities
+from diskreplay.sampling.draw.selector import SamplerContext, Selector, SelectorState, too_few
 from diskreplay.sampling.workers.relay import Relay
+from diskreplay.store.read.rows import damaged_index
 from diskreplay.store.schema import keys_named
 
 _LARGEST = 1e250
@@ -27,7 +28,7 @@ class Prioritized(Selector):
     """Draw items in proportion to `(|error| + eps) ** alpha`. Report errors with `Sampler.update_priorities`.
 
     Batches gain `weight`: the row's probability to the power `-beta`, over the batch's largest. The sampler holds the
-    priorities, at about 13 bytes a step. Each setting but `new_first` can be assigned, and holds from then on.
+    priorities, at about 14 bytes a step. Each setting but `new_first` can be assigned, and holds from then on.
 
     Args:
         alpha: How much the errors matter. 0 draws evenly.
@@ -87,10 +88,10 @@ class PriorityState(SelectorState):
     def __init__(self, context: SamplerContext, options: Prioritized):
         super().__init__(context, options.new_first)
         self.options = options
-        self._tables = [PriorityTable(pool, context.rank, context.world) for pool in self.pools]
+        self._tables = [Priorities(pool, context.rank, context.world) for pool in self.pools]
         self.relay: Relay | None = None
         """Connects it to its copies in a DataLoader's workers."""
-        self._peak = 1.0
+        self._peak = np.ones(1)
         """The largest priority before the newest items came."""
 
     def available(self) -> list[int]:
@@ -100,19 +101,20 @@ class PriorityState(SelectorState):
     def draw(self, size: int) -> Draw:
         if self.relay:
             self._catch_up(self.relay)
-        counts = self.context.counts(size, self.available())
+        self._sync()
+        counts = self.counts(size)
         return {position: self._draw_from(position, count) for position, count in enumerate(counts) if count}
 
     def weights(self, draw: Draw) -> np.ndarray:
-        chances: list[Any] = [items.probability for items in draw.values()]
-        if len(chances) == 1 or not self.options.within_segments:
-            return _importance_weights(chances[0] if len(chances) == 1 else np.concatenate(chances), self.options.beta)
-        weights = [_importance_weights(own, self.options.beta) for own in chances]
+        by_pool = [chances(items) for items in draw.values()]
+        if len(by_pool) == 1 or not self.options.within_segments:
+            return _importance_weights(np.concatenate(by_pool), self.options.beta)
+        weights = [_importance_weights(own.copy(), self.options.beta) for own in by_pool]
         means = [own.mean() for own in weights]
         return np.concatenate([own * (min(means) / mean) for own, mean in zip(weights, means, strict=True)])
 
     def priorities(self, errors: np.ndarray) -> np.ndarray:
-        """Turn float64 errors into the weights of a `PriorityTable`."""
+        """Turn float64 errors into the weights of `Priorities`."""
         priorities = np.empty(len(errors))
         if not _to_priorities(errors, self.options.alpha, self.options.eps, priorities):
             largest = np.abs(errors).max()
@@ -153,48 +155,48 @@ class PriorityState(SelectorState):
         if not self.options.replace:
             slots = self._distinct(table, slots)
         if self.new_items:
-            new = table.slots(self.take_new(position, count))
+            new = table.slots(pool.ids_of(self.take_new(position, count)))
             new = new[table.tree.weights[new] > 0]
             slots = np.concatenate([new, slots[first_then(new, slots, self.options.replace)]])
-        ids, probability = table.items_at(slots)
-        if pool.rule.lag >= 0:
-            return Items(ids, None, probability)
-
-        # Windows that go by the same id share its priority.
-        anchors = pool.locate(ids)
-        sharing = pool.items_sharing(anchors)
-        beyond = pool.steps_to_anchor(anchors.bounds().places, anchors.step)
-        beyond += self.context.rng.integers(sharing) * pool.rule.stride
-        return Items(ids, beyond, probability / sharing)
+        ids, expected = table.ids_in(slots)
+        items = pool.first_items(*pool.locate(ids))
+        if len(items) != len(ids):
+            raise damaged_index(pool.rows)
+        if pool.rule.lag < 0:  # windows that go by the same id share its priority
+            sharing = pool.items_sharing(items)
+            items[:, ANCHOR] += self.context.rng.integers(sharing) * pool.rule.stride
+            expected /= sharing
+        chances(items)[:] = expected
+        return items
 
     def _sync(self) -> None:
         """New items get the largest priority among the items that are left, in whichever pool."""
-        stale = [(table, table.pool.ranges()) for table in self._tables if table.version != table.pool.version]
+        stale = [(table, table.pool.ranges()) for table in self._tables if table.changes != table.pool.changes]
         if not stale:
             return
         for table, visible in stale:
             table.drop_evicted(visible)
-        self._peak = max([table.tree.peak() for table in self._tables]) or 1.0
+        self._peak[0] = max([table.tree.peak() for table in self._tables]) or 1.0
         for table, visible in stale:
             table.admit(visible, self._first_priority)
 
-    def _first_priority(self, pool: Pool, ids: np.ndarray) -> np.ndarray | float:
+    def _first_priority(self, pool: Pool, addresses: np.ndarray) -> np.ndarray:
         name = self.options.initial
-        if name is None or not len(ids):
-            return self._peak
-        anchors = pool.locate(ids)
         fields = pool.rows.manifest.fields
-        if (name,) not in fields and anchors.expert.all():  # demonstrations come before any actor has written it
+        if name is None or not len(addresses):
             return self._peak
-        key = keys_named(fields, name, " for Prioritized to take first errors from")[0]
-        errors = pool.reader.fetch(key, anchors.address)
-        if errors.size != len(ids) or errors.dtype.kind == "c":
+        if (name,) not in fields and not pool.rows.count(
+            pool.selection.segments - {True}
+        ):  # no actor has written it yet
+            return self._peak
+        errors = pool.reader.fetch(keys_named(fields, name, " for Prioritized to take first errors from")[0], addresses)
+        if errors.size != len(addresses) or errors.dtype.kind == "c":
             raise InvalidInput(f"initial names {name!r}, which is not one real number a step. Name an extra that is.")
         errors = errors.astype(np.float64).ravel()
         is_finite = np.isfinite(errors)
         return np.where(is_finite, self.priorities(np.where(is_finite, errors, 0)), self._peak)
 
-    def _distinct(self, table: PriorityTable, drawn: np.ndarray) -> np.ndarray:
+    def _distinct(self, table: Priorities, drawn: np.ndarray) -> np.ndarray:
         """Draw again for the repeats, without putting back: drawn slots weigh nothing until the batch is full."""
         tree = table.tree
         count = len(drawn)
@@ -233,6 +235,5 @@ def _to_priorities(errors: np.ndarray, alpha: float, eps: float, priorities: np.
         size = abs(error) + eps
         if not size < limit:
             return False
-        priority = size**alpha
-        priorities[item] = priority if priority > 0 else -0.0
+        priorities[item] = size**alpha
     return True

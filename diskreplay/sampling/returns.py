@@ -5,13 +5,13 @@ from math import prod
 
 import numpy as np
 
-from diskreplay.block import ranges
+from diskreplay.block import End, ranges
 from diskreplay.sampling import checks
-from diskreplay.sampling.anchors import Anchors
-from diskreplay.sampling.mixed_fields import common_fields
-from diskreplay.sampling.n_step import TERMINATED
-from diskreplay.sampling.row_reader import RowReader
-from diskreplay.sampling.shapes import Columns, Plan
+from diskreplay.sampling.fetch.row_reader import RowReader
+from diskreplay.sampling.fill.kernels import ADDRESS, PLACE, STEP
+from diskreplay.sampling.fill.mixed_fields import common_fields
+from diskreplay.sampling.fill.plan import Plan
+from diskreplay.sampling.fill.shape import Columns
 from diskreplay.sampling.transform import Batch, Found, Setup, Transform
 from diskreplay.storage.records import WORDS
 from diskreplay.store.read.episode_index import EpisodeIndex
@@ -23,6 +23,7 @@ FAN = 32
 SLOTS = 1 << 18
 """How many cells of a level are remembered, in 32 bytes each. Fewer are where a reward is an array."""
 _AT_ONCE = 4096
+TERMINATED = int(End.TERMINATED)
 _EPISODE, _STOP, _ENDED, _SUMS = range(4)
 
 Sums = tuple[np.ndarray, np.ndarray]
@@ -55,6 +56,7 @@ class _Summing(Transform):
     """One sampler's `Returns`, with a cache for each store."""
 
     adds = Returns.adds
+    reads_neighbours = True
 
     def __init__(self, gamma: float, sources: list[View], pad: bool, columns: Columns):
         self._pad = pad
@@ -65,27 +67,29 @@ class _Summing(Transform):
     def check(self, blank: Batch) -> Batch:
         return {**blank, "return": np.zeros(1)}
 
-    def gather(self, anchors: Anchors, plan: Plan, rng: np.random.Generator) -> Found:
-        steps = plan.steps.reshape(len(plan.steps), -1)
+    def gather(self, plan: Plan, rng: np.random.Generator) -> Found:
+        is_sequence = plan.rows(STEP).ndim > 1
+        places, steps, addresses = (plan.rows(track).reshape(len(plan.counts), -1) for track in (PLACE, STEP, ADDRESS))
         stored = [index.rows.manifest.fields.get(REWARD, NO_REWARD) for index in self._tails]
         element_shape = max(row.shape for row in stored)
         returns = np.zeros((*steps.shape, prod(element_shape)))
-        own = anchors.reader.rows.manifest.fields.get(REWARD)
+        own = plan.reader.rows.manifest.fields.get(REWARD)
         if own is None:
             common_fields([index.rows.manifest.fields for index in self._tails], "reward".__eq__, self._pad)
         else:
-            tails = self._tails[anchors.index]
+            tails = self._tails[plan.index]
             own_returns = returns[..., : prod(own.shape)]  # a Mix may pad it
             with np.errstate(all="ignore"):
-                places = np.broadcast_to(plan.places(anchors), plan.steps.shape).reshape(steps.shape)
-                is_step = steps < anchors.index.stop[places]  # else it is a final observation
+                is_step = steps < plan.index.stop[places]  # else it is a final observation
                 lasts = is_step[:, -1]
-                own_returns[lasts, -1] = tails.returns(anchors.reader, places[lasts, -1], steps[lasts, -1])
+                own_returns[lasts, -1] = tails.returns(plan.reader, places[lasts, -1], steps[lasts, -1])
                 if steps.shape[1] > 1:
-                    self._go_back(own_returns, steps, is_step, anchors.reader, plan.rows[:, :-1])
+                    self._go_back(own_returns, steps, is_step, plan.reader, addresses[:, :-1])
 
         returns = returns.reshape(steps.shape + element_shape)
-        wanted = returns[:, self._columns] if plan.steps.ndim > 1 else returns[:, 0]
+        if REWARD in plan.reader.orders:
+            returns = returns.take(plan.reader.orders[REWARD], -1)
+        wanted = returns[:, self._columns] if is_sequence else returns[:, 0]
         return {"return": wanted.astype(np.result_type(np.float32, *(row.dtype for row in stored)), order="C")}
 
     def _go_back(

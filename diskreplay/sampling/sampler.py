@@ -11,13 +11,14 @@ import numpy as np
 from diskreplay.errors import FixedSetting, InvalidInput, InvalidType, NotEnoughData, UnknownKey
 from diskreplay.sampling import checks
 from diskreplay.sampling.batch_transforms import ScaleReward
+from diskreplay.sampling.batches import BatchStream, Settings
+from diskreplay.sampling.draw.pacing import wait_until
+from diskreplay.sampling.draw.selector import Selector
+from diskreplay.sampling.fill.shape import Shape
 from diskreplay.sampling.mix import Mix
 from diskreplay.sampling.normalize import Normalize
-from diskreplay.sampling.pacing import wait_until
 from diskreplay.sampling.prioritized import PriorityState
-from diskreplay.sampling.selector import Selector
-from diskreplay.sampling.shapes import Shape, Transitions
-from diskreplay.sampling.stream import BatchStream, Settings
+from diskreplay.sampling.shapes import Transitions
 from diskreplay.sampling.transform import Batch, Transform
 from diskreplay.sampling.uniform import Uniform
 from diskreplay.store.ids import as_ids
@@ -198,13 +199,12 @@ class Sampler:
 
         Args:
             ids: Those of a batch, or of an add.
-            offset: Shift the steps by so many, one number or one each. A step outside its episode is missing.
-            missing: "raise", or "mask" to add `found` and give zeros for the steps that cannot be returned.
-                It hides a stored extra called `found`.
+            offset: Shift the steps by so many, one number or one each. The shift stops at the episode's edge.
+            missing: "raise", or "mask" to add `found` and give zeros for the steps that cannot be returned, and for
+                those that `offset` leads out of their episode. It hides a stored extra called `found`.
 
         Raises:
-            UnknownKey: A step was evicted, is not in this sampler's source, has no next observation, or would lie
-                outside its episode.
+            UnknownKey: A step was evicted, is not in this sampler's source, or has no next observation.
             InvalidInput: The sampler has `Normalize` or `ScaleReward`, so that its batches are on another scale.
             InvalidType: The ids have been narrowed to 32 bits, as JAX does, and may name other steps.
         """
@@ -225,23 +225,23 @@ class Sampler:
             raise InvalidInput(f'missing is {missing!r}. Give "raise" or "mask".')
 
         def read() -> Batch:
-            sources.check_cache()
-            draw, rows = sources.find(ids, np.broadcast_to(offsets, ids.shape))
+            sources.begin_batch()
+            draw, rows = sources.find(ids, np.broadcast_to(offsets, ids.shape), clamp=missing == "raise")
             found = np.zeros(len(ids), bool)
             found[rows] = True
             if missing == "raise" and not found.all():
                 raise UnknownKey(
                     f"there is no step to return for the id {ids[found.argmin()]}: it was evicted, is not in this "
-                    "sampler's source, has no next observation, or its offset leads out of its episode. "
+                    "sampler's source, or has no next observation. "
                     'Use recent ids, or give missing="mask".'
                 )
             arrays, _ = sources.read([draw], (), self._stream.transform_rng)
-            batch = {key: _placed(arrays[key], rows, len(ids)) for key in sources.spec().keys if key in arrays}
+            batch = {key: _placed(arrays[key], rows, len(ids)) for key in sources.spec.keys if key in arrays}
             if missing == "mask":
                 batch["found",] = found
             return nest(batch)
 
-        return sources.hold(read)
+        return sources.lock(read, True)
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
         """Set the priorities of items from their errors. Ids that have vanished are ignored.

@@ -1,86 +1,23 @@
 """What one item of a batch is: which rows around its anchor it holds."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from diskreplay.errors import InvalidInput, InvalidType
-from diskreplay.sampling import checks, n_step
-from diskreplay.sampling.addressing import mark_real_rows
-from diskreplay.sampling.anchors import Anchors
-from diskreplay.sampling.chains import ChainRows
-from diskreplay.sampling.items import WHOLE_EPISODES, ItemRule
-from diskreplay.storage.records import WORDS
+from diskreplay.sampling import checks
+from diskreplay.sampling.draw.items import WHOLE_EPISODES, ItemRule
+from diskreplay.sampling.fill.kernels import discounted_sums
+from diskreplay.sampling.fill.shape import Columns, Shape
 from diskreplay.store.schema import REWARD
-from diskreplay.tree import covers
+from diskreplay.tree import Key, covers
 
-Columns = slice | int | np.ndarray
-"""An index into the second axis of a plan's addresses, for a field that needs only some of an item's rows."""
-
-
-class Plan(NamedTuple):
-    """Addresses to read. Each array has the leading axes that its fields will have in the batch."""
-
-    rows: np.ndarray
-    """Those of everything but observations."""
-    observations: np.ndarray
-    next_observations: np.ndarray | None
-    steps: np.ndarray
-    """The number of each of `rows` in its episode."""
-    last: np.ndarray
-    """For each of `rows`, the step whose next observation and flags are given."""
-    flags: np.ndarray | None
-    """Those steps' `terminated` and `truncated`, as two flat rows, if they have been read."""
-    computed: dict[str, np.ndarray]
-    """Keys of the batch that the shape has worked out."""
-    chain: ChainRows | None = None
-    """Set if the rows run across episodes."""
-
-    def places(self, anchors: Anchors) -> np.ndarray:
-        """The places of the rows' episodes, in a shape that broadcasts against `steps`."""
-        if self.chain is not None:
-            return self.chain.places
-        places = anchors.bounds().places
-        return places[:, None] if self.steps.ndim > 1 else places
-
-
-class Shape(ABC):
-    """Says which steps anchor an item, and plans the rows that each item holds."""
-
-    default_keys: ClassVar[tuple[str, ...]] = ()
-    """The keys that a batch has by default besides the stored fields, the flags and where its rows are from."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Leave out what is only cached."""
-        cached = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}
-        return {name: value for name, value in vars(self).items() if name not in cached}
-
-    @property
-    def rule(self) -> ItemRule:
-        """Which steps anchor an item."""
-        return ItemRule()
-
-    @property
-    def required_keys(self) -> tuple[str, ...]:
-        """The keys that a batch has whatever `fields` says."""
-        return ()
-
-    def columns(self) -> dict[str, Columns]:
-        """The fields that hold only some of an item's rows, by name. A longer name overrides a shorter one."""
-        return {}
-
-    def fitted(self, located: Iterable[Anchors]) -> "Shape":
-        """The shape that plans a batch with these anchors, which gives all of its sources equally many rows."""
-        return self
-
-    @abstractmethod
-    def plan(self, anchors: Anchors, beyond: np.ndarray | None, wanted: Collection[str]) -> Plan:
-        """Find the rows of the items at `anchors`, or `beyond` them. `wanted` are the batch's top-level keys."""
+_FLOAT32 = np.dtype(np.float32)
+_FLOAT64 = np.dtype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -137,46 +74,44 @@ class Transitions(Shape):
         covering = [given for given in self.stacks if covers(given, name)]
         return bool(covering) and self.stacks[max(covering, key=len)] > 1
 
+    def stacks_last(self, name: str) -> bool:
+        return self.stack_axis == -1 and self.is_stacked(name)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        return np.arange(1 - max(self.stacks.values(), default=1), self.n_step)
+
+    @property
+    def usual_columns(self) -> Columns:
+        return self.own_column
+
     def columns(self) -> dict[str, Columns]:
-        if len(self.frame_offsets) == 1:
-            return {}
-        depths = {"observation": 1, **self.stacks}
-        return {name: -1 if depth == 1 else slice(-depth, None) for name, depth in depths.items()}
+        own = self.own_column
+        stacks = self.stacks.items() if own else ()
+        return {name: own if depth == 1 else slice(own + 1 - depth, own + 1) for name, depth in stacks}
 
-    def plan(self, anchors: Anchors, beyond: np.ndarray | None, wanted: Collection[str]) -> Plan:
-        reader = anchors.reader
-        stored = reader.rows.manifest.fields.get(REWARD)
-        if self.n_step == 1:
-            steps, addresses, observations, entries = anchors.step, anchors.address, anchors.observation, anchors.entry
-        else:
-            steps, addresses, observations = anchors.around(anchors.step, self._step_offsets)
-            entries = reader.fetch(WORDS, addresses)
+    @property
+    def discounts(self) -> np.ndarray:
+        return self.gamma ** np.arange(1.0, self.n_step + 1)
 
-        count = len(anchors.id)
-        powers = self._powers[stored is not None and stored.dtype.itemsize == 8]
-        ends = np.empty((n_step.END_ROWS, count), np.int64)
-        flags = np.empty((2, count), bool)
-        computed = {"discount": np.empty(count, powers.dtype)}
-        n_step.find_ends(
-            steps.ravel(), entries.ravel(), observations.ravel(), powers, ends, flags, computed["discount"]
-        )
-        if stored is not None and "reward" in wanted and (self.n_step > 1 or self.reward is not None):
-            rewards = reader.fetch(REWARD, addresses)
-            computed["reward"] = self.mapped(rewards) if self.n_step == 1 else self.summed(rewards, ends[n_step.COUNT])
+    @property
+    def changes_rewards(self) -> bool:
+        return self.n_step > 1 or self.reward is not None
 
-        last = ends[n_step.LAST_STEP]
-        observations = anchors.observation
-        next_observations = ends[n_step.NEXT_OBSERVATION]
-        if len(self.frame_offsets) > 1:
-            observations = anchors.around(anchors.step, self.frame_offsets).observations
-            earlier = observations if self.n_step == 1 else anchors.around(last, self.frame_offsets).observations
-            next_observations = np.concatenate([earlier[:, 1:], next_observations[:, None]], 1)
-        return Plan(anchors.address, observations, next_observations, anchors.step, last, flags, computed)
+    def sum_rewards(self, counts: np.ndarray, batch: dict[Key, np.ndarray]) -> None:
+        rewards = batch[REWARD]
+        items, steps, *element_shape = rewards.shape
+        if self.reward is not None:
+            rewards = self._mapped(rewards if steps > 1 else rewards[:, 0])
+        dtype = rewards.dtype if rewards.dtype == _FLOAT32 else _FLOAT64  # the two that the loop is compiled for
+        elements = np.ascontiguousarray(rewards, dtype).reshape(items, steps, prod(element_shape))
+        sums = np.empty((items, *element_shape), dtype)
+        discounted_sums(elements, counts, float(self.gamma), sums.ravel())
+        batch[REWARD] = sums if dtype is rewards.dtype else sums.astype(rewards.dtype)
 
-    def mapped(self, rewards: np.ndarray) -> np.ndarray:
+    def _mapped(self, rewards: np.ndarray) -> np.ndarray:
         """Pass rewards through the `reward` function, keeping their dtype."""
-        if self.reward is None:
-            return rewards
+        assert self.reward is not None
         mapped = np.asarray(self.reward(rewards))
         if mapped.shape != rewards.shape or mapped.dtype.kind not in "biuf":
             raise InvalidInput(
@@ -184,29 +119,6 @@ class Transitions(Shape):
                 "Have it return one number for each."
             )
         return mapped.astype(rewards.dtype, copy=False)
-
-    def summed(self, rewards: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Map rewards, given as (items, n_step, ...), and return the discounted sum of each item's first `counts`."""
-        items, steps, *element_shape = rewards.shape
-        dtype = np.float32 if rewards.dtype == np.float32 else np.float64  # the two that the loop is compiled for
-        elements = np.ascontiguousarray(self.mapped(rewards), dtype).reshape(items, steps, prod(element_shape))
-        sums = np.empty((items, elements.shape[2]), dtype)
-        n_step.discounted_sums(elements, counts, float(self.gamma), sums)
-        return sums.astype(rewards.dtype, copy=False).reshape(items, *element_shape)
-
-    @cached_property
-    def _step_offsets(self) -> np.ndarray:
-        return np.arange(self.n_step)
-
-    @cached_property
-    def frame_offsets(self) -> np.ndarray:
-        return np.arange(1 - max(self.stacks.values(), default=1), 1)
-
-    @cached_property
-    def _powers(self) -> tuple[np.ndarray, np.ndarray]:
-        """As float32 and as float64: the discount after each number of steps."""
-        powers = self.gamma ** np.arange(1.0, self.n_step + 1)
-        return powers.astype(np.float32), powers
 
 
 @dataclass(frozen=True)
@@ -279,26 +191,9 @@ class Windows(Shape):
         leading = {name: slice(length) for name, length in checks.by_field("lengths", self.lengths).items()}
         return {**leading, **{name: np.array(rows) for name, rows in checks.by_field("rows", self.rows).items()}}
 
-    def plan(self, anchors: Anchors, beyond: np.ndarray | None, wanted: Collection[str]) -> Plan:
-        if self.across:
-            return self._plan_across(anchors, wanted)
-        centres = anchors.step if beyond is None else anchors.step + beyond
-        steps, addresses, observations = anchors.around(centres, self._offsets)
-        next_observations = observations + 1 if "next_observation" in wanted else None
-        mask = np.empty(steps.shape, bool)
-        mark_real_rows(steps, centres, self._offsets, mask)
-        return Plan(addresses, observations, next_observations, steps, steps, None, {"mask": mask})
-
     @cached_property
-    def _offsets(self) -> np.ndarray:
+    def offsets(self) -> np.ndarray:
         return np.arange(-self.pad_before, self.length - self.pad_before)
-
-    def _plan_across(self, anchors: Anchors, wanted: Collection[str]) -> Plan:
-        assert anchors.chains is not None
-        rows = anchors.chains.rows(anchors.bounds().places, anchors.step, int(self.pad_before), int(self.length))
-        next_observations = rows.observations + ~rows.is_last if "next_observation" in wanted else None
-        computed = {"mask": rows.is_real, "is_first": rows.is_first, "is_last": rows.is_last}
-        return Plan(rows.addresses, rows.observations, next_observations, rows.steps, rows.steps, None, computed, rows)
 
 
 @dataclass(frozen=True)
@@ -327,9 +222,9 @@ class Episodes(Shape):
     def required_keys(self) -> tuple[str, ...]:
         return ("mask",)
 
-    def fitted(self, located: Iterable[Anchors]) -> Shape:
-        longest = 1 + max(int((anchors.bounds().last - anchors.step).max(initial=0)) for anchors in located)
-        return Windows(min(longest, self.max_length or longest))
+    @property
+    def offsets(self) -> np.ndarray:
+        return np.arange(min(self.max_length or 2, 2))  # each batch is read in the shape that `fitted` gives
 
-    def plan(self, anchors: Anchors, beyond: np.ndarray | None, wanted: Collection[str]) -> Plan:
-        return self.fitted([anchors]).plan(anchors, beyond, wanted)
+    def fitted(self, longest: int) -> Shape:
+        return Windows(min(longest, self.max_length or longest))

@@ -3,29 +3,24 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.sampling.anchors import Anchors
-from diskreplay.sampling.batch_spec import BatchSpec, batch_spec
-from diskreplay.sampling.copying import DamagedIndex
-from diskreplay.sampling.gather import Arrays, gather, reads_of
-from diskreplay.sampling.items import Items
-from diskreplay.sampling.mixed_fields import element_orders
-from diskreplay.sampling.narrow_fields import NarrowFields
-from diskreplay.sampling.pool import Pool
-from diskreplay.sampling.selector import Draw
-from diskreplay.sampling.shapes import Shape
+from diskreplay.sampling.draw.items import ANCHOR, PLACE, WHOLE_EPISODES, Draw, Items, items_at
+from diskreplay.sampling.draw.pool import Pool
+from diskreplay.sampling.fetch.row_reader import RowReader
+from diskreplay.sampling.fill.batch_spec import BatchSpec, batch_spec
+from diskreplay.sampling.fill.mixed_fields import element_orders
+from diskreplay.sampling.fill.plan import Arrays, Plan
+from diskreplay.sampling.fill.shape import Shape
 from diskreplay.sampling.transform import Batch, Found, Transform
 from diskreplay.storage.read.page_cache import MissDetector
 from diskreplay.store.handle import read_together
 from diskreplay.store.image_sizes import ImageSize, resized_fields
 from diskreplay.store.meaning import Meaning
-from diskreplay.store.read.rows import damaged_index
 from diskreplay.store.view import View, handle_of, selection_of
 from diskreplay.store.write.claims import ID_BITS
 from diskreplay.tree import name_of, nest
@@ -33,21 +28,19 @@ from diskreplay.tree import name_of, nest
 T = TypeVar("T")
 
 _MOST_STORES = 1 << (63 - ID_BITS)
-
-
-class _Located(NamedTuple):
-    """One source's items of a read."""
-
-    pool: Pool
-    anchors: Anchors
-    beyond: np.ndarray | None
-
-
-_anchors_of = attrgetter("anchors")
+_MOST_PLANS = 32
 
 
 class Sources:
-    """Everything but `hold` is to be called inside `hold`."""
+    """Everything but `hold` and `lock` is to be called inside one of those.
+
+    Attributes:
+        lock: `Handle.read`, for all the stores.
+        id_offsets: For each source, what its store's ids have added in a batch.
+        spec: What a batch holds, given the fields that the stores had at the last `follow_fields`.
+    """
+
+    spec: BatchSpec
 
     def __init__(
         self,
@@ -63,89 +56,93 @@ class Sources:
         """With `split`, each view has two pools: its expert items, then its online ones. See also `batch_spec`."""
         self._shape = shape
         self._make_spec = partial(batch_spec, shape=shape, fields=fields, added=added, later=later, pad=pad)
-        self._is_mix = "source" in added
+        self._split = split
         names = shape.default_keys if fields is None else [name.split("/")[0] for name in fields]
         rule = shape.rule._replace(needs_next="next_observation" in names)
+        self._has_whole_episodes = rule.stride == WHOLE_EPISODES
+        self.readers = [RowReader(handle_of(view).rows) for view in views]
         self.pools = [
-            Pool(source, selection_of(part), rule)
+            Pool(source, selection_of(part), rule, self.readers[source])
             for source, view in enumerate(views)
             for part in ([view.expert, view.online] if split else [view])
         ]
-        self._handles = list({handle_of(view) for view in views})
+        self._pool_of_source = self.pools[:: 1 + split]
+        """Either of a source's two pools serves to read the items of both."""
+        handles = list({handle_of(view) for view in views})
+        self.lock: Callable[..., Any] = handles[0].read if len(handles) == 1 else partial(read_together, handles)
 
         paths = [view.path.resolve() for view in views]
         stores = list(dict.fromkeys(paths))
         if len(stores) > _MOST_STORES:
             raise InvalidInput(f"a Mix takes {_MOST_STORES} stores at most. Merge some of them.")
         self.id_offsets = [stores.index(path) << ID_BITS for path in paths]
-        """For each source, what its store's ids have added in a batch."""
         self._image_size = image_size
-        self.has_remote = any(pool.rows.backend.is_remote for pool in self.pools)
+        self.has_remote = any(reader.rows.backend.is_remote for reader in self.readers)
         self._misses = MissDetector()
-        self._manifests: list[Any] = [None] * len(self.pools)
+        self._layouts = [-1] * len(views)
         self._declared: list[Any] = []
-        self._narrow_fields: dict[Pool, NarrowFields] = {}
+        self._plans: dict[tuple[Any, ...], Plan] = {}
         self._observation_spec: BatchSpec | None = None
 
-    def hold(self, job: Callable[[], T], sync: bool = True) -> T:
+    def hold(self, job: Callable[[], T]) -> T:
         """Run `job` on every store's latest commit, with the stores locked. It may be run again, on a later commit."""
-        inner = partial(self._synced, job) if sync else job
-        return read_together(self._handles, inner, refresh=True)
 
-    def spec(self) -> BatchSpec:
-        """What a batch holds, given the fields that the stores have now."""
-        for position, pool in enumerate(self.pools):
-            if pool.rows.manifest is not self._manifests[position]:
-                self._follow_fields()
-                break
-        return self._spec
+        def synced() -> T:
+            for pool in self.pools:
+                pool.sync()
+            return job()
 
-    def spec_of_observations(self, shape: Shape) -> BatchSpec:
-        """The spec of a batch with nothing but the observations that the sampler's have, or else with all of them."""
-        spec = self.spec()
-        if self._observation_spec is None:
-            names = [name_of(key) for key in spec.stored if key[0] == "observation"] or ["observation"]
-            self._observation_spec = self._make_spec(self._resized_manifests, shape=shape, fields=names, added=())
-        return self._observation_spec
+        return self.lock(synced, True)
+
+    def begin_batch(self) -> None:
+        """Sync the pools, drop the plans that are out of date, and tell the readers whether reads go to the disk."""
+        for pool in self.pools:
+            pool.sync()
+            if pool.rows.layout != self._layouts[pool.source]:
+                self.follow_fields()
+        reads_miss = self._misses.is_cold()
+        if reads_miss or self.readers[0].reads_miss:
+            for reader in self.readers:
+                reader.reads_miss = reads_miss
+                reader.maps_miss = reads_miss and not self._misses.are_maps_warm
+
+    def follow_fields(self) -> BatchSpec:
+        manifests = [reader.rows.manifest for reader in self.readers]
+        declared = [(list(own.fields.items()), list(own.info_keys.items()), own.attrs) for own in manifests]
+        if declared != self._declared:
+            meanings = [Meaning(manifest.attrs, manifest.fields) for manifest in manifests]
+            resized = resized_fields(meanings, self._image_size)
+            self._resized_manifests = []
+            for reader, manifest, images in zip(self.readers, manifests, resized, strict=True):
+                reader.resized = dict(images.items())
+                self._resized_manifests.append(replace(manifest, fields=manifest.fields | images))
+            self.spec = self._make_spec(self._resized_manifests)
+            self._names = [key[0] for key in self.spec.keys]
+            self._observation_spec = None
+            if len(self.readers) > 1:
+                stores = [(reader.rows.backend.path, own) for reader, own in zip(self.readers, meanings, strict=True)]
+                wanted = set(map(name_of, self.spec.stored))
+                orders = element_orders(stores, wanted.__contains__, self.spec.pad)
+                for reader, own_orders in zip(self.readers, orders, strict=True):
+                    reader.orders = own_orders
+            self._declared = declared
+        self._plans = {}
+        self._layouts = [reader.rows.layout for reader in self.readers]
+        return self.spec
 
     def highest_id(self) -> int:
         """No batch has had an id above this."""
         return max(pool.rows.highest_id() + self.id_offsets[pool.source] for pool in self.pools)
-
-    def check_cache(self) -> bool:
-        """Call once for each batch. Return whether reads are going to the disk, and tell the readers."""
-        reads_miss = self._misses.is_cold()
-        if not reads_miss and not self.pools[0].reader.reads_miss:
-            return False
-        maps_miss = reads_miss and not self._misses.are_maps_warm
-        for pool in self.pools:
-            pool.reader.reads_miss = reads_miss
-            pool.reader.maps_miss = maps_miss or (reads_miss and pool.rows.backend.is_remote)
-        return reads_miss
 
     def read(
         self, draws: Sequence[Draw], transforms: Sequence[Transform], rng: np.random.Generator
     ) -> tuple[Arrays, list[Found]]:
         """Return the items of all the draws, one draw after another, and what each transform found for them."""
         began = perf_counter()
-        spec = self.spec()
-        located = self._locate(draws)
-        shape = self._shape.fitted(map(_anchors_of, located))
         pieces = []
-        for pool, anchors, beyond in located:
-            plan = shape.plan(anchors, beyond, spec.names)
-            narrow = self._narrow_fields.get(pool)
-            if narrow is None or not narrow.fits(pool.reader, plan, spec):
-                narrow = self._narrow_fields[pool] = NarrowFields(pool.reader, plan, spec)
-            arrays = gather(anchors, plan, spec, narrow)
-            if self._is_mix:
-                arrays["source",] = np.full(plan.steps.shape, pool.source)
-                arrays["id",] = anchors.id + self.id_offsets[pool.source]
-                if spec.has_row_ids:
-                    arrays["row_id",] += (arrays["row_id",] >= 0) * self.id_offsets[pool.source]
-            found = []
-            for transform in transforms:
-                found.append(transform.gather(anchors, plan, rng))
+        for plan, items in self._planned(draws):
+            arrays = plan.read(items)
+            found = [transform.gather(plan, rng) for transform in transforms] if transforms else []
             pieces.append((arrays, found))
         self._misses.seconds = perf_counter() - began
         if len(pieces) == 1:
@@ -155,118 +152,94 @@ class Sources:
         by_transform = zip(*(found for _, found in pieces), strict=True)
         return _joined([arrays for arrays, _ in pieces], order), [_joined(own, order) for own in by_transform]
 
-    def prefetch(self, draw: Draw) -> None:
-        """Start the disk on the rows of a batch that will be read later."""
-        spec = self.spec()
-        for pool, anchors, beyond in self._locate([self.still_offered(draw)]):
-            pool.reader.prefetch(reads_of(anchors, self._shape.plan(anchors, beyond, spec.names), spec))
+    def read_ahead(self, draw: Draw, waiting: int) -> None:
+        """Start on the rows of a batch that was just drawn and will be read later. So many are `waiting` in all."""
+        for plan, items in self._planned([draw]):
+            plan.read_ahead(items, waiting)
 
-    def decode_ahead(self, draws: Sequence[Draw], waiting: int) -> None:
-        """Start decoding the images of batches that will be read later, of which there are `waiting` in all."""
-        spec = self.spec()
-        readers = [pool.reader for pool in self.pools]
-        if not any(reader.is_slow_to_read(key) for reader in readers for key in spec.reads):
-            return
-        for draw in draws:
-            located = self._locate([self.still_offered(draw)])
-            if not located:
-                continue
-            shape = self._shape.fitted([source.anchors for source in located])
-            for pool, anchors, beyond in located:
-                for key, addresses in reads_of(anchors, shape.plan(anchors, beyond, spec.names), spec):
-                    pool.reader.decode_ahead(key, addresses)
-        for reader in readers:
-            slow_fields = sum(map(reader.is_slow_to_read, spec.reads))
-            reader.ahead.keep_newest(waiting * slow_fields)
+    def read_observations(self, pool: Pool, items: Items, shape: Shape) -> Arrays:
+        """The observations that the sampler's batches have, or else all, at other anchors. Those may be final ones."""
+        if self._observation_spec is None:
+            names = [name_of(key) for key in self.spec.stored if key[0] == "observation"] or ["observation"]
+            self._observation_spec = self._make_spec(self._resized_manifests, shape=shape, fields=names, added=())
+        key = (pool, len(items))
+        if key not in self._plans:
+            self._plans[key] = Plan(pool, self._observation_spec, shape, len(items), with_final=True)
+        return {key: values for key, values in self._plans[key].read(items).items() if key[0] == "observation"}
 
     def still_offered(self, draw: Draw) -> Draw:
         kept = {position: self.pools[position].still_offered(items) for position, items in draw.items()}
-        return {position: items for position, items in kept.items() if len(items.ids)}
+        return {position: items for position, items in kept.items() if len(items)}
 
-    def find(self, ids: np.ndarray, offsets: np.ndarray) -> tuple[Draw, np.ndarray]:
-        """Give each id, shifted, to the first pool that has it. Also return the rows found, in the draw's order."""
+    def find(self, ids: np.ndarray, offsets: np.ndarray, clamp: bool) -> tuple[Draw, np.ndarray]:
+        """Give each id, shifted, to the first pool that has it. Also return the rows found, in the draw's order.
+
+        With `clamp`, a shift stops at the episode's edge.
+        """
         draw = {}
         found = []
         is_left = np.ones(len(ids), bool)
         for position, pool in enumerate(self.pools):
             own_ids = ids - self.id_offsets[pool.source]
             rows = np.flatnonzero(is_left & pool.rows.is_visible(own_ids))
-            anchors = pool.locate(own_ids[rows])
-            places, first, last = anchors.bounds()
-            steps = anchors.step + offsets[rows]
-            has = pool.has(places) & (steps >= first) & (steps <= last)
-            has &= (anchors.step >= first) & (anchors.step < pool.index.stop[places])  # it is not trimmed away
+            places, steps = pool.places_and_steps(own_ids[rows])
+            firsts = pool.index.first[places]
+            lasts = pool.last_steps(places)
+            has = pool.has(places) & (steps >= firsts) & (steps < pool.index.stop[places])
+            steps += offsets[rows]
+            if clamp:
+                steps = np.where(offsets[rows] == 0, steps, steps.clip(firsts, lasts))
+            has &= (steps >= firsts) & (steps <= lasts)
+            if pool.rule.lag < 0:  # a last step gives the first window that goes by its id
+                beyond = (pool.index.origin[places] - steps) % pool.rule.stride
+                steps += beyond * ((steps == lasts) & (beyond <= -pool.rule.lag))
             if has.any():
-                draw[position] = pool.items_around(places[has], steps[has])
+                draw[position] = items_at(pool.index, places[has], steps[has])
             found.append(rows[has])
             is_left[rows[has]] = False
-        return draw or {0: Items(ids[:0])}, np.concatenate(found)
+        return draw or {0: self.pools[0].pick(ids[:0])}, np.concatenate(found)
 
     def nested(self, arrays: Arrays) -> Batch:
         """Keep the keys that were asked for, in order, as the dict that the user gets."""
-        spec = self._spec
-        if spec.is_nested:
-            return nest({key: arrays[key] for key in spec.keys})
-        return {key[0]: arrays[key] for key in spec.keys}  # type: ignore[misc]
+        if self.spec.is_nested:
+            return nest({key: arrays[key] for key in self.spec.keys})
+        return dict(zip(self._names, map(arrays.__getitem__, self.spec.keys)))  # type: ignore[arg-type]  # noqa: B905
 
-    def _synced(self, job: Callable[[], T]) -> T:
-        try:
-            for pool in self.pools:
-                pool.sync()
-            return job()
-        except DamagedIndex:
-            raise damaged_index(*(pool.rows for pool in self.pools)) from None
-
-    def _follow_fields(self) -> None:
-        manifests = [pool.rows.manifest for pool in self.pools]
-        declared = [
-            (list(manifest.fields.items()), list(manifest.info_keys.items()), manifest.attrs) for manifest in manifests
-        ]
-        if declared != self._declared:
-            meanings = [Meaning(manifest.attrs, manifest.fields) for manifest in manifests]
-            resized = resized_fields(meanings, self._image_size)
-            self._resized_manifests = []
-            for pool, manifest, images in zip(self.pools, manifests, resized, strict=True):
-                pool.reader.resized = dict(images.items())
-                self._resized_manifests.append(replace(manifest, fields=manifest.fields | images))
-            self._spec = self._make_spec(self._resized_manifests)
-            self._observation_spec = None
-            if self._is_mix:
-                stores = [(pool.rows.backend.path, own) for pool, own in zip(self.pools, meanings, strict=True)]
-                wanted = set(map(name_of, self._spec.stored))
-                orders = element_orders(stores, wanted.__contains__, self._spec.pad)
-                for pool, own_orders in zip(self.pools, orders, strict=True):
-                    pool.reader.orders = own_orders
-        self._manifests = manifests
-        self._declared = declared
-
-    def _locate(self, draws: Sequence[Draw]) -> list[_Located]:
-        """Locate the items by source. Those of a source's two pools, and of all the draws, are read together."""
-        if len(draws) == 1 == len(draws[0]):
-            ((position, items),) = draws[0].items()
-            return [_Located(self.pools[position], self.pools[position].locate(items.ids), items.beyond)]
-
-        by_source: dict[int, list[Items]] = {}
-        pools = {}
+    def _planned(self, draws: Sequence[Draw]) -> list[tuple[Plan, Items]]:
+        """The items of a source's two pools, and of all the draws, are read together."""
+        by_source: dict[int, Items] = {}
         for draw in draws:
-            for position, items in draw.items():
-                pool = self.pools[position]
-                pools[pool.source] = pool
-                by_source.setdefault(pool.source, []).append(items)
+            for position in draw:
+                source = position >> self._split
+                items = draw[position]
+                by_source[source] = np.concatenate([by_source[source], items]) if source in by_source else items
 
-        located = []
-        for source, pieces in by_source.items():
-            ids, beyond, _ = pieces[0]
-            if len(pieces) > 1:
-                ids = np.concatenate([items.ids for items in pieces])
-                beyond = None if beyond is None else np.concatenate([items.beyond for items in pieces])
-            located.append(_Located(pools[source], pools[source].locate(ids), beyond))
-        return located
+        longest = self._longest_episode(by_source) if self._has_whole_episodes else 0
+        planned = []
+        for source in by_source:
+            items = by_source[source]
+            plan = self._plans.get((source, len(items), longest)) or self._plan(source, len(items), longest)
+            planned.append((plan, items))
+        return planned
+
+    def _plan(self, source: int, size: int, longest: int) -> Plan:
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans = {}
+        plan = Plan(self._pool_of_source[source], self.spec, self._shape.fitted(longest), size, self.id_offsets[source])
+        self._plans[source, size, longest] = plan
+        return plan
+
+    def _longest_episode(self, by_source: dict[int, Items]) -> int:
+        longest = 1
+        for source, items in by_source.items():
+            lasts = self._pool_of_source[source].last_steps(items[:, PLACE])
+            longest = int((lasts + 1 - items[:, ANCHOR]).max(initial=longest))
+        return longest
 
     def _order_by_draw(self, draws: Sequence[Draw]) -> np.ndarray:
-        """The permutation that takes rows from the order of `_locate` back to that of the draws."""
+        """The permutation that takes rows from the order of `_planned` back to that of the draws."""
         sources = [self.pools[position].source for draw in draws for position in draw]
-        sizes = [len(items.ids) for draw in draws for items in draw.values()]
+        sizes = [len(items) for draw in draws for items in draw.values()]
         turn_of = {source: turn for turn, source in enumerate(dict.fromkeys(sources))}
         turns = np.repeat([turn_of[source] for source in sources], sizes)
         return turns.argsort(kind="stable").argsort()

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.sampling.anchors import Anchors
-from diskreplay.sampling.batch_spec import BatchSpec
-from diskreplay.sampling.shapes import Plan, Shape
+from diskreplay.sampling.draw.items import Items
+from diskreplay.sampling.draw.pool import Pool
+from diskreplay.sampling.fill.batch_spec import BatchSpec
+from diskreplay.sampling.fill.plan import Arrays, Plan
+from diskreplay.sampling.fill.shape import Shape
 from diskreplay.store.schema import NO_REWARD
 from diskreplay.store.view import View
 from diskreplay.tree import Key, covers, flatten, name_of, nest
@@ -25,7 +27,7 @@ class Setup:
     sources: list[View]
     pad: bool
     shape: Shape
-    spec_of_observations: Callable[[Shape], BatchSpec]
+    read_observations: Callable[[Pool, Items, Shape], Arrays]
     observation_keys: list[str] = field(default_factory=lambda: ["observation", "next_observation"])
     """The keys that hold observations, with those that the transforms so far have added."""
 
@@ -37,6 +39,8 @@ class Transform:
     """The keys that it adds to a batch, which `fields` and `lengths` may therefore name."""
     reads_stored_values = False
     """Whether it puts stored values into the batch, which would undo an earlier change for some rows only."""
+    reads_neighbours = False
+    """Whether it looks at other steps of an item's episode."""
 
     @property
     def title(self) -> str:
@@ -51,8 +55,8 @@ class Transform:
         """Refuse batches with these keys, dtypes and shapes of a step, or return the like of what they become."""
         return blank
 
-    def gather(self, anchors: Anchors, plan: Plan, rng: np.random.Generator) -> Found:
-        """Read what one source's rows need, while its store holds still. Each array has a row for each anchor."""
+    def gather(self, plan: Plan, rng: np.random.Generator) -> Found:
+        """Read more for the items that `plan` has just read, while the store holds still. Give a row for each."""
         return {}
 
     def apply(self, batch: Batch, found: Found, rng: np.random.Generator) -> Batch:

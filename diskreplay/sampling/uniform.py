@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from diskreplay.sampling import numbering
-from diskreplay.sampling.items import Items
-from diskreplay.sampling.new_items import first_then
-from diskreplay.sampling.selector import Draw, SamplerContext, Selector, SelectorState, too_few
+from diskreplay.sampling.draw.items import Draw, Items
+from diskreplay.sampling.draw.new_items import first_then
+from diskreplay.sampling.draw.selector import SamplerContext, Selector, SelectorState, too_few
 
 
 @dataclass(frozen=True)
@@ -35,27 +34,22 @@ class _UniformState(SelectorState):
 
     def draw(self, size: int) -> Draw:
         context = self.context
-        available = self.available()
         draw = {}
-        for position, count in enumerate(context.counts(size, available)):
+        for position, count in enumerate(self.counts(size)):
             if not count:
                 continue
             pool = self.pools[position]
             if self._replace:
-                numbers = numbering.draw_numbers(
-                    *context.random_source, count, available[position], context.rank, context.world
-                )
-            elif count <= available[position]:
-                numbers = context.rng.choice(available[position], count, replace=False) * context.world + context.rank
+                items = pool.draw(count, context.random_source, context.rank, context.world)
+            elif count <= (available := self.available()[position]):
+                numbers = context.rng.choice(available, count, replace=False)
+                items = pool.pick(numbers * context.world + context.rank)
             else:
-                raise too_few(pool, available[position], count)
-            draw[position] = pool.pick(numbers)
-            if self.new_items:
-                draw[position] = self._after_new(position, draw[position])
+                raise too_few(pool, available, count)
+            draw[position] = self._after_new(position, items) if self.new_items else items
         return draw
 
     def _after_new(self, position: int, drawn: Items) -> Items:
-        new = self.pools[position].first_items(self.take_new(position, len(drawn.ids)))
-        drawn = drawn.keep(first_then(new.ids, drawn.ids, self._replace))
-        beyond = None if new.beyond is None else np.concatenate([new.beyond, drawn.beyond])
-        return Items(np.concatenate([new.ids, drawn.ids]), beyond)
+        pool = self.pools[position]
+        new = self.take_new(position, len(drawn))
+        return np.concatenate([new, drawn[first_then(pool.ids_of(new), pool.ids_of(drawn), self._replace)]])

@@ -33,6 +33,13 @@ class Eviction:
         self._commits = heapq.merge(*(_commits(backend, part) for part in parts if part.visible))
         self._oldest: _Commit | None = None
 
+    def next_to_go(self) -> tuple[int, int] | None:
+        """The part that has the oldest step, and how many of its steps go in a row. None if no step is left."""
+        if not self._left:
+            return None
+        self._oldest = self._oldest or next(self._commits)
+        return self._oldest.part, self._oldest.next_start["steps"] - self.floors[self._oldest.part]
+
     def keep(self, count: int) -> set[int]:
         """Evict until at most `count` steps are left. Return the parts that lost some."""
         touched = set()

@@ -18,6 +18,8 @@ from diskreplay.storage.registry import backend_for
 from diskreplay.store import lifecycle
 from diskreplay.store.ids import as_ids
 from diskreplay.store.locking import RECHECK_SECONDS, holding, holding_within
+from diskreplay.store.read.episode_table import DamagedIndex
+from diskreplay.store.read.rows import damaged_index
 from diskreplay.store.read_state import ReadState
 from diskreplay.store.write.writer import CLOSED, Writer
 
@@ -101,6 +103,8 @@ class Handle:
                     except CorruptStore:
                         if not self._refresh(wait=True):
                             raise
+                    except DamagedIndex:
+                        raise damaged_index(self.rows) from None
             finally:
                 reads.in_use = False
 
@@ -224,8 +228,6 @@ class Handle:
 
 def read_together(handles: Sequence[Handle], job: Callable[[], T], refresh: bool = False) -> T:
     """`Handle.read` for several distinct handles, in any order. It never waits for one while it holds another."""
-    if len(handles) == 1:
-        return handles[0].read(job, refresh)
     for handle in handles:
         job = partial(handle.read, job, refresh)
     return holding([handle.lock for handle in handles], job)

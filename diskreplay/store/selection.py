@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.store.conditions import Condition, Tests, matching_steps, sort_conditions
+from diskreplay.store.conditions import Condition, Tests, sort_conditions
 from diskreplay.store.handle import Handle
+from diskreplay.store.read.episode_table import CHANGES
 from diskreplay.text import counted
 
 if TYPE_CHECKING:
@@ -33,10 +34,10 @@ class Selection:
         self.segments = segments
         self.ids = ids
         self.conditions = conditions
-        self._matches: dict[bool, Matches] = {}
+        self._matches: dict[int, Matches] = {}
         self._places = np.zeros(0, np.int64)
-        self._places_as_of: tuple[int, ...] = ()
-        self._matching_steps: int | None = None
+        self._steps = 0
+        self._places_as_of = -1
         self._shown_ids: np.ndarray | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,36 +58,34 @@ class Selection:
     def tests(self) -> Tests:
         return sort_conditions(self.conditions, self.handle.rows.manifest)
 
-    def matches(self, by_steps: bool) -> "Matches | None":
-        """Follows which episodes of its segments it has, unless that is all of them. This loads the compiler."""
+    def matches(self, stride: int = 1) -> "Matches | None":
+        """Follows what it has of its segments, unless that is all of them. This loads the compiler."""
         from diskreplay.store.read.matches import Matches
 
         if self.is_whole_segments:
             return None
-        if by_steps not in self._matches:
-            self._matches[by_steps] = Matches(self.handle.index, self.ids, self.conditions, by_steps)
-        return self._matches[by_steps]
+        if stride not in self._matches:
+            self._matches[stride] = Matches(self.handle.index, self.ids, self.conditions, stride)
+        return self._matches[stride]
 
     def places(self) -> np.ndarray:
         """Where in the index the selected episodes are that have a visible step, by their position in the view."""
         index = self.handle.index
         index.sync()
-        matches = self.matches(by_steps=True) if self.conditions else None
+        matches = self.matches() if self.conditions else None
         if matches:
             matches.sync()
-        now = (index.generation, index.stamps.max(initial=0), matches.generation if matches else 0)
-        if self._places_as_of != now:
-            self._matching_steps = None
-            shown = (index.stop > index.first) & self._in_segments(index.expert)
-            if matches:
-                shown &= index.first <= matches.until
+        if self._places_as_of != index.numbers[CHANGES]:
             if self.ids is None:
-                self._places = np.flatnonzero(shown)
+                places = np.arange(index.size)
             else:
                 places, known = index.places_of(self.ids)
                 places = places[known]
-                self._places = places[shown[places]]
-            self._places_as_of = now
+            places = places[np.where(index.expert[places], True in self.segments, False in self.segments)]
+            counts = matches.count_steps(places) if matches else index.stop[places] - index.first[places]
+            self._places = places[counts > 0]
+            self._steps = int(counts.sum())
+            self._places_as_of = index.numbers[CHANGES]
         return self._places
 
     def show_places(self) -> np.ndarray:
@@ -120,15 +119,6 @@ class Selection:
             return rows.count(self.segments)
         if self.is_whole_segments:
             index.sync()
-            return rows.count(self.segments) - index.hidden_steps(self.segments)
-        places = self.places()
-        tests = self.tests()
-        if not tests.of_steps:
-            return int(index.stop[places].sum() - index.first[places].sum())
-        if self._matching_steps is None:
-            found = matching_steps(index, tests, places, index.first[places])
-            self._matching_steps = sum(len(steps) for _, steps in found)
-        return self._matching_steps
-
-    def _in_segments(self, experts: np.ndarray) -> np.ndarray:
-        return np.where(experts, True in self.segments, False in self.segments)
+            return index.count_steps(self.segments)
+        self.places()
+        return self._steps

@@ -174,7 +174,7 @@ def test_a_cache_with_room_comes_to_hold_it_all_and_is_then_read_like_a_local_st
 
     def is_all_local():
         np.testing.assert_equal(sampler.sample(), local.sample())
-        return remote_arrays(remote) <= {"_info"}
+        return remote_arrays(remote) <= {"_info", "_runs", "_order"}  # batches read none of these
 
     until(is_all_local)
     later = dr.open(url)

@@ -81,7 +81,7 @@ def test_a_batch_decodes_only_the_frames_it_needs_and_each_once(video, decoded):
 def test_with_prefetch_the_next_batch_is_decoded_before_it_is_asked_for(video, decoded):
     sampler = dr.Sampler(video, 4, seed=0, prefetch=1)
     sampler.sample()
-    (future,) = stream_of(sampler).sources.pools[0].reader.ahead.started.values()
+    (future,) = stream_of(sampler).sources.readers[0].ahead.started.values()
     future.result()
     decoded.clear()
     batch = sampler.sample()
@@ -102,7 +102,7 @@ def test_prefetched_and_resized_batches_follow_a_ring_with_staged_steps(path, co
                 np.testing.assert_array_equal(numbers_in(batch["next_observation"]), batch["action"] + 1)
                 if turn % 2:
                     store.flush()
-        assert len(stream_of(sampler).sources.pools[0].reader.ahead.started) <= 2
+        assert len(stream_of(sampler).sources.readers[0].ahead.started) <= 2
 
 
 @pytest.mark.parametrize("size", [(12, 20), (31, 7), (64, 50)])

@@ -11,6 +11,7 @@ from counting import numbered
 from pages import ROOT
 
 import diskreplay as dr
+from diskreplay.storage import records
 
 WITHOUT_SAMPLING = """
 import sys
@@ -81,3 +82,48 @@ def test_a_damaged_index_gives_an_error_or_stored_rows_and_never_a_crash(tmp_pat
         else:
             assert ((batch["observation"] >= 1000) & (batch["observation"] < 1300)).all()
     assert errors > 5
+
+
+@pytest.mark.parametrize("column", [records.START, records.SHIFT, records.LENGTH])
+@pytest.mark.parametrize("run", [0, 3, 7])
+def test_one_flipped_bit_in_a_run_pairs_no_action_with_another_episode_s_observation(tmp_path, run, column):
+    with dr.open(tmp_path / "store", "a") as store:
+        for number in range(8):
+            store.add_episode(np.full((11, 1), number), np.full(10, number), truncated=True)
+    (chunk,) = (store.path / "parts/0/_runs").glob("c.*")
+    sound = np.fromfile(chunk, np.int64)
+    for bit in range(7):
+        damaged = sound.copy()
+        damaged[run * (records.CHECK + 1) + column] ^= 1 << bit
+        damaged.tofile(chunk)
+        with pytest.raises(dr.CorruptStore, match="damaged index"):
+            dr.Sampler(dr.open(store.path), 8).sample()
+
+
+CALLER = """
+from diskreplay.compiling import kernel
+from diskreplay.store.read.episode_table import LOG_SIZE
+
+@kernel
+def constant():
+    return LOG_SIZE
+"""
+
+
+def test_machine_code_follows_every_source_and_a_broken_cache_stops_nothing(tmp_path):
+    package = shutil.copytree(ROOT / "diskreplay", tmp_path / "diskreplay", ignore=lambda *_: ["__pycache__"])
+    (package / "caller.py").write_text(CALLER)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+
+    def run():
+        code = "from diskreplay.caller import constant; print(constant(), sum(constant.stats.cache_hits.values()))"
+        return subprocess.check_output([sys.executable, "-B", "-c", code], cwd=tmp_path, env=environment).split()
+
+    assert run() == [b"16384", b"0"]
+    table = package / "store/read/episode_table.py"
+    table.write_text(table.read_text().replace("LOG_SIZE = 1 << 14", "LOG_SIZE = 1 << 15"))
+    assert run() == [b"32768", b"0"]
+    assert run() == [b"32768", b"1"]
+    (index,) = package.glob("__pycache__/caller*.nbi")
+    index.write_bytes(b"")
+    assert run() == [b"32768", b"0"]

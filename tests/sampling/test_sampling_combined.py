@@ -10,7 +10,6 @@ from conftest import KINDS
 from sampling_model import Model, assert_rows_match, items_of, name
 
 import diskreplay as dr
-from diskreplay.store.read import episode_table
 
 SELECTORS = [dr.Uniform(), dr.Uniform(replace=False), dr.Epochs(), dr.Prioritized(), dr.Prioritized(replace=False)]
 WITH_NEXT = ["observation", "next_observation", "action", "reward", "terminated", "truncated", "expert", "step", "id"]
@@ -143,8 +142,7 @@ def check_every_option(model, other, shape, fields, lossy):
     ],
 )
 @pytest.mark.parametrize(("shape", "fields"), [*SHAPES.values(), (dr.Episodes(1), None)], ids=[*SHAPES, "episodes"])
-def test_samplers_follow_every_add_and_eviction(make_store, monkeypatch, capacity, shape, fields):
-    monkeypatch.setattr(episode_table, "BLOCK", 4)
+def test_samplers_follow_every_add_and_eviction(make_store, capacity, shape, fields):
     model = Model(make_store(capacity=capacity), seed=2)
     wants_next = "next_observation" in fields if fields else isinstance(shape, dr.Transitions)
     options = {"seed": 0, "shape": shape, "fields": fields}

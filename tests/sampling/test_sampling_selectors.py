@@ -12,10 +12,10 @@ import pytest
 from counting import assert_frequencies, drawn, numbered
 
 import diskreplay as dr
-from diskreplay.sampling.permutation import Permutation
-from diskreplay.sampling.randomness import source_of
+from diskreplay.sampling.draw.permutation import Permutation
+from diskreplay.sampling.draw.randomness import source_of
+from diskreplay.sampling.draw.sum_tree import SumTree, descend
 from diskreplay.sampling.sampler import stream_of
-from diskreplay.sampling.sum_tree import SumTree, descend
 
 
 @pytest.mark.parametrize("select", [dr.Uniform(), dr.Uniform(replace=False), dr.Prioritized(), dr.Epochs()])
@@ -109,7 +109,7 @@ def tree_of(weights):
 def test_the_extreme_draws_never_land_on_an_empty_slot():
     tree = tree_of(np.array([0.1, 0, 0.3, 0, 0, 0, 0, 0]))
     sums, _, starts = tree.arrays
-    assert descend(sums, starts, np.array([0, np.nextafter(1, 0)])).tolist() == [0, 2]
+    assert descend(sums, starts, np.array([0, np.nextafter(1, 0)]) * tree.total()).tolist() == [0, 2]
 
 
 def test_a_small_update_is_not_swallowed_by_a_huge_total():

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from diskreplay.sampling.row_reader import RowReader
+from diskreplay.sampling.fetch.row_reader import RowReader
 from diskreplay.storage import threads
-from diskreplay.store.read.rows import Rows
 from diskreplay.store.write import writer
 
 
@@ -87,8 +86,8 @@ def test_get_shifts_inside_the_episode_and_refuses_vanished_ids(make_store):
     shifted = sampler.get(ids, offset=offsets, missing="mask")
     assert shifted["found"].tolist() == [True, False, True, False, False]
     assert shifted["observation"].tolist() == [2, 0, 13, 0, 0]
-    with pytest.raises(dr.UnknownKey, match="out of its episode"):
-        sampler.get(ids, offset=offsets)
+    assert sampler.get([first[3], second[0]], offset=-9)["observation"].tolist() == [2, 10]
+    assert sampler.get([second[1], second[1]], offset=[1, 9])["observation"].tolist() == [12, 13]
     with pytest.raises(dr.UnknownKey, match="evicted"):
         sampler.get(first[:1])
 
@@ -100,9 +99,9 @@ def test_only_the_fields_and_rows_asked_for_are_read(make_store, monkeypatch):
     store.flush()
     rows = {}
     touched = set()
-    take, bytes_of = RowReader.take, Rows.bytes_of
+    take, pointers = RowReader.take, RowReader.pointers
     monkeypatch.setattr(RowReader, "take", lambda self, key, at: rows.update({key: at.size}) or take(self, key, at))
-    monkeypatch.setattr(Rows, "bytes_of", lambda self, key: touched.add(key) or bytes_of(self, key))
+    monkeypatch.setattr(RowReader, "pointers", lambda self, key: touched.add(key) or pointers(self, key))
     shape = dr.Windows(16, lengths={"observation": 1})
     batch = dr.Sampler(store, 1, shape=shape, fields=["observation/pixels", "action", "task"]).sample()
     assert {key for key in touched if isinstance(key, tuple)} == {("observation", "pixels"), ("action",)}

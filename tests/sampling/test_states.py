@@ -2,13 +2,12 @@
 
 import json
 import pickle
-import subprocess
-import sys
+import shutil
 
-import last_release
 import numpy as np
 import pytest
 from counting import assert_frequencies, drawn, numbered
+from pages import ROOT
 
 import diskreplay as dr
 
@@ -85,42 +84,33 @@ def test_every_setting_can_be_assigned_or_says_that_it_cannot(store):
     assert sampler.sample()["expert"].tolist() == [True, False, False, False]
 
 
-SAVE_WITH_THE_LAST_RELEASE = """
-import json, pickle, sys
-import numpy as np
-import diskreplay as dr
+@pytest.mark.parametrize("release", ["v1", "v2"])
+@pytest.mark.parametrize("way", ["pickle", "state"])
+def test_samplers_that_earlier_releases_saved_go_on(tmp_path, release, way):
+    folder = shutil.copytree(ROOT / "tests/fixtures/samplers" / release, tmp_path / release)
+    saved = json.loads((folder / "states.json").read_text())
+    samplers = pickle.loads((folder / "samplers.pkl").read_bytes().replace(b"STORE", bytes(folder / "store.zarr")))
+    for name, old in samplers.items() if way == "state" else ():
+        options = {option: getattr(old, option) for option in ("select", "shape", "shard", "prefetch", "transforms")}
+        samplers[name] = dr.Sampler(old.source, old.batch_size, **options)
+        samplers[name].load_state_dict(saved["states"][name])
 
-with dr.open(sys.argv[1], "a") as store:
-    ids = store.add_episode(np.arange(13.0), np.arange(12), np.ones(12), truncated=True)
-    epochs = dr.Sampler(store, 3, seed=0, select=dr.Epochs(), shape=dr.Windows(2, pad_after=1), prefetch=1)
-    seen = epochs.sample()["action"][:, 0].tolist()
-    prioritized = dr.Sampler(store, 500, seed=0, select=dr.Prioritized(alpha=1, eps=0))
-    prioritized.update_priorities(ids, np.arange(12) % 3)
-    transforms = [dr.Returns(1), dr.Normalize({"mean": 1, "std": 2}), dr.ScaleReward(3), dr.GaussianNoise(0)]
-    mixed = dr.Sampler(dr.Mix([(store.select([0]), 1), (store.online, 1)]), 4, transforms=transforms)
-    states = json.dumps([epochs.state_dict(), prioritized.state_dict()])
-    sys.stdout.buffer.write(pickle.dumps((dr.__file__, seen, states, epochs, prioritized, mixed)))
-"""
+    def whole_epoch(name):
+        return saved["seen"][name] + [np.ravel(steps)[0] for batch in samplers[name] for steps in batch["step"]]
 
-
-def test_states_and_pickles_of_the_last_release_go_on(tmp_path):
-    if sys.version_info < (3, 11):
-        pytest.skip("the last release needs Python 3.11")
-    command = [sys.executable, "-c", SAVE_WITH_THE_LAST_RELEASE, tmp_path / "store"]
-    saved = subprocess.run(command, cwd=last_release.unpack(tmp_path), capture_output=True, check=True).stdout
-    origin, seen, states, *pickled, mixed = pickle.loads(saved)
-    assert origin.startswith(str(tmp_path))
-
-    store = dr.open(tmp_path / "store")
-    loaded = [
-        dr.Sampler(store, 3, select=dr.Epochs(), shape=dr.Windows(2, pad_after=1), prefetch=1),
-        dr.Sampler(store, 500, select=dr.Prioritized()),
-    ]
-    for sampler, state in zip(loaded, json.loads(states), strict=True):
-        sampler.load_state_dict(state)
-    for epochs, prioritized in pickled, loaded:
-        assert sorted(seen + [step for batch in epochs for step in batch["action"][:, 0]]) == list(range(12))
-        assert_frequencies(drawn(prioritized, 10), np.arange(12) % 3)
-    batch = mixed.sample()
+    assert sorted(whole_epoch("windows")) == sorted(whole_epoch("steps")) == list(range(12))
+    assert sorted(whole_epoch("rank 0") + whole_epoch("rank 1")) == list(range(12))
+    assert_frequencies(drawn(samplers["prioritized"], 10), np.arange(12) % 3)
+    batch = samplers["mixed"].sample()
     assert np.array_equal(batch["next_observation"], batch["action"] / 2)
     assert np.array_equal(batch["return"], 12 - batch["action"]) and (batch["reward"] == 3).all()
+
+
+def test_loading_a_state_leaves_the_beta_of_a_sampler_that_shares_the_selector(store):
+    numbered(store, 5)
+    select = dr.Prioritized(beta=0.4)
+    first, second = dr.Sampler(store, 2, select=select), dr.Sampler(store, 2, select=select)
+    first.load_state_dict(dr.Sampler(store, 2, select=dr.Prioritized(beta=0.9)).state_dict())
+    assert (first.select.beta, second.select.beta) == (0.9, 0.4)
+    select.beta = 1.0
+    assert first.select.beta == second.select.beta == 1.0

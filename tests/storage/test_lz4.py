@@ -97,6 +97,7 @@ def test_the_python_calls_of_a_batch_do_not_grow_with_its_frames(path, monkeypat
     sampler.sample()
     calls = []
     for size in (2, 32):
+        sampler.sample(size)  # the first batch of a size makes a plan
         with cProfile.Profile() as profile:
             sampler.sample(size)
         calls.append(pstats.Stats(profile).total_calls)

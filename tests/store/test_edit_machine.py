@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,6 +28,8 @@ from diskreplay.store.write import claims, layer_rows
 
 EXAMPLES = int(os.environ.get("DISKREPLAY_EXAMPLES", 12))
 EXTRAS = ["latent", "Value", "cost"]
+REWARDS = [number / 4 for number in range(0, 200, 3)] + [7, 1000]
+LATENTS = [0, *range(3, 200, 6)]
 
 picks = st.lists(st.integers(0, 999), min_size=1, max_size=3)
 extras = st.sampled_from([None, None, *EXTRAS])
@@ -61,6 +64,8 @@ class Machine(RuleBasedStateMachine):
         self.record([[False] * 3] * 4, None)
         self.reader = dr.open(self.model.path)
         self.samplers = {}
+        self.views = {}
+        self.export = None
 
     def teardown(self):
         if self.model is not None:
@@ -206,6 +211,52 @@ class Machine(RuleBasedStateMachine):
         assert strided.available == len(expected)
         if expected:
             assert sorted(window for batch in strided for window in batch["action"].tolist()) == expected
+
+    @rule(own=st.booleans())
+    def look_through_open_views(self, own):
+        """Views and their samplers stay open from their first use on, whatever is edited."""
+        self.model.store.flush()
+        source = self.model.store if own else self.reader
+        source.refresh()
+        if source not in self.views:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # a name may be unknown so far
+                views = source.where(success=True), source.where(reward=REWARDS), source.where(latent=LATENTS)
+            self.views[source] = [(view, dr.Sampler(view, 16, seed=0, select=dr.Prioritized())) for view in views]
+        state = self.model.state
+        steps = [(episode, step) for episode in state.visible for step in episode.kept]
+        expected = (
+            {step.id for episode, step in steps if episode.shown_info.get("success")},
+            {step.id for _, step in steps if step.values["reward"] in REWARDS},
+            {step.id for _, step in steps if "latent" in state.extras and step.values.get("latent", 0) in LATENTS},
+        )
+        for (view, sampler), ids in zip(self.views[source], expected, strict=True):
+            assert len(view) == sampler.available == len(ids)
+            if ids:
+                batch = sampler.sample()
+                check_batch(batch, state)
+                assert set(batch["id"].tolist()) <= ids
+
+    @rule()
+    def read_on(self):
+        """A reading that has begun gives the values of its start, or says that it cannot."""
+        if self.export is None:
+            self.model.store.flush()
+            rewards = [step.values["reward"] for episode in self.model.state.visible for step in episode.kept]
+            self.export = self.reader.blocks(["reward"], max_bytes=600), rewards
+        blocks, rewards = self.export
+        self.reader.refresh()
+        try:
+            block = next(blocks, None)
+        except dr.StorageError:
+            self.export = None
+            return
+        if block is None:
+            assert not rewards
+            self.export = None
+        else:
+            assert block.data["reward",].tolist() == rewards[: len(block)]
+            del rewards[: len(block)]
 
 
 @pytest.mark.parametrize("examples", [3, pytest.param(EXAMPLES, marks=pytest.mark.sweep)])

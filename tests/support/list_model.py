@@ -9,7 +9,7 @@ import numpy as np
 import diskreplay as dr
 from diskreplay.block import Block, End
 from diskreplay.storage import backend, disk
-from diskreplay.store.read import episode_index, episode_table
+from diskreplay.store.read import episode_index
 from diskreplay.store.write import add_block, add_step, arena, claims, writer
 from diskreplay.tree import flatten
 
@@ -27,7 +27,6 @@ def shrink(patch, slots=10, alignment=16 << 10):
     patch.setattr(claims, "LEASE", 64)
     patch.setattr(writer, "COMMIT_SECONDS", 1e6)
     patch.setattr(writer, "EPISODE_LEASE", 2)
-    patch.setattr(episode_table, "BLOCK", 4)
     patch.setattr(episode_index, "_BATCH", 5)
     patch.setattr(disk, "sync", lambda descriptor: None)
 

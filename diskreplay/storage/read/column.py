@@ -1,9 +1,8 @@
 """One array, read across all parts as if it were a single one. A row's number there is its address."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from diskreplay.storage.codecs.registry import RAW
 from diskreplay.storage.layout import WIDE, Extent
 from diskreplay.storage.manifest import Field, Part
 from diskreplay.storage.messages import damaged
-from diskreplay.storage.read import mapping, waiting
+from diskreplay.storage.read import mapping
 from diskreplay.storage.read.addresses import Layout
 from diskreplay.storage.read.array_reader import ArrayReader, Placement, groups
 from diskreplay.storage.read.contiguous import Contiguous, CopiedToRam, MappedSideBySide
@@ -184,15 +183,20 @@ class Column:
         return self._contiguous is None and any(codec not in (RAW, "lz4") for codec in self._array_reader().codecs)
 
     def prefetch_pages(self, addresses: np.ndarray) -> None:
-        """Start the disk on these rows, without waiting for it."""
-        wanted = np.sort(addresses[(addresses > 0) & (addresses < self.layout.size)])
-        if not len(wanted):
-            return
-        if self._contiguous:
-            self._contiguous.prefetch(wanted)
-            return
-        with reading_unmapped():
-            waiting.keep_attempting(partial(self._array_reader().prefetch, wanted))
+        """Start the disk on these rows. It waits only for the index entries of compressed ones."""
+        self.prefetching(addresses)()
+
+    def prefetching(self, addresses: np.ndarray) -> Callable[[], None]:
+        """Return a call that does what `prefetch_pages` does. It needs no lock, on any thread."""
+        source = self._contiguous or self._array_reader()
+
+        def prefetch() -> None:
+            wanted = np.sort(addresses[(addresses > 0) & (addresses < self.layout.size)])
+            if len(wanted):
+                with nullcontext() if isinstance(source, Contiguous) else reading_unmapped():
+                    source.prefetch(wanted)
+
+        return prefetch
 
     def _check(self, addresses: np.ndarray) -> None:
         if addresses.size and addresses.item(addresses.argmax()) >= self.layout.size:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay.compiling import kernel
+from diskreplay.searching import last_at_most
 from diskreplay.storage.read.pointers import copy_bytes, fill_bytes, load_8, load_16, load_32, load_64, pointer_to
-from diskreplay.storage.read.searching import last_at_most
 
 
 class ChunkRow(NamedTuple):

@@ -24,7 +24,6 @@ from typing import Any
 from diskreplay.errors import DiskReplayError
 from diskreplay.storage import threads
 from diskreplay.storage.history import Marks
-from diskreplay.storage.read import waiting
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.page_cache import count_as_missed
 from diskreplay.storage.read.source import ByteSource
@@ -132,7 +131,6 @@ class CachedSource(ByteSource):
             with self._lock:
                 for start, stop in ranges:
                     self._request(held, start, stop)
-                    waiting.note(piece.content for *_, piece in held.pieces.overlapping(start, stop))
                 self._consider_completing(held)
         with self._lock:
             self._free_memory()
@@ -175,7 +173,7 @@ class CachedSource(ByteSource):
         return held
 
     def _content_of(self, piece: _Piece) -> bytes:
-        content = waiting.result_of(piece.content)
+        content = piece.content.result()
         piece.was_read = True
         return content
 
@@ -188,7 +186,7 @@ class CachedSource(ByteSource):
                 content = held.on_disk.read(start, stop)
             if content is not None:
                 return content
-        return waiting.result_of(network().start(self._download(held, start, stop)))
+        return network().start(self._download(held, start, stop)).result()
 
     def _missing(self, held: _Held, start: int, stop: int) -> list[Range]:
         gaps = held.pieces.gaps(start, stop)

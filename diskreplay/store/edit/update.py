@@ -33,8 +33,11 @@ def update(handle: Handle, ids: Any, values: Mapping[str, Any]) -> None:
             writer.declare(new_fields, {}, {})
         if rows and is_stored.any():
             kept = slice(None) if is_stored.all() else is_stored
-            writer.stage_values(ids[kept], {writer.manifest.array_of(key): own[kept] for key, own in rows.items()})
-            handle.rows.note_update()
+            values = {writer.manifest.array_of(key): own[kept] for key, own in rows.items()}
+            try:
+                writer.stage_values(ids[kept], values)
+            finally:
+                handle.rows.note_update(values.keys(), ids[kept])
 
     with handle.lock:
         is_stored = handle.read(lambda: handle.rows.is_visible(ids))

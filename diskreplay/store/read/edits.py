@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from diskreplay.block import ranges
 from diskreplay.storage import layers
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.layers import Entry
@@ -9,7 +10,8 @@ from diskreplay.storage.manifest import Manifest, Part
 from diskreplay.storage.messages import damaged
 from diskreplay.store.read.episode_edits import EpisodeEdits
 from diskreplay.store.read.gaps import Gaps
-from diskreplay.store.read.overlays import DerivedValues, Overlay, StagedValues, UpdatedValues
+from diskreplay.store.read.journal import Journal
+from diskreplay.store.read.overlays import DerivedValues, Overlay, StagedValues, UpdatedValues, records_of
 from diskreplay.tree import Key
 
 
@@ -57,11 +59,13 @@ class Edits:
         episodes: What the log says, with the staged entries.
         gaps: None unless some step's packed id differs from its real one.
         overlays: For each field that has any, its sources of edited values, the newest first.
+        updates: The ids of the steps that `update` has changed, for each array whose entry somebody has made.
     """
 
     def __init__(self, backend: Backend):
         self._backend = backend
         self.episodes = EpisodeEdits()
+        self.updates: dict[str, Journal] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -89,6 +93,8 @@ class Edits:
         self._follow_log(manifest.layers.get(layers.LOG))
         if manifest.layers == before.layers and not self._backend.is_remote:  # there, the cache may have changed
             return
+        for name, journal in zip(map(layers.updated, self.updates), self.updates.values(), strict=True):
+            self._note_updates(journal, before.layers.get(name), manifest.layers.get(name))
         same_gaps = manifest.layers.get(layers.GAPS) == before.layers.get(layers.GAPS)
         gaps = before.gaps if same_gaps else read_gaps(self._backend, manifest)
         values = {}
@@ -124,6 +130,20 @@ class Edits:
             if sources:
                 overlays[key] = sources
         self.overlays: dict[Key | str, list[Overlay]] = overlays  # type: ignore[assignment]
+
+    def _note_updates(self, journal: Journal, before: Part | None, now: Part | None) -> None:
+        if before == now:
+            return
+        first = before.stop["runs"] if before else 0
+        if (
+            now is None
+            or (before and before.number != now.number)
+            or not now.start["runs"] <= first <= now.stop["runs"]
+        ):
+            journal.note_all()
+        elif first < now.stop["runs"]:
+            records = records_of(self._backend, now, range(first, now.stop["runs"]))
+            journal.note(ranges(records[:, layers.FIRST_ID], records[:, layers.COUNT]))
 
     def _follow_log(self, log: Part | None) -> None:
         known = self._log

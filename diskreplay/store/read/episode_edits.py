@@ -8,6 +8,7 @@ import numpy as np
 
 from diskreplay.block import Info
 from diskreplay.storage.layers import NO_LIMIT, Entry
+from diskreplay.store.read.episode_table import trimmed
 from diskreplay.store.read.journal import Journal
 
 Label = dict[str, Any]
@@ -36,8 +37,7 @@ class Trims(NamedTuple):
 
     def applied(self, firsts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Narrow a range of steps in each episode to those that its trim keeps, whether or not it is deleted."""
-        firsts = np.minimum(np.maximum(firsts, self.starts), stops)
-        return firsts, np.maximum(np.minimum(stops, self.stops), firsts)
+        return trimmed(firsts, stops, self.starts, self.stops)
 
 
 class EpisodeEdits:
@@ -68,7 +68,7 @@ class EpisodeEdits:
         """Say what another log says."""
         new = EpisodeEdits(entries)
         for before, after in (self.trims, new.trims), (self.labels, new.labels):
-            self.journal.note([episode for episode in before | after if before.get(episode) != after.get(episode)])  # type: ignore[operator]
+            self.journal.note([episode for episode in before | after if before.get(episode) != after.get(episode)])
         self.trims = new.trims
         self.labels = new.labels
 

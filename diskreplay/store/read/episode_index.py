@@ -1,24 +1,33 @@
-"""The table of a store's episodes: built from its runs on first use, then kept up at the cost of what changes."""
+"""A store's episodes and their runs: built on first use, then kept up at the cost of what changes."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.block import End, ranges
+from diskreplay.block import End
+from diskreplay.searching import last_at_most
 from diskreplay.storage import records as r
+from diskreplay.storage.layers import NO_LIMIT
 from diskreplay.storage.manifest import Part
-from diskreplay.store.read import episode_table
-from diskreplay.store.read.episode_edits import Trims
-from diskreplay.store.read.episode_table import OBSERVATION_SHIFT, ROW_SHIFT, RUN, STEP_BITS, EpisodeTable
+from diskreplay.store.read import episode_table as table
+from diskreplay.store.read import spill
+from diskreplay.store.read.episode_table import CHANGES, ENTRIES_USED, LOG, LOG_SIZE, SIZE
 from diskreplay.store.read.rows import Rows, damaged_index
-from diskreplay.store.write.buffer import Buffer
+from diskreplay.store.read.steps import find_steps
+from diskreplay.store.write.buffer import IS_OPEN, RUN_COUNT, Buffer
+
+STEP_BITS = 34
+"""An episode has fewer steps than 2 to this power."""
 
 _BATCH = 1 << 16
 """How many runs are read at a time."""
 _NEXT_EVICTED = 4096
 """A full ring evicts a step at every add, so the episodes of this many steps are looked up together."""
+_MOST_PLAIN_ROUNDS = 30_000
+"""So many rounds of a loop take about as long in plain Python as loading the compiler does."""
+_NO_STEPS = np.zeros((0, 2), np.int64)
 
 
 class Stretches(NamedTuple):
@@ -41,70 +50,154 @@ class Extents(NamedTuple):
     ends: np.ndarray
 
 
-class _Growing(NamedTuple):
-    """The staged runs that can still gain steps. The first three are live views of their records."""
-
-    first_steps: np.ndarray
-    lengths: np.ndarray
-    ends: np.ndarray
-    places: np.ndarray
-    blocks: np.ndarray
-
-
-class _Evictions(NamedTuple):
-    """What evicting each of a part's steps from `start` on will do: in which episode, and to its first step."""
-
-    start: int
-    places: np.ndarray
-    blocks: np.ndarray
-    firsts: np.ndarray
-
-
 @dataclass
 class _Progress:
-    """How much of one part the table has taken in. All but `floor` count runs."""
+    """How much of one part the index has taken in."""
 
+    offsets: tuple[int, int]
+    """What turns the part's step rows and observation rows into addresses."""
     kept: int
+    """The runs before this one are evicted."""
     committed: int
     finished: int
     """The runs before this one can no longer grow."""
-    listed: int
     floor: int = 0
-    growing: _Growing | None = None
-    evictions: _Evictions | None = None
+    """How many steps are evicted."""
+    next_evicted: tuple[int, Any] = (0, ())
+    """A value of `floor`, and the episode and the number of each step that goes from there on."""
 
 
-class EpisodeIndex(EpisodeTable):
-    """Follows one handle's `Rows`. Call `sync` before reading."""
+def _column(number: int) -> Any:
+    return property(lambda index: index.episodes[: index.size, number])
+
+
+class EpisodeIndex:
+    """Follows one handle's `Rows`. Call `sync` before reading. episode_table.py describes the arrays.
+
+    An evicted episode stays, with no visible step, until the index starts over.
+
+    Attributes:
+        generation: Goes up when it starts over.
+        moves: Goes up when episodes get other places, as they also do when one with a lower id comes late.
+    """
+
+    first = _column(table.FIRST)
+    stop = _column(table.STOP)
+    end = _column(table.END)
+    expert = _column(table.EXPERT)
+    origin = _column(table.ORIGIN)
+    stored_first = _column(table.STORED_FIRST)
+    stored_stop = _column(table.STORED_STOP)
+    stored_end = _column(table.STORED_END)
 
     def __init__(self, rows: Rows):
-        super().__init__()
         self.rows = rows
+        self.generation = 0
+        self.moves = 0
+        self.counters = np.zeros(LOG + LOG_SIZE, np.int64)
+        self.numbers: Any = self.counters.data
+        """The same array as a memoryview, through which Python reads single numbers faster."""
+        self._loops: Any = table
+        self._plain_rounds = 0
         self.forget()
 
+    @property
+    def size(self) -> int:
+        return self.numbers[SIZE]
+
+    @property
+    def id(self) -> np.ndarray:
+        return self.ids[: self.size]
+
+    def use_compiler(self) -> None:
+        from diskreplay.store.read import compiled_table
+
+        self._loops = compiled_table
+
     def forget(self) -> None:
-        self.clear()
-        self._progress: dict[int, _Progress] = {}
-        self._edits_seen = self.rows.edits.episodes.journal.position
-        self._hidden = np.zeros((0, 2), np.int64)
-        """For each block of episodes and each segment: the steps that are deleted or trimmed away."""
-        self._hidden_clock = 0
-        self._evicted_runs = 0
-        self._version = -1
         self._layout = -1
-        self._resets = -1
+        self.generation += 1
+        self.moves += 1
+        self.note_all()
+        self.counters[:CHANGES] = 0
+        self.ids = spill.zeros((0,))
+        self.episodes = spill.zeros((0, table.EPISODE_COLUMNS))
+        self.entries = spill.zeros((0, table.ENTRY_COLUMNS))
+        self._progress: dict[int, _Progress] = {}
+        self._edits_seen: int | None = None
+        self._evicted_runs = 0
+        self._resets = self.rows.resets
+        self._adding: list[tuple[np.ndarray, ...]] = []
+        """The arguments of `take_adds` for each buffer that is taking steps."""
+        self._evicting: tuple[_Progress, np.ndarray] | None = None
+        """The part whose steps those calls evict, and the cursor that says how far they have got."""
 
     def sync(self) -> None:
-        rows = self.rows
-        rows.sync()
-        if self._version == rows.version:
-            return
-        if self._resets != rows.resets or (self._layout != rows.layout and self._should_start_over()):
-            self.forget()
-        self._resets = -1  # if this is interrupted, the next call starts over
-        self.clock += 1
+        """Call inside `handle.read`. This follows every add, so a loop does all that it can foresee."""
+        if self._layout == self.rows.layout:
+            self._layout = -1  # if this is interrupted, the next call starts over
+            for arguments in self._adding:
+                if not self._loops.take_adds(*arguments):
+                    break
+            else:
+                self._layout = self.rows.layout
+                return
+            self._layout = self.rows.layout
+        self._catch_up()
 
-        if self._layout != rows.layout:
+    def note_all(self) -> None:
+        """Tell the followers that any episode may have changed."""
+        self.numbers[CHANGES] += LOG_SIZE + 1
+
+    def places_of(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return a place for each id, and whether that episode is really there."""
+        if not self.size:
+            return np.zeros(len(ids), np.int64), np.zeros(len(ids), bool)
+        places = last_at_most(self.id, ids)
+        return places, self.ids[places] == ids
+
+    def first_runs(self, places: np.ndarray) -> np.ndarray:
+        """They may be evicted."""
+        return self.entries[self.episodes[places, table.LIST_START], table.RUN]
+
+    def last_runs(self, places: np.ndarray) -> np.ndarray:
+        entries = self.episodes[places, table.LIST_START] + self.episodes[places, table.LIST_LENGTH] - 1
+        return self.entries[entries, table.RUN]
+
+    def stretches(self, places: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Stretches:
+        """Split a range of stored steps in each episode where its runs end."""
+        split = self._loops_for(len(places)).split_at_runs
+        arrays = [np.ascontiguousarray(array) for array in (places, starts, stops)]
+        found = np.empty((len(Stretches._fields), len(places)), np.int64)
+        while (count := split(self.episodes, self.entries, *arrays, found)) > found.shape[1]:
+            split = self._loops_for(count).split_at_runs
+            found = np.empty((len(found), count), np.int64)
+        return Stretches(*found[:, :count])
+
+    def count_steps(self, segments: Collection[bool]) -> int:
+        return sum(self.numbers[table.VISIBLE + expert] for expert in segments)
+
+    def if_restored(self, places: np.ndarray) -> Extents:
+        """The episodes as they are trimmed, whether or not they are deleted."""
+        stored_stops = self.stored_stop[places]
+        trims = self.rows.edits.episodes.trims_of(self.ids[places])
+        firsts, stops = trims.applied(self.stored_first[places], stored_stops)
+        return Extents(firsts, stops, np.where(stops < stored_stops, int(End.TRUNCATED), self.stored_end[places]))
+
+    def _catch_up(self) -> None:
+        rows = self.rows
+        rows.follow_adds()
+        if self._evicting:
+            progress, cursor = self._evicting
+            progress.floor = progress.next_evicted[0] + int(cursor[table.EVICTED])
+        is_new_layout = self._layout != rows.layout
+        if self._layout < 0 or self._resets != rows.resets or (is_new_layout and self._should_start_over()):
+            self.forget()
+            is_new_layout = True
+        self._layout = -1  # if this is interrupted, the next call starts over
+        self._evicting = None
+
+        if is_new_layout:
             if rows.backend.is_remote and not self._progress:
                 self._request_runs()
             for part in rows.manifest.parts.values():
@@ -113,80 +206,54 @@ class EpisodeIndex(EpisodeTable):
             self._follow_buffer(buffer)
         for number in rows.evicting:
             self._follow_floor(number, rows.floors[number])
-        if self.has_stored_rows or rows.edits.episodes.trims:
-            self._follow_trims()
-
+        if self._edits_seen != rows.edits.episodes.journal.position:
+            self._follow_edits()
+        self._adding = [self._foresee(buffer) for buffer in rows.staged if buffer.numbers[IS_OPEN]]
         self._layout = rows.layout
-        self._version = rows.version
-        self._resets = rows.resets
 
-    def stretches(self, places: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Stretches:
-        """Split a range of visible steps in each episode where its runs end."""
-        first_entries = self.entries_at(places, starts)
-        counts = self.entries_at(places, stops - 1) + 1 - first_entries
-        entries = ranges(first_entries, counts)
-        owners = np.arange(len(places)).repeat(counts)
+    def _foresee(self, buffer: Buffer) -> tuple[np.ndarray, ...]:
+        """The arguments with which `take_adds` follows a buffer from here on."""
+        rows = self.rows
+        growing = self._progress[buffer.part].finished - buffer.run
+        surplus = -NO_LIMIT // 2 if rows.manifest.parts[buffer.part].expert else rows.surplus
+        most_runs = 2 * (buffer.runs - growing) + 64
+        cursor = np.array([growing, most_runs, *self._where(buffer), min(surplus, 0) - buffer.count, 0, 0])
+        steps = _NO_STEPS
+        if surplus >= 0 and (next_to_go := rows.next_to_go()):
+            progress = self._progress[next_to_go[0]]
+            start, steps = self._next_evicted(next_to_go[0], progress)
+            cursor[table.TO_EVICTED] += progress.floor - start
+            cursor[table.EVICTED] = progress.floor - start
+            cursor[table.EVICTED_STOP] = min(progress.floor - start + next_to_go[1], len(steps))
+            self._evicting = progress, cursor
+        return self.ids, self.episodes, self.entries, self.counters, buffer.records, buffer.counters, cursor, steps
 
-        firsts = np.maximum(self.first_steps(places[owners], entries), starts[owners])
-        ends = np.roll(firsts, -1)
-        ends[counts.cumsum() - 1] = stops
+    def _where(self, buffer: Buffer) -> tuple[int, ...]:
+        part = self.rows.manifest.parts[buffer.part]
+        offset = buffer.address - buffer.seq
+        return (buffer.part << r.RUN_BITS) + buffer.run, part.episode_offset, int(part.expert), offset, offset
 
-        runs = self.entries[RUN, entries]
-        spans = self.rows.spans_of(runs)
-        offsets = self.rows.spans_by_run
-        addresses = firsts + self.entries[ROW_SHIFT, entries] + offsets["step_offset"][spans]
-        observations = firsts + self.entries[OBSERVATION_SHIFT, entries] + offsets["observation_offset"][spans]
-        return Stretches(owners, ends - firsts, addresses, observations, runs)
-
-    def hidden_steps(self, segments: Collection[bool]) -> int:
-        """How many steps of these segments are stored and not evicted, but deleted or trimmed away."""
-        if not self.has_stored_rows:
-            return 0
-        if len(self._hidden) < len(self.stamps):
-            self._hidden = np.pad(self._hidden, ((0, len(self.stamps) - len(self._hidden)), (0, 0)))
-        for block, places in self._blocks_changed_after(self._hidden_clock):
-            hidden = self.stored_stop[places] - self.stored_first[places] - (self.stop[places] - self.first[places])
-            of_experts = hidden @ self.expert[places]
-            self._hidden[block] = hidden.sum() - of_experts, of_experts
-        self._hidden_clock = self.clock
-        return sum(int(self._hidden[:, int(expert)].sum()) for expert in segments)
-
-    def if_restored(self, places: np.ndarray | slice) -> Extents:
-        """The episodes as they are trimmed, whether or not they are deleted."""
-        return self._trimmed(places, self.rows.edits.episodes.trims_of(self.id[places]))
-
-    def _trimmed(self, places: np.ndarray | slice, trims: Trims) -> Extents:
-        stored_stops = self.stored_stop[places]
-        firsts, stops = trims.applied(self.stored_first[places], stored_stops)
-        return Extents(firsts, stops, np.where(stops < stored_stops, int(End.TRUNCATED), self.stored_end[places]))
-
-    def _follow_trims(self) -> None:
-        """Work out the visible steps anew, wherever an edit or the stored steps have changed them."""
-        edits = self.rows.edits.episodes
-        if not self.has_stored_rows:
-            self.keep_stored_rows()
-        changed = edits.journal.since(self._edits_seen)
-        places, known = self.places_of(self.id if changed is None else changed)
-        self.mark_changed(places[known])
-        self._edits_seen = edits.journal.position
-        for _, block in self._blocks_changed_after(self.clock - 1):
-            own = edits.trims_of(self.id[block])
-            firsts, stops, self.end[block] = self._trimmed(block, own)
-            self.first[block] = firsts
-            self.stop[block] = np.where(own.deleted, firsts, stops)
-            self.origin[block] = own.starts
-
-    def _blocks_changed_after(self, clock: int) -> Iterator[tuple[int, slice]]:
-        for block in np.flatnonzero(self.stamps > clock).tolist():
-            yield block, slice(block * episode_table.BLOCK, (block + 1) * episode_table.BLOCK)
+    def _loops_for(self, rounds: int) -> Any:
+        """The module whose loops are to do so many rounds."""
+        self._plain_rounds += rounds
+        if self._loops is table and self._plain_rounds > _MOST_PLAIN_ROUNDS:
+            self.use_compiler()
+        return self._loops
 
     def _should_start_over(self) -> bool:
-        """Whether changes were missed, or most of the table is evicted."""
+        """Whether changes were missed, rows have other addresses, or most of the index is evicted."""
+        rows = self.rows
         for number, progress in self._progress.items():
-            part = self.rows.manifest.parts.get(number)
-            if part is None or progress.committed < part.start["runs"] or self.rows.floors[number] < progress.floor:
+            part = rows.manifest.parts.get(number)
+            if part is None or progress.offsets != self._offsets(number):
                 return True
-        return 2 * self._evicted_runs > max(self.run_count, 2048)
+            if progress.committed < part.start["runs"] or rows.floors[number] < progress.floor:
+                return True
+        kept_runs = sum(progress.committed - progress.kept for progress in self._progress.values())
+        return self._evicted_runs > max(kept_runs, 1024)
+
+    def _offsets(self, number: int) -> tuple[int, int]:
+        return self.rows.snapshot.offset("steps", number), self.rows.snapshot.offset("observations", number)
 
     def _request_runs(self) -> None:
         """Ask for every part's first runs at once. Otherwise each part would wait for a round trip of its own."""
@@ -198,162 +265,112 @@ class EpisodeIndex(EpisodeTable):
     def _follow_commits(self, part: Part) -> None:
         kept = part.start["runs"]
         stop = part.stop["runs"]
-        progress = self._progress.setdefault(part.number, _Progress(kept, kept, kept, kept))
-        progress.growing = None
+        progress = self._progress.setdefault(part.number, _Progress(self._offsets(part.number), kept, kept, kept))
         part_bits = part.number << r.RUN_BITS
 
         # Runs that were staged are read again, since a commit packs their rows together.
         for first in range(progress.committed, stop, _BATCH):
-            records = self.rows.records(part_bits + np.arange(first, min(first + _BATCH, stop)))
-            if not _are_sound(records, part):
+            records = self.rows.records(part_bits + np.arange(first, min(first + _BATCH + 1, stop)))
+            if not _are_sound(records, part, are_last=first + len(records) == stop):
                 raise damaged_index(self.rows)
-            self._take_in(part, first, records, expected=stop - first)
+            records = records[:_BATCH]
+            where = (part_bits + first, part.episode_offset, int(part.expert), *progress.offsets)
+            self._loops_for(len(records))
+            self._take_in(records, 0, len(records), where)
+            if self._edits_seen is not None and self.rows.edits.episodes.trims:
+                self._set_trims(np.unique(records[:, r.EPISODE]) + part.episode_offset)
         progress.committed = stop
         progress.finished = max(progress.finished, stop)
 
-        if kept > progress.kept:
-            self.hide_runs(part_bits, part_bits + kept)
-            self._evicted_runs += kept - progress.kept
-            progress.kept = kept
+        if progress.floor < part.start["steps"] and progress.kept < kept:  # steps have gone before they were looked up
+            evict_runs = self._loops_for(self.size).evict_runs
+            evict_runs(self.episodes, self.entries, self.counters, part_bits, part_bits + kept)
+        self._evicted_runs += kept - progress.kept
+        progress.kept = kept
         progress.floor = max(progress.floor, part.start["steps"])
         if part.number not in self.rows.evicting:  # else it follows once the staged runs are listed
             self._follow_floor(part.number, part.floor)
 
     def _follow_buffer(self, buffer: Buffer) -> None:
         progress = self._progress[buffer.part]
-        stop = buffer.run + buffer.runs
-        if progress.finished >= stop:
-            return
+        start = progress.finished - buffer.run
+        stop = buffer.numbers[RUN_COUNT]
+        if start < stop:
+            self._loops_for(stop - start)
+            self._take_in(buffer.records, start, stop, self._where(buffer))
+            growing = buffer.first_growing() if buffer.numbers[IS_OPEN] else buffer.run + stop
+            progress.finished = max(growing, progress.finished)
 
-        growing = progress.growing
-        if growing is not None and progress.listed == stop:
-            # Indexing by an array costs ten times as much as by a number, and one env has one run that grows.
-            runs: Any = 0 if len(growing.places) == 1 else slice(None)
-            places = growing.places[runs]
-            self.stored_stop[places] = growing.first_steps[runs] + growing.lengths[runs]
-            self.stored_end[places] = growing.ends[runs]
-            self.stamps[growing.blocks[runs]] = self.clock
-            return
+    def _take_in(self, records: np.ndarray, start: int, stop: int, where: tuple[int, ...]) -> None:
+        """`where` has the last five arguments of `take_runs`."""
+        while True:
+            arrays = (self.ids, self.episodes, self.entries, self.counters)
+            start = self._loops.take_runs(*arrays, records, start, stop, *where)
+            if start == stop:
+                return
+            self._make_room(records[start:stop, r.EPISODE] + where[1])
 
-        part = self.rows.manifest.parts[buffer.part]
-        first = progress.finished
-        places = self._take_in(part, first, buffer.records[first - buffer.run : buffer.runs], expected=0)
-        is_full = any(other.part == buffer.part and other.run > buffer.run for other in self.rows.staged)
-        progress.finished = stop if is_full else max(buffer.first_growing(), first)
-        records = buffer.records[progress.finished - buffer.run : buffer.runs]
-        places = places[progress.finished - first :]
-        blocks = places // episode_table.BLOCK
-        progress.growing = _Growing(records[:, r.STEP], records[:, r.LENGTH], records[:, r.END], places, blocks)
+    def _make_room(self, ids: np.ndarray) -> None:
+        """Give these episodes places, and see to it that the first one's list of runs can grow."""
+        places, known = self.places_of(ids)
+        listed = self.episodes[places[0], table.LIST_LENGTH] if known[0] else 0
+        used = self.numbers[ENTRIES_USED]
+        self.entries = spill.with_room(self.entries, used, used + 2 * listed + len(ids))
+
+        new = np.unique(ids[~known])
+        size = self.size
+        self.ids = spill.with_room(self.ids, size, size + len(new))
+        self.episodes = spill.with_room(self.episodes, size, size + len(new))
+        places = self.id.searchsorted(new)
+        if len(new) and (start := places[0]) < size:
+            self.moves += 1
+            self.note_all()
+            self.ids[start : size + len(new)] = np.insert(self.ids[start:size], places - start, new)
+            self.episodes[start : size + len(new)] = np.insert(self.episodes[start:size], places - start, 0, axis=0)
+        else:
+            self.ids[size : size + len(new)] = new
+        self.numbers[SIZE] += len(new)
 
     def _follow_floor(self, number: int, floor: int) -> None:
         """Hide a part's steps before the `floor`-th that was added."""
         progress = self._progress[number]
         while progress.floor < floor:
-            evictions = progress.evictions
-            if evictions is None or progress.floor >= evictions.start + len(evictions.places):
-                evictions = self._next_evictions(number, progress.floor)
-                progress.evictions = evictions
-            stop = min(floor, evictions.start + len(evictions.places))
-            first = progress.floor - evictions.start
-            due: Any = first if stop == progress.floor + 1 else slice(first, stop - evictions.start)
-            self.stored_first[evictions.places[due]] = evictions.firsts[due]
-            self.stamps[evictions.blocks[due]] = self.clock
+            start, steps = self._next_evicted(number, progress)
+            stop = min(floor, start + len(steps))
+            evict_steps = self._loops_for((stop - progress.floor) // 16).evict_steps
+            evict_steps(self.ids, self.episodes, self.counters, steps, progress.floor - start, stop - start)
             progress.floor = stop
 
-    def _next_evictions(self, number: int, start: int) -> _Evictions:
-        rows = self.rows
-        spans = rows.spans
-        span = spans[(spans["part"] == number) & (spans["first_step"] <= start)][-1]
-        span_stop = span["first_step"] + span["high"] - span["first_id"]
-        addresses = np.arange(start, min(start + _NEXT_EVICTED, span_stop)) + span["step_offset"]
+    def _next_evicted(self, number: int, progress: _Progress) -> tuple[int, np.ndarray]:
+        """`progress.next_evicted`, looked up anew if the floor has passed it."""
+        start, steps = progress.next_evicted
+        if progress.floor >= start + len(steps):
+            spans = self.rows.spans
+            span = spans[(spans["part"] == number) & (spans["first_step"] <= progress.floor)][-1]
+            first_id = span["first_id"] + progress.floor - span["first_step"]
+            found = find_steps(self.rows, np.arange(first_id, min(first_id + _NEXT_EVICTED, span["high"])))
+            progress.next_evicted = progress.floor, np.column_stack([found.episode, found.number])
+        return progress.next_evicted
 
-        addresses += rows.scan(r.ORDER, addresses)
-        if addresses.min() < span["step_start"] or addresses.max() >= span["step_stop"]:
-            raise damaged_index(rows)
-        runs = (rows.scan(r.WORDS, addresses) >> 2) + span["run_offset"]
-        if runs.min() < span["run_start"] or runs.max() >= span["run_stop"]:
-            raise damaged_index(rows)
-        records = rows.scan(r.RUNS, runs)
+    def _follow_edits(self) -> None:
+        edits = self.rows.edits.episodes
+        changed = None if self._edits_seen is None else edits.journal.since(self._edits_seen)
+        if changed is None:
+            is_trimmed = (self.origin > 0) | (self.stop < self.stored_stop)
+            changed = np.union1d(self.id[is_trimmed], np.fromiter(edits.trims, np.int64))
+            self.note_all()
+        self._set_trims(changed)
+        self._edits_seen = edits.journal.position
 
-        within_run = addresses - span["step_offset"] - records[:, r.START]
-        places, known = self.places_of(records[:, r.EPISODE] + span["episode_offset"])
-        if not (known & (within_run >= 0) & (within_run < records[:, r.LENGTH])).all():
-            raise damaged_index(rows)
-        return _Evictions(start, places, places // episode_table.BLOCK, records[:, r.STEP] + within_run + 1)
-
-    def _take_in(self, part: Part, first: int, records: np.ndarray, expected: int) -> np.ndarray:
-        """Enter a part's runs from number `first` on, of which some may be listed already. Return their places."""
-        progress = self._progress[part.number]
-        ids = records[:, r.EPISODE] + part.episode_offset
-        listed = min(progress.listed - first, len(records))
-        if listed:
-            self._update_runs(ids[:listed], records[:listed])
-        if listed < len(records):
-            runs = (part.number << r.RUN_BITS) + np.arange(first + listed, first + len(records))
-            self._list_runs(ids[listed:], runs, records[listed:], part.expert, expected)
-            progress.listed = first + len(records)
-        return self.id.searchsorted(ids)
-
-    def _update_runs(self, ids: np.ndarray, records: np.ndarray) -> None:
-        """Take in where listed runs lie now, and what they have gained."""
+    def _set_trims(self, ids: np.ndarray) -> None:
         places, known = self.places_of(ids)
-        if not known.all():
-            raise damaged_index(self.rows)
-        self._point_at_rows(self.entries_at(places, records[:, r.STEP]), records)
-
-        # Only an episode's last run says where it stops. Of repeated places, NumPy assigns the last one last.
-        stops = records[:, r.STEP] + records[:, r.LENGTH]
-        is_last = stops >= self.stored_stop[places]
-        self.stored_stop[places[is_last]] = stops[is_last]
-        self.stored_end[places[is_last]] = records[is_last, r.END]
-        self.mark_changed(places)
-
-    def _list_runs(self, ids: np.ndarray, runs: np.ndarray, records: np.ndarray, expert: bool, expected: int) -> None:
-        """Add new runs to their episodes, which may be new too."""
-        order = ids.argsort(kind="stable")
-        ids = ids[order]
-        records = records[order]
-        starts = records[:, r.STEP]
-        stops = starts + records[:, r.LENGTH]
-        edges = np.flatnonzero(np.concatenate([[True], ids[1:] != ids[:-1], [True]]))
-        first_runs = edges[:-1]
-        last_runs = edges[1:] - 1
-
-        episode_ids = ids[first_runs]
-        is_new = ~self.places_of(episode_ids)[1]
-        if is_new.any():
-            expected_episodes = expected * int(is_new.sum()) // len(ids)
-            if self.insert(episode_ids[is_new], starts[first_runs[is_new]], expert, expected_episodes):
-                self._forget_places()
-        places = self.id.searchsorted(episode_ids)
-
-        # Each run starts where the one before stops. The compiled loops rely on that.
-        previous_stops = np.empty_like(stops)
-        previous_stops[1:] = stops[:-1]
-        previous_stops[first_runs] = self.stored_stop[places]
-        if (starts != previous_stops).any():
-            raise damaged_index(self.rows)
-
-        ends = records[last_runs, r.END]
-        entries = self.append_runs(places, last_runs + 1 - first_runs, runs[order], starts, ends == End.OPEN)
-        self._point_at_rows(entries, records)
-        self.stored_stop[places] = stops[last_runs]
-        self.stored_end[places] = ends
-        self.mark_changed(places)
-
-    def _point_at_rows(self, entries: np.ndarray, records: np.ndarray) -> None:
-        row_shifts = records[:, r.START] - records[:, r.STEP]
-        self.entries[ROW_SHIFT, entries] = row_shifts
-        self.entries[OBSERVATION_SHIFT, entries] = row_shifts + records[:, r.SHIFT]
-
-    def _forget_places(self) -> None:
-        for progress in self._progress.values():
-            progress.growing = None
-            progress.evictions = None
+        trims = self.rows.edits.episodes.trims_of(ids[known])
+        kept_stops = np.where(trims.deleted, 0, trims.stops)
+        self._loops_for(len(ids)).set_trims(self.episodes, self.counters, places[known], trims.starts, kept_stops)
 
 
-def _are_sound(records: np.ndarray, part: Part) -> bool:
-    """Whether committed runs keep within the rows of their part. No sum here can overflow unnoticed."""
+def _are_sound(records: np.ndarray, part: Part, are_last: bool) -> bool:
+    """Whether committed runs keep within their part, and follow one another there. No sum can overflow unnoticed."""
     starts = records[:, r.START]
     lengths = records[:, r.LENGTH]
     observations = starts + records[:, r.SHIFT]
@@ -362,4 +379,12 @@ def _are_sound(records: np.ndarray, part: Part) -> bool:
     sound &= (observations >= part.start["observations"]) & (observations < part.stop["observations"] - lengths)
     sound &= (records[:, r.STEP] >= 0) & (records[:, r.STEP] < (1 << STEP_BITS) - lengths)
     sound &= (records[:, r.END] >= 0) & (records[:, r.END] < 2 * r.BLIND)
+
+    # A run starts on the row after its neighbour's last observation, or on that very row if it goes on from it.
+    sound[:-1] &= starts[1:] == (starts + lengths)[:-1]
+    gaps = np.diff(records[:, r.SHIFT])
+    sound[:-1] &= (gaps == 1) | ((gaps == 0) & (np.diff(records[:, r.EPISODE]) == 0))
+    if are_last:
+        sound[-1] &= starts[-1] + lengths[-1] == part.stop["steps"]
+        sound[-1] &= observations[-1] + lengths[-1] + 1 == part.stop["observations"]
     return bool(sound.all())

@@ -1,206 +1,279 @@
-"""A table of episodes, each with a list of its runs. It is plain arrays, so that compiled loops can read it too."""
+"""The arrays of the episode index, and the loops that keep them up.
+
+The loops are plain Python, so that a command which reads a small store need not load the compiler. For samplers and
+large stores, compiled_table.py compiles the very same ones.
+"""
+
+from typing import Any
 
 import numpy as np
 
-from diskreplay.block import ranges
-from diskreplay.store.read.spill import with_room, zeros
+from diskreplay.block import End
+from diskreplay.searching import last_at_most
+from diskreplay.storage import records as r
+from diskreplay.storage.layers import NO_LIMIT
+from diskreplay.store.write.buffer import COUNT, RUN_COUNT
 
-BLOCK = 256
-"""Changes are noted for this many episodes together."""
-STEP_BITS = 34
-"""An episode has fewer steps than 2 to this power."""
-
-# The rows of `episodes`, which has a column for each episode. A column's number is the episode's *place*.
-ID = 0
-FIRST = 1  # the first visible step
-STOP = 2  # the step after the last visible one
-END = 3
-EXPERT = 4
-LIST_START = 5  # where its list of runs starts in `entries`
+# The columns of `episodes`, which has a row for each episode, sorted by id. A row's number is the episode's *place*.
+FIRST = 0  # the first visible step
+STOP = 1  # the step after the last visible one
+END = 2  # an `End`, plus `BLIND` if the final observation is unknown. `OPEN` may be a cut: only the writer knows.
+EXPERT = 3
+ORIGIN = 4  # the step that counts as its first. It is 0 unless the episode is trimmed.
+LIST_START = 5  # where the list of its runs starts in `entries`
 LIST_LENGTH = 6
 LIST_ROOM = 7
-KEY_BASE = 8  # what turns one of its steps into a key
-OLDEST_RUN = 9  # the first of its runs that is not evicted
-ORIGIN = 10  # the step that counts as its first. It is 0 unless the episode is trimmed.
-# Once a store has trimmed or deleted episodes, three more rows keep FIRST, STOP and END as they would be without that.
-STORED = 11
+STORED_FIRST = 8  # FIRST, STOP and END as they would be with no trim or deletion
+STORED_STOP = 9
+STORED_END = 10
+KEPT_STOP = 11  # where a trim stops it. It is 0 if the episode is deleted.
+EPISODE_COLUMNS = 12
 
-# The rows of `entries`, which has a column for each run.
-KEY = 0  # the key of its first step
+# The columns of `entries`, which has a row for each run.
+FIRST_STEP = 0
 RUN = 1  # its part and its number there
-ROW_SHIFT = 2  # a step's row in the part minus its number in the episode
-OBSERVATION_SHIFT = 3  # the same for the row of its observation
+TO_ADDRESS = 2  # what turns a step's number into its address
+TO_OBSERVATION = 3  # the same for the address of its observation
+ENTRY_COLUMNS = 4
 
-_NO_RUN = np.iinfo(np.int64).max
+# The elements of `counters`.
+SIZE = 0  # the rows of `episodes` that are in use
+ENTRIES_USED = 1
+VISIBLE = 2  # the visible online steps. The expert ones follow.
+CHANGES = 4  # how many changes there have been
+LOG = 5  # from here on, a ring of the places that have changed
+LOG_SIZE = 1 << 14
+LONG_AGO = -2 * LOG_SIZE  # a count of changes since which everything has changed
+
+# The elements of a *cursor*, which says how far the index has followed a buffer that is taking steps.
+GROWING = 0  # its first run that may still grow
+MOST_RUNS = 1  # the runs from there on that are worth going through at every add
+WHERE = 2  # the last five arguments of `take_runs`
+TO_EVICTED = 7  # what turns its count of steps into a position in the list of the steps that go next
+EVICTED = 8  # the position up to which those have gone
+EVICTED_STOP = 9  # where that list ends
+
+_OPEN = int(End.OPEN)
+_TRUNCATED = int(End.TRUNCATED)
+_NO_NEXT = r.BLIND + _TRUNCATED
 
 
-class EpisodeTable:
-    """Episodes sorted by id. An evicted one stays, with no visible step, until the table is cleared.
+class DamagedIndex(Exception):
+    """A loop has found that a store's index contradicts itself. `Handle.read` says which store."""
 
-    Each list of runs is a slice of `entries`, with room to grow. A key is the slice's start, shifted by `STEP_BITS`,
-    plus a step. So keys rise throughout `entries`, and one binary search finds the runs of many steps.
+
+def trimmed(first: Any, stop: Any, origin: Any, kept_stop: Any) -> tuple[Any, Any]:
+    """Narrow a range of an episode's steps to those that its trim keeps. It takes numbers or arrays."""
+    first = np.minimum(np.maximum(first, origin), stop)
+    return first, np.maximum(np.minimum(stop, kept_stop), first)
+
+
+def last_step(episodes: np.ndarray, place: Any, needs_next: bool) -> Any:
+    """The last visible step or, with `needs_next`, the last that has a next observation or is terminated."""
+    return episodes[place, STOP] - 1 - (episodes[place, END] >= _NO_NEXT) * needs_next
+
+
+def entry_of(episodes: np.ndarray, entries: np.ndarray, place: int, step: int) -> int:
+    """The entry of the run that holds a step."""
+    start = episodes[place, LIST_START]
+    length = episodes[place, LIST_LENGTH]
+    return start if length == 1 else start + last_at_most(entries[start : start + length, FIRST_STEP], step)
+
+
+def run_stop(episodes: np.ndarray, entries: np.ndarray, place: int, entry: int) -> int:
+    """The step after the last one of an entry's run."""
+    is_last = entry + 1 == episodes[place, LIST_START] + episodes[place, LIST_LENGTH]
+    return episodes[place, STORED_STOP] if is_last else entries[entry + 1, FIRST_STEP]
+
+
+def note_change(counters: np.ndarray, place: int) -> None:
+    counters[LOG + counters[CHANGES] % LOG_SIZE] = place
+    counters[CHANGES] += 1
+
+
+def changed_since(counters: np.ndarray, changes: int) -> np.ndarray:
+    """The places that may have changed since `counters[CHANGES]` had that value, some of them more than once."""
+    if counters[CHANGES] - changes > LOG_SIZE:
+        return np.arange(counters[SIZE])
+    return counters[LOG + np.arange(changes, counters[CHANGES]) % LOG_SIZE]
+
+
+def show(episodes: np.ndarray, counters: np.ndarray, place: int) -> None:
+    """Work out what is visible of an episode, after its stored steps or its trim have changed."""
+    stored_stop = episodes[place, STORED_STOP]
+    kept_stop = episodes[place, KEPT_STOP]
+    first, stop = trimmed(episodes[place, STORED_FIRST], stored_stop, episodes[place, ORIGIN], kept_stop)
+    counters[VISIBLE + episodes[place, EXPERT]] += stop - first - (episodes[place, STOP] - episodes[place, FIRST])
+    episodes[place, FIRST] = first
+    episodes[place, STOP] = stop
+    episodes[place, END] = _TRUNCATED if kept_stop < stored_stop else episodes[place, STORED_END]
+    note_change(counters, place)
+
+
+def take_runs(
+    ids: np.ndarray,
+    episodes: np.ndarray,
+    entries: np.ndarray,
+    counters: np.ndarray,
+    records: np.ndarray,
+    start: int,
+    stop: int,
+    first_run: int,
+    episode_offset: int,
+    expert: int,
+    step_offset: int,
+    observation_offset: int,
+) -> int:
+    """Enter some `records` of one part, which may be new, or have grown or moved. `first_run` names record 0.
+
+    Return `stop`, or the number of a record for which there is no room yet.
     """
-
-    id: np.ndarray
-    first: np.ndarray
-    stop: np.ndarray
-    end: np.ndarray
-    """An `End`, plus `BLIND` if the final observation is unknown. `OPEN` may be a cut: only the writer knows."""
-    expert: np.ndarray
-    origin: np.ndarray
-    stored_first: np.ndarray
-    stored_stop: np.ndarray
-    stored_end: np.ndarray
-    """These three are the very same rows as `first`, `stop` and `end`, until `keep_stored_rows` is called."""
-
-    def __init__(self) -> None:
-        self.clock = 0
-        """Counts updates."""
-        self.generation = 0
-        """Goes up whenever the table is cleared."""
-        self.clear()
-
-    def clear(self) -> None:
-        self.generation += 1
-        self.episodes = zeros((STORED, 0))
-        self.entries = zeros((OBSERVATION_SHIFT + 1, 0))
-        self.size = 0
-        self.run_count = 0
-        self.stamps = np.zeros(0, np.int64)
-        """For each block of episodes, the `clock` of its last change."""
-        self._entries_used = 0
-        self._name_rows()
-
-    @property
-    def has_stored_rows(self) -> bool:
-        return len(self.episodes) > STORED
-
-    def keep_stored_rows(self) -> None:
-        """Let `first`, `stop` and `end` differ from what is stored, from now on."""
-        episodes = zeros((STORED + 3, self.episodes.shape[1]))
-        episodes[:STORED] = self.episodes
-        episodes[STORED:] = self.episodes[FIRST : END + 1]
-        self.episodes = episodes
-        self._name_rows()
-
-    def places_of(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return a place for each id, and whether that episode is really there."""
-        if not self.size:
-            return np.zeros(len(ids), np.int64), np.zeros(len(ids), bool)
-        places = np.minimum(self.id.searchsorted(ids), self.size - 1)
-        return places, self.id[places] == ids
-
-    def entries_at(self, places: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The entries of the runs that hold these steps."""
-        keys = self.entries[KEY, : self._entries_used]
-        return keys.searchsorted(self.episodes[KEY_BASE, places] + steps, "right") - 1
-
-    def first_steps(self, places: np.ndarray, entries: np.ndarray) -> np.ndarray:
-        """The number in its episode of each entry's first step."""
-        return self.entries[KEY, entries] - self.episodes[KEY_BASE, places]
-
-    def last_runs(self, places: np.ndarray) -> np.ndarray:
-        entries = self.episodes[LIST_START, places] + self.episodes[LIST_LENGTH, places] - 1
-        return self.entries[RUN, entries]
-
-    def mark_changed(self, places: np.ndarray) -> None:
-        self.stamps[places // BLOCK] = self.clock
-
-    def insert(self, ids: np.ndarray, firsts: np.ndarray, expert: bool, expected: int) -> bool:
-        """Add episodes with rising ids and no runs yet. Return whether that moved others to new places.
-
-        `expected` is how many are about to be added in all, so that the table need not grow many times.
-        """
-        old_size = self.size
-        places = self.id.searchsorted(ids)
-        start = int(places[0])
-        self.episodes = with_room(self.episodes, old_size, old_size + len(ids), expected)
-        self.size += len(ids)
-
-        new = np.zeros((len(self.episodes), len(ids)), np.int64)
-        new[ID] = ids
-        new[FIRST] = firsts
-        new[STOP] = firsts
-        new[STORED : STORED + 2] = firsts
-        new[EXPERT] = expert
-        new[KEY_BASE] = -firsts
-        new[OLDEST_RUN] = _NO_RUN
-        if start == old_size:
-            self.episodes[:, start : self.size] = new
+    for number in range(start, stop):
+        episode = records[number, r.EPISODE] + episode_offset
+        step = records[number, r.STEP]
+        size = counters[SIZE]
+        if size and episode <= ids[size - 1]:
+            place = last_at_most(ids[:size], episode)
+            if ids[place] != episode:
+                return number
+        elif size == len(ids):
+            return number
         else:
-            for row, values in zip(self.episodes, new, strict=True):
-                row[start : self.size] = np.insert(row[start:old_size], places - start, values)
+            place = size
+            ids[place] = episode
+            counters[SIZE] += 1
 
-        unchanged = start // BLOCK
-        blocks = -(-self.size // BLOCK)
-        self.stamps = np.concatenate([self.stamps[:unchanged], np.full(blocks - unchanged, self.clock)])
-        self._name_rows()
-        return start < old_size
+        length = episodes[place, LIST_LENGTH]
+        if not length:
+            episodes[place, EXPERT] = expert
+            episodes[place, STORED_FIRST] = step
+            episodes[place, STORED_STOP] = step
+            episodes[place, KEPT_STOP] = NO_LIMIT
+        if step == episodes[place, STORED_STOP]:
+            if length == episodes[place, LIST_ROOM] and not move_list(episodes, entries, counters, place):
+                return number
+            entry = episodes[place, LIST_START] + length
+            episodes[place, LIST_LENGTH] += 1
+            entries[entry, FIRST_STEP] = step
+            entries[entry, RUN] = first_run + number
+        else:
+            entry = entry_of(episodes, entries, place, step)
+            if entries[entry, FIRST_STEP] != step or entries[entry, RUN] != first_run + number:
+                raise DamagedIndex
 
-    def append_runs(
-        self, places: np.ndarray, counts: np.ndarray, runs: np.ndarray, steps: np.ndarray, may_grow: np.ndarray
-    ) -> np.ndarray:
-        """Add so many runs to the list of each episode, given the step that each starts at. Return their entries."""
-        episodes = self.episodes
-        old_lengths = episodes[LIST_LENGTH, places]
-        lengths = old_lengths + counts
-        full = lengths > episodes[LIST_ROOM, places]
-        if full.any():
-            rooms = np.where(may_grow, 2 * lengths, lengths)
-            self._move_lists(places[full], rooms[full])
+        to_row = records[number, r.START] - step
+        entries[entry, TO_ADDRESS] = to_row + step_offset
+        entries[entry, TO_OBSERVATION] = to_row + records[number, r.SHIFT] + observation_offset
+        if step + records[number, r.LENGTH] > episodes[place, STORED_STOP]:
+            episodes[place, STORED_STOP] = step + records[number, r.LENGTH]
+            episodes[place, STORED_END] = records[number, r.END]
+            show(episodes, counters, place)
+    return stop
 
-        entries = ranges(episodes[LIST_START, places] + old_lengths, counts)
-        self.entries[KEY, entries] = episodes[KEY_BASE, places].repeat(counts) + steps
-        self.entries[RUN, entries] = runs
-        episodes[LIST_LENGTH, places] = lengths
-        first_runs = runs[counts.cumsum() - counts]
-        episodes[OLDEST_RUN, places] = np.minimum(episodes[OLDEST_RUN, places], first_runs)
-        self.run_count += len(runs)
-        return entries
 
-    def hide_runs(self, start: int, stop: int) -> None:
-        """Hide the steps of the runs from `start` up to `stop`, which are the oldest of their part."""
-        oldest = self.episodes[OLDEST_RUN, : self.size]
-        places = np.flatnonzero((oldest >= start) & (oldest < stop))
-        list_starts = self.episodes[LIST_START, places]
-        lengths = self.episodes[LIST_LENGTH, places]
+def move_list(episodes: np.ndarray, entries: np.ndarray, counters: np.ndarray, place: int) -> bool:
+    """Give an episode's full list of runs more room, at the end of `entries`. Return whether there was any."""
+    start = episodes[place, LIST_START]
+    length = episodes[place, LIST_LENGTH]
+    is_at_the_end = start + length == counters[ENTRIES_USED]
+    target = start if is_at_the_end else counters[ENTRIES_USED]
+    room = length + 1 if is_at_the_end else max(2 * length, 1)
+    if target + room > len(entries):
+        return False
+    for entry in range(0 if is_at_the_end else length):
+        for column in range(ENTRY_COLUMNS):
+            entries[target + entry, column] = entries[start + entry, column]
+    episodes[place, LIST_START] = target
+    episodes[place, LIST_ROOM] = room
+    counters[ENTRIES_USED] = target + room
+    return True
 
-        is_gone = self.entries[RUN, ranges(list_starts, lengths)] < stop
-        gone = np.add.reduceat(is_gone, lengths.cumsum() - lengths, dtype=np.int64)
-        survives = gone < lengths
-        entries = list_starts + np.minimum(gone, lengths - 1)
-        firsts = np.where(survives, self.first_steps(places, entries), self.stored_stop[places])
-        self.stored_first[places] = np.maximum(self.stored_first[places], firsts)
-        oldest[places] = np.where(survives, self.entries[RUN, entries], _NO_RUN)
-        self.mark_changed(places)
 
-    def _move_lists(self, places: np.ndarray, rooms: np.ndarray) -> None:
-        """Give episodes new slices of these sizes, at the end of `entries`."""
-        used = self._entries_used
-        self._entries_used += int(rooms.sum())
-        self.entries = with_room(self.entries, used, self._entries_used)
-        old_starts = self.episodes[LIST_START, places]
-        new_starts = used + rooms.cumsum() - rooms
-        lengths = self.episodes[LIST_LENGTH, places]
-        key_shifts = (new_starts - old_starts) << STEP_BITS
+def evict_steps(
+    ids: np.ndarray, episodes: np.ndarray, counters: np.ndarray, steps: np.ndarray, start: int, stop: int
+) -> None:
+    """Hide some `steps`, each of which is a row with its episode's id and its number there."""
+    for row in range(start, stop):
+        if row + 1 < stop and steps[row + 1, 0] == steps[row, 0]:
+            continue
+        place = last_at_most(ids[: counters[SIZE]], steps[row, 0])
+        if ids[place] != steps[row, 0] or not 0 <= steps[row, 1] < episodes[place, STORED_STOP]:
+            raise DamagedIndex
+        episodes[place, STORED_FIRST] = max(episodes[place, STORED_FIRST], steps[row, 1] + 1)
+        show(episodes, counters, place)
 
-        # A free entry has the highest key of its slice, so that no search lands on it.
-        highest_keys = ((new_starts + 1) << STEP_BITS) - 1
-        self.entries[KEY, used : self._entries_used] = highest_keys.repeat(rooms)
-        if lengths.any():
-            targets = ranges(new_starts, lengths)
-            self.entries[:, targets] = self.entries[:, ranges(old_starts, lengths)]
-            self.entries[KEY, targets] += key_shifts.repeat(lengths)
-        self.episodes[LIST_START, places] = new_starts
-        self.episodes[LIST_ROOM, places] = rooms
-        self.episodes[KEY_BASE, places] += key_shifts
 
-    def _name_rows(self) -> None:
-        self.id = self.episodes[ID, : self.size]
-        self.first = self.episodes[FIRST, : self.size]
-        self.stop = self.episodes[STOP, : self.size]
-        self.end = self.episodes[END, : self.size]
-        self.expert = self.episodes[EXPERT, : self.size]
-        self.origin = self.episodes[ORIGIN, : self.size]
-        stored = STORED if self.has_stored_rows else FIRST
-        self.stored_first, self.stored_stop, self.stored_end = self.episodes[stored : stored + 3, : self.size]
+def take_adds(
+    ids: np.ndarray,
+    episodes: np.ndarray,
+    entries: np.ndarray,
+    counters: np.ndarray,
+    records: np.ndarray,
+    staged: np.ndarray,
+    cursor: np.ndarray,
+    next_evicted: np.ndarray,
+) -> bool:
+    """Follow a buffer, whose counters are `staged`. Return False if that has gone past what the cursor foresaw."""
+    start = cursor[GROWING]
+    stop = staged[RUN_COUNT]
+    due = staged[COUNT] + cursor[TO_EVICTED]
+    if stop - start > cursor[MOST_RUNS] or due > cursor[EVICTED_STOP]:
+        return False
+    first_run, episode_offset, expert, step_offset, observation_offset = cursor[WHERE:TO_EVICTED]
+    where = (first_run, episode_offset, expert, step_offset, observation_offset)
+    if take_runs(ids, episodes, entries, counters, records, start, stop, *where) < stop:
+        return False
+    while cursor[GROWING] < stop and records[cursor[GROWING], r.END] != _OPEN:
+        cursor[GROWING] += 1
+    if due > cursor[EVICTED]:
+        evict_steps(ids, episodes, counters, next_evicted, cursor[EVICTED], due)
+        cursor[EVICTED] = due
+    return True
+
+
+def evict_runs(episodes: np.ndarray, entries: np.ndarray, counters: np.ndarray, start: int, stop: int) -> None:
+    """Hide the steps of the runs from `start` up to `stop`, which are the oldest of their part."""
+    for place in range(counters[SIZE]):
+        while episodes[place, STORED_FIRST] < episodes[place, STORED_STOP]:
+            entry = entry_of(episodes, entries, place, episodes[place, STORED_FIRST])
+            if not start <= entries[entry, RUN] < stop:
+                break
+            episodes[place, STORED_FIRST] = run_stop(episodes, entries, place, entry)
+            show(episodes, counters, place)
+
+
+def set_trims(
+    episodes: np.ndarray, counters: np.ndarray, places: np.ndarray, origins: np.ndarray, kept_stops: np.ndarray
+) -> None:
+    for row in range(len(places)):
+        episodes[places[row], ORIGIN] = origins[row]
+        episodes[places[row], KEPT_STOP] = kept_stops[row]
+        show(episodes, counters, places[row])
+
+
+def split_at_runs(
+    episodes: np.ndarray,
+    entries: np.ndarray,
+    places: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    found: np.ndarray,
+) -> int:
+    """Fill the rows of `found` with the columns of `Stretches`, as far as they fit. Return how many there are."""
+    count = 0
+    for owner in range(len(places)):
+        place = places[owner]
+        step = starts[owner]
+        entry = entry_of(episodes, entries, place, step)
+        while step < min(stops[owner], episodes[place, STORED_STOP]):
+            stop = min(stops[owner], run_stop(episodes, entries, place, entry))
+            if count < found.shape[1]:
+                found[0, count] = owner
+                found[1, count] = stop - step
+                found[2, count] = step + entries[entry, TO_ADDRESS]
+                found[3, count] = step + entries[entry, TO_OBSERVATION]
+                found[4, count] = entries[entry, RUN]
+            count += 1
+            entry += 1
+            step = stop
+    return count

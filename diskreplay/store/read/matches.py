@@ -1,177 +1,241 @@
-"""Which episodes a view has, as an array that compiled loops can read, kept up at the cost of what changes."""
+"""Which episodes and steps a view has, as arrays that kernels can read, kept up at the cost of what changes."""
 
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 
-from diskreplay.compiling import kernel
+from diskreplay.compiling import inlined, kernel
+from diskreplay.searching import last_at_most
 from diskreplay.store.conditions import Condition, Tests, matching_steps, sort_conditions
-from diskreplay.store.read import episode_table, spill
+from diskreplay.store.read import spill
+from diskreplay.store.read.compiled_table import note_change
 from diskreplay.store.read.episode_index import EpisodeIndex
 from diskreplay.store.read.episode_info import read_infos
-from diskreplay.store.read.episode_table import ID, STOP
+from diskreplay.store.read.episode_table import CHANGES, FIRST, STOP
+from diskreplay.store.read.follower import Follower
+from diskreplay.store.read.journal import Journal
+from diskreplay.store.read.steps import find_steps
 
-ALWAYS = np.iinfo(np.int64).max
-NEVER = -1
-
-# The rows of the table, which has a column for each place in the index.
-_SEEN_ID = 0  # one more than the id that the episode there had when it was last tested, so that 0 is none
-_SEEN_STOP = 1
-_LAST_MATCH = 2  # its last step that meets the conditions, or NEVER
-_UNTIL = 3
+# The columns of the table, which has a row for each place in the index.
+IS_CHOSEN = 0  # whether its id and its info are the view's
+REVISION = 1  # differs whenever steps that were tested are tested again
+LIST_START = 2  # where the list of its matching steps starts in `steps`
+_LIST_LENGTH = 3
+_LIST_ROOM = 4
+_STEPS_TESTED = 5  # the episode's stop at the last test of its steps
+_INFO_TESTED = 6  # the same for its info
+COLUMNS = 7
 
 _EPISODES_AT_ONCE = 1 << 14
-
-
-class Revisions(set[int]):
-    """Collects the ids of episodes that may have entered or left a view, for one follower to take out."""
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
-    __eq__ = object.__eq__
 
 
 class Matches:
     """Follows an index for a list of episodes, for conditions, or for both. Use inside `handle.read`, after `sync`.
 
     Attributes:
-        until: For each place, a step. The episode is in the view while its first visible step is no later than that.
-        generation: Goes up whenever everything was tested again.
+        table: See the columns above.
+        steps: The numbers of the matching steps, in a sorted list for each episode. Evicted ones may still be there.
         tests: The conditions, as the store is now.
     """
 
-    until: np.ndarray
-    _table: np.ndarray
-
-    def __init__(self, index: EpisodeIndex, ids: np.ndarray | None, conditions: tuple[Condition, ...], by_steps: bool):
-        """With `by_steps` an episode needs a step that meets the conditions on steps. Without, those are ignored."""
+    def __init__(self, index: EpisodeIndex, ids: np.ndarray | None, conditions: tuple[Condition, ...], stride: int):
+        """Only every `stride`-th step of an episode is listed."""
+        index.use_compiler()
         self._index = index
-        self._sorted_ids = None if ids is None else np.append(np.sort(ids), ALWAYS)
+        self._sorted_ids = None if ids is None else np.append(np.sort(ids), np.iinfo(np.int64).max)
         self._conditions = conditions
-        self._by_steps = by_steps
-        self._followers: WeakSet[Revisions] = WeakSet()
+        self._stride = stride
         self._layout = -1
+        self._version = -1
+        self._changes = -1
         self._basis: Any = None
-        self._clock = 0
-        self._tested_news: list[int] = []
-        self.generation = 0
+        self._revision = 0
+        self._news: list[int] = []
         self.tests = Tests()
-
-    def follow(self, revisions: Revisions) -> None:
-        self._followers.add(revisions)
 
     def sync(self) -> None:
         index = self._index
+        rows = index.rows
         index.sync()
-        self.follow_the_store()
-        news = self._news()
-        if self._clock >= 0 and news == self._tested_news:
+        if self._version == rows.version and self._changes == index.numbers[CHANGES] and self._basis:
             return
         basis = self._basis
         self._basis = None  # if this is interrupted, the next call starts over
-        if len(self.until) < index.size:
-            self._table = spill.with_room(self._table, len(self.until), index.size)
-            self.until = self._table[_UNTIL, : index.size]
-        changed = _changed_places(
-            index.episodes, self._table, episode_table.BLOCK, index.stamps, self._clock, index.size
-        )
-        for first in range(0, len(changed), _EPISODES_AT_ONCE):
-            self._test(changed[first : first + _EPISODES_AT_ONCE])
-        self._clock = index.clock
-        self._tested_news = news
+        if not basis or self._layout != rows.layout or basis[0] != index.generation:
+            basis = self._follow_the_store(basis)
+
+        edited = self._edited_places()
+        if edited is None:
+            self._start_over()
+        places = self._follower.changed()
+        self.table = self._follower.table
+        if edited is not None and len(edited):
+            self._revision += 1
+            _forget(self.table, index.counters, edited, self._revision)
+            places = np.concatenate([places, edited])
+
+        # Most adds bring no episode and no info.
+        news = [index.size, rows.layout, self._revision, *[buffer.infos.count_changes() for buffer in rows.staged]]
+        if news != self._news:
+            self._test_episodes(np.unique(places))
+        if self.tests.of_steps:
+            self._test_steps(np.unique(places))
+        self._follower.caught_up()
+        self._news = news
+        self._version = rows.version
+        self._changes = index.numbers[CHANGES]
         self._basis = basis
 
-    def follow_the_store(self) -> None:
-        """The first part of `sync`, which needs no episodes: start over after an edit, or once a name is known."""
+    def count_steps(self, places: np.ndarray) -> np.ndarray:
+        """How many visible steps of each episode meet all the conditions."""
+        index = self._index
+        if self.tests.of_steps:
+            return _count_steps(index.episodes, self.table, self.steps, places)
+        return (index.stop[places] - index.first[places]) * self.table[places, IS_CHOSEN]
+
+    def _follow_the_store(self, before: Any) -> Any:
+        """Start over if a name has come to be known, or has passed to other values. Return what that rests on."""
         rows = self._index.rows
-        if self._layout != rows.layout:
-            self.tests = sort_conditions(self._conditions, rows.manifest)
-            self._layout = rows.layout
-        basis: list[Any] = [self._index.generation, rows.resets]
-        if self._conditions:
-            basis += [self.tests, rows.edits.episodes.journal.position]
-            basis += [rows.edits.revision(key) for key, _ in self.tests.of_steps]
-        if basis != self._basis:
-            self._table = spill.zeros((_UNTIL + 1, 0))
-            self.until = self._table[_UNTIL]
-            self._clock = -1
-            self.generation += 1
-            self._basis = basis
+        self.tests = sort_conditions(self._conditions, rows.manifest)
+        revisions = [rows.edits.revision(key, with_updates=False) for key, _ in self.tests.of_steps]
+        basis = (self._index.generation, self.tests, revisions)
+        if basis != before:
+            self._start_over()
+        self._layout = rows.layout
+        return basis
 
-    def _news(self) -> list[int]:
-        """Something that differs when a test may give another result. Most adds bring no episode and no info."""
+    def _start_over(self) -> None:
+        rows = self._index.rows
+        self._follower = Follower(self._index, COLUMNS)
+        self.steps = spill.zeros((0,))
+        self._used = 0
+        self._revision += 1
+        self._index.note_all()
+        arrays = [rows.manifest.array_of(key) for key, _ in self.tests.of_steps]
+        journals = [rows.edits.episodes.journal, *(rows.edits.updates.setdefault(name, Journal()) for name in arrays)]
+        self._seen = {journal: journal.position for journal in journals}
+
+    def _edited_places(self) -> np.ndarray | None:
+        """The episodes that were labelled, trimmed or updated since the last call. None if that is not known."""
+        rows = self._index.rows
+        episodes = []
+        for journal, position in self._seen.items():
+            if position == journal.position:
+                continue
+            ids = journal.since(position)
+            if ids is None:
+                return None
+            if journal is not rows.edits.episodes.journal:
+                ids = find_steps(rows, rows.packed_ids(ids[rows.is_visible(ids)])).episode
+            episodes.append(ids)
+            self._seen[journal] = journal.position
+        if not episodes:
+            return self.steps[:0]
+        places, known = self._index.places_of(np.unique(np.concatenate(episodes)))
+        return places[known]
+
+    def _test_episodes(self, places: np.ndarray) -> None:
         index = self._index
-        if self._by_steps and self.tests.of_steps:
-            return [index.clock]
-        return [index.size, index.rows.layout, *[buffer.infos.count_changes() for buffer in index.rows.staged]]
+        places = places[self.table[places, _INFO_TESTED] != index.stop[places]]
+        places = places[index.stop[places] > index.first[places]]
+        for first in range(0, len(places), _EPISODES_AT_ONCE):
+            some = places[first : first + _EPISODES_AT_ONCE]
+            is_chosen = np.ones(len(some), bool)
+            if self._sorted_ids is not None:
+                is_chosen = self._sorted_ids[self._sorted_ids.searchsorted(index.ids[some])] == index.ids[some]
+            if self.tests.of_info or self.tests.unknown:
+                infos, which = read_infos(index, some)
+                is_chosen &= np.array([self.tests.info_matches(info) for info in infos], bool)[which]
+            self.table[some, IS_CHOSEN] = is_chosen
+            self.table[some, _INFO_TESTED] = index.stop[some]
 
-    def _test(self, places: np.ndarray) -> None:
-        """Test episodes that are new, have grown, or have moved to another place."""
-        index = self._index
-        until = np.full(len(places), ALWAYS)
-        if self._by_steps and self.tests.of_steps:
-            until = self._last_matching_steps(places)
-        if self._sorted_ids is not None:
-            ids = index.id[places]
-            until[self._sorted_ids[self._sorted_ids.searchsorted(ids)] != ids] = NEVER
-        if self.tests.of_info or self.tests.unknown:
-            until[~self._infos_match(places)] = NEVER
-
-        revised = _enter(index.episodes, self._table, places, until)
-        if len(revised) and self._conditions:
-            for revisions in self._followers:
-                revisions.update(revised.tolist())
-
-    def _infos_match(self, places: np.ndarray) -> np.ndarray:
-        index = self._index
-        found = np.zeros(len(places), bool)
-        is_visible = index.stop[places] > index.first[places]
-        infos, which = read_infos(index, places[is_visible])
-        found[is_visible] = np.array([self.tests.info_matches(info) for info in infos], bool)[which]
-        return found
-
-    def _last_matching_steps(self, places: np.ndarray) -> np.ndarray:
+    def _test_steps(self, places: np.ndarray) -> None:
         """Only the steps that were not tested before are read."""
         index = self._index
-        is_known = self._table[_SEEN_ID, places] == index.id[places] + 1
-        lasts = np.where(is_known, self._table[_LAST_MATCH, places], NEVER)
-        starts = np.maximum(index.first[places], self._table[_SEEN_STOP, places] * is_known)
+        places, starts = _untested(index.episodes, self.table, places, self._revision)
         for owners, steps in matching_steps(index, self.tests, places, starts):
-            lasts[owners] = steps  # of repeated owners, NumPy assigns the last one last
-        self._table[_LAST_MATCH, places] = lasts
-        return lasts
+            owners = places[owners]
+            if self._stride > 1:
+                is_on_stride = (steps - index.origin[owners]) % self._stride == 0
+                owners, steps = owners[is_on_stride], steps[is_on_stride]
+            done = 0
+            while done < len(steps):
+                done, self._used, needed = _list_steps(self.table, self.steps, self._used, owners, steps, done)
+                self.steps = spill.with_room(self.steps, self._used, needed)
+
+
+@inlined
+def position_in_list(table: np.ndarray, steps: np.ndarray, place: int, step: int) -> int:
+    """Where in `steps` an episode's matches from this step on start."""
+    start = table[place, LIST_START]
+    listed = steps[start : start + table[place, _LIST_LENGTH]]
+    if not len(listed) or listed[0] >= step:
+        return start
+    return start + last_at_most(listed, step - 1) + 1
 
 
 @kernel
-def _changed_places(
-    episodes: np.ndarray, table: np.ndarray, block_size: int, stamps: np.ndarray, since: int, size: int
-) -> np.ndarray:
-    blocks = np.flatnonzero(stamps > since)
-    places = np.empty(len(blocks) * block_size, np.int64)
-    count = 0
-    for block in blocks:
-        first = int(block) * block_size
-        for place in range(first, min(first + block_size, size)):
-            if table[_SEEN_ID, place] != episodes[ID, place] + 1 or table[_SEEN_STOP, place] != episodes[STOP, place]:
-                places[count] = place
-                count += 1
-    return places[:count]
+def _count_steps(episodes: np.ndarray, table: np.ndarray, steps: np.ndarray, places: np.ndarray) -> np.ndarray:
+    counts = np.zeros(len(places), np.int64)
+    for row, place in enumerate(places):
+        if table[place, IS_CHOSEN]:
+            first = position_in_list(table, steps, place, episodes[place, FIRST])
+            counts[row] = position_in_list(table, steps, place, episodes[place, STOP]) - first
+    return counts
 
 
 @kernel
-def _enter(episodes: np.ndarray, table: np.ndarray, places: np.ndarray, until: np.ndarray) -> np.ndarray:
-    """Note what the tests gave. Return the ids of the episodes that were known, and may have entered or left."""
-    revised = np.empty(len(places), np.int64)
+def _forget(table: np.ndarray, counters: np.ndarray, places: np.ndarray, revision: int) -> None:
+    """Have these episodes tested again from their start, and let the index's other followers know."""
+    for place in places:
+        table[place, IS_CHOSEN] = 0
+        table[place, REVISION] = revision
+        table[place, _LIST_LENGTH] = 0
+        table[place, _STEPS_TESTED] = 0
+        table[place, _INFO_TESTED] = 0
+        note_change(counters, place)
+
+
+@kernel
+def _untested(episodes: np.ndarray, table: np.ndarray, places: np.ndarray, revision: int) -> np.ndarray:
+    """The chosen episodes that have new steps, which count as tested from now on, and the first of those steps."""
+    found = np.empty((2, len(places)), np.int64)
     count = 0
-    for item, place in enumerate(places):
-        seen_id = table[_SEEN_ID, place] - 1
-        has_moved = seen_id != episodes[ID, place]
-        has_changed = (table[_UNTIL, place] == NEVER) != (until[item] == NEVER)
-        was_shifted_here = seen_id < 0 and count > 0  # an insertion pushes known episodes into new places too
-        if was_shifted_here or (seen_id >= 0 and (has_moved or has_changed)):
-            revised[count] = episodes[ID, place]
+    for place in places:
+        start = max(episodes[place, FIRST], table[place, _STEPS_TESTED])
+        if table[place, IS_CHOSEN] and start < episodes[place, STOP]:
+            if not table[place, _STEPS_TESTED]:
+                table[place, REVISION] = revision
+            table[place, _STEPS_TESTED] = episodes[place, STOP]
+            found[0, count] = place
+            found[1, count] = start
             count += 1
-        table[_SEEN_ID, place] = episodes[ID, place] + 1
-        table[_SEEN_STOP, place] = episodes[STOP, place]
-        table[_UNTIL, place] = until[item]
-    return revised[:count]
+    return found[:, :count]
+
+
+@kernel
+def _list_steps(
+    table: np.ndarray, lists: np.ndarray, used: int, places: np.ndarray, steps: np.ndarray, done: int
+) -> tuple[int, int, int]:
+    """Append steps to their episodes' lists, from number `done` on, until `lists` has no room.
+
+    Return how many are done, how much of `lists` is used, and how much it needs to have.
+    """
+    for row in range(done, len(steps)):
+        place = places[row]
+        start = table[place, LIST_START]
+        length = table[place, _LIST_LENGTH]
+        if length == table[place, _LIST_ROOM]:
+            is_at_the_end = start + length == used
+            target = start if is_at_the_end else used
+            room = length + 1 if is_at_the_end else max(2 * length, 1)
+            if target + room > len(lists):
+                return row, used, target + room + len(steps) - row
+            for position in range(0 if is_at_the_end else length):
+                lists[target + position] = lists[start + position]
+            table[place, LIST_START] = target
+            table[place, _LIST_ROOM] = room
+            used = target + room
+        lists[table[place, LIST_START] + length] = steps[row]
+        table[place, _LIST_LENGTH] += 1
+    return len(steps), used, used

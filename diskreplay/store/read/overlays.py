@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from diskreplay.block import ranges
+from diskreplay.searching import NOWHERE, shift_table, shifted
 from diskreplay.storage import layers
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.layers import CHECK, COUNT, FIRST_ID, TARGET
@@ -27,7 +28,7 @@ _STAGED_ROWS = 1 << 16
 class Overlay(ABC):
     @abstractmethod
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
-        """The row that has each id's value, or -1."""
+        """The row that has each id's value, or a negative number."""
 
     @abstractmethod
     def read(self, rows: np.ndarray, in_order: bool) -> np.ndarray:
@@ -105,12 +106,14 @@ class _StoredValues(Overlay):
         """Take in a later state of the same layer."""
         self._snapshot.move_to(Manifest(fields={_VALUES: self._row}, parts={layer.number: layer}))
         self.layer = layer
+        self.column = self._snapshot.columns[_VALUES]
+        self.offset = self._snapshot.offset("steps", layer.number)
+        """What turns a row's number into its address in `column`."""
         self._all_records: np.ndarray | None = None
 
     def read(self, rows: np.ndarray, in_order: bool) -> np.ndarray:
-        column = self._snapshot.columns[_VALUES]
-        addresses = rows + self._snapshot.offset("steps", self.layer.number)
-        return column.scan(addresses) if in_order else column.take(addresses)
+        addresses = rows + self.offset
+        return self.column.scan(addresses) if in_order else self.column.take(addresses)
 
     def check(self, rows: np.ndarray) -> None:
         if self._all_records is None:
@@ -123,14 +126,14 @@ class _StoredValues(Overlay):
 class DerivedValues(_StoredValues):
     """Its stretches rise and never overlap, so they are searched as they are."""
 
-    _table: np.ndarray | None = None
+    @cached_property
+    def table(self) -> np.ndarray:
+        """A `shift_table` from ids to rows."""
+        records = records_of(self._backend, self.layer)
+        return shift_table(records[:, FIRST_ID], records[:, COUNT], records[:, TARGET], NOWHERE)
 
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
-        if self._table is None:
-            self._table = _joined(records_of(self._backend, self.layer))
-        firsts, stops, shifts = self._table
-        stretches = firsts.searchsorted(ids, "right") - 1
-        return np.where((stretches >= 0) & (ids < stops[stretches]), ids + shifts[stretches], -1)
+        return shifted(self.table, ids)
 
 
 class UpdatedValues(_StoredValues):
@@ -266,11 +269,3 @@ def fit_layer(records: np.ndarray, layer: Part) -> np.ndarray:
     sound &= (records[:, FIRST_ID] >= 0) & (records[:, FIRST_ID] <= layer.lease - counts)
     sound &= (records[:, TARGET] >= layer.start["steps"]) & (records[:, TARGET] <= layer.stop["steps"] - counts)
     return sound
-
-
-def _joined(records: np.ndarray) -> np.ndarray:
-    """Join neighbouring stretches. Return their first ids, their last ids plus 1, and what turns an id into a row."""
-    shifts = records[:, TARGET] - records[:, FIRST_ID]
-    firsts = np.flatnonzero(np.diff(shifts, prepend=shifts[0] - 1))
-    lasts = np.append(firsts[1:], len(records)) - 1
-    return np.stack([records[firsts, FIRST_ID], records[lasts, FIRST_ID] + records[lasts, COUNT], shifts[firsts]])

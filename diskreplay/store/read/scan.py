@@ -63,7 +63,7 @@ def scan(
     index = handle.index
     extracts = _Extracts(*spill.zeros((len(_Extracts._fields), len(places))))
     for target, source in zip(extracts[:-1], (index.id, index.first, index.stop, index.end, index.expert), strict=True):
-        source.take(places, out=target, mode="clip")
+        target[:] = source[places]
     if steps is not None:
         extracts.ends[steps[1] < extracts.stops] = End.CUT
         extracts.firsts[:], extracts.stops[:] = steps

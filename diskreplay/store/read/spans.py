@@ -6,6 +6,7 @@ rows have negative addresses, which count from the end of the staging arrays. Th
 
 import numpy as np
 
+from diskreplay.searching import NOWHERE, shift_table
 from diskreplay.storage.manifest import Part
 from diskreplay.storage.read.snapshot import Snapshot
 from diskreplay.storage.records import RUN_BITS
@@ -50,12 +51,13 @@ def span_table(parts: dict[int, Part], buffers: list[Buffer], snapshot: Snapshot
     return table[np.argsort(table["first_id"])]
 
 
-def ids_by_address(spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rising addresses at which the spans start, and what turns an address in each into a packed id."""
+def ids_by_address(spans: np.ndarray) -> np.ndarray:
+    """A `shift_table` to packed ids, from the addresses that steps would have if they lay in the order of adding."""
     origins = spans["first_step"] + spans["step_offset"]
     starts = np.maximum(origins, spans["step_start"])
+    stops = np.where(spans["step_start"] < 0, spans["step_stop"], origins + spans["high"] - spans["first_id"])
     order = starts.argsort()
-    return starts[order], (spans["first_id"] - origins)[order]
+    return shift_table(starts[order], (stops - starts)[order], (spans["first_id"] + starts - origins)[order], NOWHERE)
 
 
 def _committed_spans(part: Part, snapshot: Snapshot) -> list[tuple[int, ...]]:

@@ -24,10 +24,10 @@ def zeros(shape: tuple[int, ...]) -> np.ndarray:
         return np.asarray(np.memmap(file, np.int64, "r+", shape=shape))
 
 
-def with_room(table: np.ndarray, used: int, needed: int, expected: int = 0) -> np.ndarray:
-    """Return `table`, or a longer one with its first `used` columns, so that there are at least `needed`."""
-    if needed <= table.shape[1]:
+def with_room(table: np.ndarray, used: int, needed: int) -> np.ndarray:
+    """Return `table`, or a longer one with its first `used` rows, so that there are at least `needed`."""
+    if needed <= len(table):
         return table
-    longer = zeros((len(table), max(needed, used + expected, used * 3 // 2, 256)))
-    longer[:, :used] = table[:, :used]
+    longer = zeros((max(needed, used * 3 // 2, 256), *table.shape[1:]))
+    longer[:used] = table[:used]
     return longer

@@ -1,12 +1,15 @@
-"""Look steps up by id for the jobs that go through a store in order, and so load no compiler."""
+"""From the ids of steps to their addresses and episodes."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from diskreplay.block import End
+from diskreplay.searching import last_at_most
 from diskreplay.storage import records as r
-from diskreplay.store.read.rows import Rows, damaged_index
+from diskreplay.store.read.episode_table import DamagedIndex
+from diskreplay.store.read.rows import ReadRows, Rows, damaged_index
+from diskreplay.tree import Key
 
 
 class Steps(NamedTuple):
@@ -29,34 +32,74 @@ class Steps(NamedTuple):
         return Steps(*(column[which] for column in self))
 
 
-def find_steps(rows: Rows, packed_ids: np.ndarray) -> Steps:
-    """Find steps that are stored and not evicted. They may be deleted or trimmed away."""
-    positions = rows.spans["first_id"].searchsorted(packed_ids, "right") - 1
+class Located(NamedTuple):
+    """What the index arrays hold for each of some steps."""
 
-    def span(column: str) -> np.ndarray:
-        return rows.spans[column][positions]
+    episode: np.ndarray
+    number: np.ndarray
+    address: np.ndarray
+    entry: np.ndarray
+    record: np.ndarray
+    """That of its run."""
+    span: np.ndarray
+    """A position in the table of spans."""
 
-    def check(values: np.ndarray, start: np.ndarray | int, stop: np.ndarray) -> None:
-        if not ((start <= values) & (values < stop)).all():
-            raise damaged_index(rows)
 
-    addresses = packed_ids - span("first_id") + span("first_step") + span("step_offset")
+def locate(rows: Rows, packed_ids: np.ndarray, read: ReadRows) -> Located:
+    """Find steps that are stored and not evicted. They may be deleted or trimmed away.
+
+    A kernel can go through the same three stages, and read the index arrays between them by itself.
+    """
+    span = last_at_most(rows.spans["first_id"], packed_ids)
+    addresses = addresses_as_added(rows.spans, span, packed_ids)
     if rows.reordered:
-        addresses += rows.scan(r.ORDER, addresses)
-    check(addresses, span("step_start"), span("step_stop"))
-    entries = rows.scan(r.WORDS, addresses)
-    runs = (entries >> 2) + span("run_offset")
-    check(runs, span("run_start"), span("run_stop"))
-    distinct, which = np.unique(runs, return_inverse=True)
-    records = rows.scan(r.RUNS, distinct)
+        addresses += read(r.ORDER, addresses)
+    entries = read(r.WORDS, addresses)
+    records = read(r.RUNS, addresses_of_runs(rows.spans, span, entries))
+    return Located(*episodes_and_numbers(rows.spans, span, addresses, records), addresses, entries, records, span)
 
-    row_numbers = addresses - span("step_offset")
-    within_run = row_numbers - records[which, r.START]
-    check(within_run, 0, records[which, r.LENGTH])
-    observations = row_numbers + records[which, r.SHIFT] + span("observation_offset")
-    check(observations, span("observation_start"), span("observation_stop") - 1)
-    episodes = records[which, r.EPISODE] + span("episode_offset")
-    numbers = records[which, r.STEP] + within_run
-    has_next = (within_run + 1 < records[which, r.LENGTH]) | (records[which, r.END] < r.BLIND + End.TRUNCATED)
+
+def addresses_as_added(spans: np.ndarray, span: np.ndarray, packed_ids: np.ndarray) -> np.ndarray:
+    """Where the steps would be if they lay in the order of adding. `span` has a position in `spans` for each."""
+    return packed_ids + (spans["first_step"] + spans["step_offset"] - spans["first_id"])[span]
+
+
+def addresses_of_runs(spans: np.ndarray, span: np.ndarray, entries: np.ndarray) -> np.ndarray:
+    runs = (entries >> 2) + spans["run_offset"][span]
+    if ((runs < spans["run_start"][span]) | (runs >= spans["run_stop"][span])).any():
+        raise DamagedIndex
+    return runs
+
+
+def episodes_and_numbers(
+    spans: np.ndarray, span: np.ndarray, addresses: np.ndarray, records: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    within_run = addresses - spans["step_offset"][span] - records[:, r.START]
+    if ((within_run < 0) | (within_run >= records[:, r.LENGTH])).any():
+        raise DamagedIndex
+    return records[:, r.EPISODE] + spans["episode_offset"][span], records[:, r.STEP] + within_run
+
+
+def find_steps(rows: Rows, packed_ids: np.ndarray) -> Steps:
+    """`locate` for the jobs that go through a store in order."""
+
+    def scan(name: Key | str, addresses: np.ndarray) -> np.ndarray:
+        if name != r.RUNS:
+            return rows.scan(name, addresses)
+        distinct, which = np.unique(addresses, return_inverse=True)
+        return rows.scan(name, distinct)[which]
+
+    try:
+        episodes, numbers, addresses, entries, records, span = locate(rows, packed_ids, scan)
+    except DamagedIndex:
+        raise damaged_index(rows) from None
+    spans = rows.spans
+    observations = addresses + records[:, r.SHIFT] + (spans["observation_offset"] - spans["step_offset"])[span]
+    if (
+        (observations < spans["observation_start"][span]) | (observations >= spans["observation_stop"][span] - 1)
+    ).any():
+        raise damaged_index(rows)
+    is_last = numbers + 1 == records[:, r.STEP] + records[:, r.LENGTH]
+    has_next = ~is_last | (records[:, r.END] < r.BLIND + End.TRUNCATED)
     ids = rows.real_ids(packed_ids)
-    return Steps(ids, addresses, observations, entries, episodes, numbers, span("expert") == 1, has_next)
+    return Steps(ids, addresses, observations, entries, episodes, numbers, spans["expert"][span] == 1, has_next)

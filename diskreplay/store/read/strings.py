@@ -46,7 +46,7 @@ def _listed_by_runs(rows: Rows, hashes: np.ndarray, addresses: np.ndarray) -> di
     for run, number in zip((spans["part"] << r.RUN_BITS | numbers).tolist(), hashes.tolist(), strict=True):
         by_run[run].append(number)
 
-    found = {}
+    found: dict[int, str] = {}
     runs = np.array(sorted(by_run))
     for first in range(0, len(runs), _RUNS_AT_ONCE):
         some = runs[first : first + _RUNS_AT_ONCE]

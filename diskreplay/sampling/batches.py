@@ -1,0 +1,321 @@
+"""The working side of a `Sampler`: draw, read, transform, and everything that changes from one batch to the next."""
+
+import itertools
+import multiprocessing
+import os
+import zlib
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from diskreplay.errors import InvalidType, NotEnoughData
+from diskreplay.sampling.draw.data_watch import BATCHES_BETWEEN_LOOKS, DataWatch
+from diskreplay.sampling.draw.items import Draw
+from diskreplay.sampling.draw.pacing import Ledger, wait_until
+from diskreplay.sampling.draw.selector import SamplerContext, Selector
+from diskreplay.sampling.draw.shares import Dealer
+from diskreplay.sampling.draw.state import STATE_VERSION, check_state, pack_draw, unpack_draw
+from diskreplay.sampling.epochs import EpochState
+from diskreplay.sampling.fill.plan import Arrays
+from diskreplay.sampling.fill.shape import Shape
+from diskreplay.sampling.mix import Mix
+from diskreplay.sampling.sources import Sources
+from diskreplay.sampling.transform import Batch, Found, Setup, Transform, check_all
+from diskreplay.store.image_sizes import ImageSize
+from diskreplay.store.view import View
+from diskreplay.tree import flatten, nest
+
+_arrivals = itertools.count()
+"""A worker of a process pool may be sent the same sampler many times."""
+
+
+@dataclass
+class Settings:
+    """The arguments of `Sampler`, checked."""
+
+    source: View | Mix
+    batch_size: int
+    expert_ratio: float | None
+    select: Selector
+    shape: Shape
+    fields: tuple[str, ...] | None
+    transforms: tuple[Any, ...]
+    shard: tuple[int, int] | None
+    prefetch: int
+    replay_ratio: float | None = None
+    image_size: ImageSize = None
+
+    @property
+    def views(self) -> list[View]:
+        return list(self.source.sources) if isinstance(self.source, Mix) else [self.source]
+
+
+class BatchStream:
+    def __init__(self, settings: Settings, entropy: int, seeded: bool):
+        self.settings = settings
+        views = settings.views
+        setup = Setup(
+            views,
+            getattr(settings.source, "pad", False),
+            settings.shape,
+            lambda *arguments: self.sources.read_observations(*arguments),
+        )
+        self._transforms = [
+            transform.start(setup) if isinstance(transform, Transform) else transform
+            for transform in settings.transforms
+        ]
+        self._built_in = [transform for transform in self._transforms if isinstance(transform, Transform)]
+
+        split = settings.expert_ratio is not None
+        mix = settings.source if isinstance(settings.source, Mix) else None
+        added = (("source",) if mix else ()) + settings.select.adds
+        later = {name for transform in self._built_in for name in transform.adds}
+        pad = bool(mix and mix.pad)
+        self.sources = Sources(views, settings.shape, settings.fields, added, later, split, pad, settings.image_size)
+
+        rank, world = settings.shard or (0, 1)
+        rng, self.transform_rng = np.random.default_rng([entropy, rank]).spawn(2)
+        seed = entropy if seeded or world == 1 else 0  # ranks must agree on each epoch's order
+        self.context = SamplerContext(
+            self.sources.pools, mix, settings.expert_ratio, Dealer(split), rng, seed, rank, world
+        )
+        self.selector = settings.select.start(self.context)
+        self.epochs = self.selector if isinstance(self.selector, EpochState) else None
+
+        self.queue: list[Draw] = []
+        """Batches that are chosen and not yet read."""
+        self.resumed = False
+        """A state was just loaded, so the next `for` goes on with its epoch."""
+        self.turn: int | None = None
+        """In a DataLoader's worker: the number of the pass."""
+        self.pid = os.getpid()
+        self.unpickled_in = -1
+        self._ledger = Ledger(self.sources.pools)
+        reads_neighbours = len(settings.shape.offsets) > 1 or any(own.reads_neighbours for own in self._built_in)
+        self._watch = DataWatch(self.sources.pools, reads_neighbours)
+        self._batches_until_look = 0
+
+        has_fields = any(view.fields for view in views)
+        check_all(self._transforms, self.sources.lock(self.sources.follow_fields, True) if has_fields else None)
+
+    def next_batch(self, size: int) -> Batch | None:
+        """Return the next batch, or None at the end of an epoch."""
+        if self.pid != os.getpid() or self.settings.replay_ratio is not None:
+            self._get_ready(size)
+        taken = self.sources.lock(partial(self._take, size), True)
+        if taken is None:
+            return None
+        return self._transformed(*taken) if self._transforms else self.sources.nested(taken[0])
+
+    def next_batches(self, size: int, count: int) -> Batch:
+        """Return so many full batches, read together and stacked on a new first axis."""
+        self._get_ready(size * count)
+        arrays, found = self.sources.lock(partial(self._take_full, size, count), True)
+        if not self._transforms:
+            return self.sources.nested(
+                {key: rows.reshape(count, size, *rows.shape[1:]) for key, rows in arrays.items()}
+            )
+        batches = []
+        for start in range(0, size * count, size):
+            rows = slice(start, start + size)
+            batches.append(flatten(self._transformed(_only(arrays, rows), [_only(own, rows) for own in found])))
+        return nest({key: np.stack([batch[key] for batch in batches]) for key in batches[0]})
+
+    def available(self) -> int:
+        """How many items there are in the pools that batches come from. Call inside `sources.hold`."""
+        counts = self.selector.available()
+        weights = self.context.weights
+        ratio = self.context.expert_ratio
+        if ratio is None:
+            return sum(count for count, weight in zip(counts, weights, strict=True) if weight)
+        expert = sum(count for count, weight in zip(counts[::2], weights, strict=True) if weight)
+        online = sum(count for count, weight in zip(counts[1::2], weights, strict=True) if weight)
+        return (expert if ratio > 0 or not online else 0) + (online if ratio < 1 else 0)
+
+    def lacking_credit(self, items: int) -> str | None:
+        """Why `replay_ratio` does not yet allow so many more items, or None if it does."""
+        ratio = self.settings.replay_ratio
+        if ratio is None:
+            return None
+        own_ratio = ratio / (self.context.world * self.context.workers)
+        self.sources.hold(partial(self._ledger.earn, own_ratio))
+        if self._ledger.credit >= items:
+            return None
+        steps = -(-(items - self._ledger.credit) // own_ratio)
+        return f"replay_ratio={ratio:g} needs {steps:,.0f} more steps before the next batch"
+
+    def state(self) -> dict[str, Any]:
+        def snapshot() -> dict[str, Any]:
+            return {
+                "version": STATE_VERSION,
+                **self._identity(),
+                "seed": str(self.context.seed),
+                "random": [rng.bit_generator.state for rng in (self.context.rng, self.transform_rng)],
+                "selector": self.selector.state(),
+                "queue": [pack_draw(draw, self.sources.pools) for draw in self.queue],
+                "owed": {division: list(owed) for division, owed in self.context.dealer.owed.items()},
+                "pacing": self._ledger.state(),
+            }
+
+        return self.sources.hold(snapshot)
+
+    def load(self, state: dict[str, Any]) -> None:
+        def restore() -> None:
+            check_state(state, self._identity())
+            self.selector.load(state["selector"])
+            self.context.seed = int(state["seed"])
+            self.context.rng.bit_generator.state, self.transform_rng.bit_generator.state = state["random"]
+            self.queue = [unpack_draw(packed, self.sources.pools) for packed in state["queue"]]
+            self.context.dealer.owed = {division: list(owed) for division, owed in state.get("owed", {}).items()}
+            if "pacing" in state:
+                self._ledger.load(state["pacing"])
+
+        self.sources.hold(restore)
+        self.resumed = True
+        self.pid = os.getpid()
+
+    def become_worker(self, worker: int, workers: int, turn: int = 0) -> None:
+        """Make this copy one of several that share a sampler's work, for the `turn`-th pass over the copies.
+
+        They draw different batches and split each epoch, and the same turn repeats the same batches. Call it once on
+        a fresh copy, or on the same one with every turn from 0 on.
+        """
+        if self.turn is None:
+            self._ledger.credit /= workers
+        if self.epochs:
+            self.epochs.restart(turn if self.turn is None else 0)
+        self.context.worker = worker
+        self.context.workers = workers
+        self.turn = turn
+        self.resumed = False
+        self._reseed(worker, turn)
+        self.queue.clear()
+
+    def _get_ready(self, items: int) -> None:
+        if self.pid != os.getpid():
+            self._moved()
+        if self.settings.replay_ratio is not None:
+            wait_until(partial(self.lacking_credit, items), None)
+
+    def _take(self, size: int) -> tuple[Arrays, list[Found]] | None:
+        self.sources.begin_batch()
+        if not self._batches_until_look:
+            self._look_at_the_data()
+        if self.queue:
+            self._drop_stale(size, 1, keep_short=self.epochs is not None)
+        waiting = len(self.queue)
+        while len(self.queue) <= self.settings.prefetch:
+            draw = self.selector.draw(size)
+            if draw is None:
+                break
+            if draw:
+                self.queue.append(draw)
+        if not self.queue:
+            return None
+        if len(self.queue) == 1:
+            return self._read(1)
+
+        # Requests to a URL go out at once. From a disk, the batch at hand comes first.
+        later = self.queue[max(waiting, 1) :]
+        taken = None if self.sources.has_remote else self._read(1)
+        for draw in later:
+            self.sources.read_ahead(draw, len(self.queue))
+        return taken or self._read(1)
+
+    def _take_full(self, size: int, count: int) -> tuple[Arrays, list[Found]]:
+        """One epoch follows another here, and a short batch is passed over."""
+        self.sources.begin_batch()
+        if not self._batches_until_look:
+            self._look_at_the_data()
+        self._drop_stale(size, count, keep_short=False)
+        queued_at_restart = -1
+        while len(self.queue) < count:
+            draw = self.selector.draw(size)
+            if draw is not None:
+                if _size_of(draw) == size:
+                    self.queue.append(draw)
+            elif len(self.queue) > queued_at_restart and self.epochs:
+                self.epochs.restart()
+                queued_at_restart = len(self.queue)
+            else:
+                raise NotEnoughData(f"an epoch has no full batch of {size} to stack. Use smaller batches.")
+        return self._read(count)
+
+    def _drop_stale(self, size: int, count: int, keep_short: bool) -> None:
+        """See to it that the first `count` batches of the queue hold nothing that was evicted while they waited."""
+        position = 0
+        while position < min(count, len(self.queue)):
+            draw = self.sources.still_offered(self.queue[position])
+            if draw and (keep_short or _size_of(draw) == size):
+                self.queue[position] = draw
+                position += 1
+            else:
+                del self.queue[position]
+
+    def _read(self, count: int) -> tuple[Arrays, list[Found]]:
+        """Read the first batches of the queue. They leave it only then, so that a failed read can be run again."""
+        draws = self.queue[:count]
+        arrays, found = self.sources.read(draws, self._built_in, self.transform_rng)
+        if "weight" in self.settings.select.adds:
+            weights = [self.selector.weights(draw) for draw in draws]
+            arrays["weight",] = weights[0] if count == 1 else np.concatenate(weights)
+        self._batches_until_look -= 1
+        del self.queue[:count]
+        if self.settings.replay_ratio is not None:
+            self._ledger.credit -= sum(map(_size_of, draws))
+        return arrays, found
+
+    def _look_at_the_data(self) -> None:
+        self._watch.look()
+        self._batches_until_look = BATCHES_BETWEEN_LOOKS if any(pool.count for pool in self.sources.pools) else 0
+
+    def _transformed(self, arrays: Arrays, found: list[Found]) -> Batch:
+        batch = self.sources.nested(arrays)
+        for transform in self._transforms:
+            if isinstance(transform, Transform):
+                batch = transform.apply(batch, found.pop(0), self.transform_rng)
+            else:
+                batch = transform(batch)
+            if batch is None:
+                raise InvalidType(f"the transform {transform!r} returned None. Have it return the batch.")
+        return batch
+
+    def _identity(self) -> dict[str, Any]:
+        """What must be the same for a state's ids and positions to name the same items."""
+        settings = self.settings
+        pools = self.sources.pools
+        kinds = f"{type(settings.select).__name__} over {len(pools)} pools of {type(settings.shape).__name__}"
+        padding = getattr(settings.shape, "pad_before", 0)
+        rule = settings.shape.rule
+        items = f"items of {padding} steps before and {rule.lag} after every {rule.stride}"
+        return {
+            "settings": f"{kinds}, as shard {settings.shard or (0, 1)}",
+            "items": f"{items}, across episodes" if rule.across else items,
+            "stores": [pool.rows.manifest.uid for pool in pools],
+        }
+
+    def _moved(self) -> None:
+        """In a new process. A sampler unpickled by a program of its own goes on as it was."""
+        if multiprocessing.parent_process():
+            self._reseed(zlib.crc32(multiprocessing.current_process().name.encode()), next(_arrivals))
+        elif self.unpickled_in != os.getpid():
+            self._reseed(os.getpid(), next(_arrivals))
+        self.pid = os.getpid()
+
+    def _reseed(self, *entropy: int) -> None:
+        inherited = self.context.rng.bit_generator.state["state"]["state"]
+        rng, self.transform_rng = np.random.default_rng([inherited, *entropy]).spawn(2)
+        self.context.use(rng)
+        if not self.epochs:
+            self.queue.clear()
+        self.pid = os.getpid()
+
+
+def _size_of(draw: Draw) -> int:
+    return sum(map(len, draw.values()))
+
+
+def _only(arrays: dict[Any, np.ndarray], rows: slice) -> dict[Any, np.ndarray]:
+    return {key: values[rows] for key, values in arrays.items()}

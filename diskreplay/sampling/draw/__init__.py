@@ -1,0 +1,1 @@
+"""The first stage of a batch: which items there are, and choosing among them."""

@@ -1,0 +1,208 @@
+"""A pool: the items that one view, or one segment of it, offers to a selector."""
+
+from typing import Any
+
+import numpy as np
+
+from diskreplay.block import ranges
+from diskreplay.sampling.draw import item_table
+from diskreplay.sampling.draw.by_id import locate_mapped
+from diskreplay.sampling.draw.chains import NO_LINKS, Chains
+from diskreplay.sampling.draw.item_table import BLOCK, COUNT, HIGH, LISTED, LOW
+from diskreplay.sampling.draw.items import (
+    ANCHOR,
+    ITEM_COLUMNS,
+    PLACE,
+    WHOLE_EPISODES,
+    FrozenItems,
+    ItemRule,
+    Items,
+)
+from diskreplay.sampling.draw.randomness import RandomSource
+from diskreplay.sampling.fetch.row_reader import RowReader
+from diskreplay.store.read import matches
+from diskreplay.store.read.episode_table import CHANGES, LONG_AGO, SIZE, last_step
+from diskreplay.store.read.rows import Ranges, damaged_index
+from diskreplay.store.read.steps import locate
+from diskreplay.store.selection import Selection
+
+_NO_MATCHES = (np.zeros((0, matches.COLUMNS), np.int64), np.zeros(0, np.int64))
+
+
+class Pool:
+    """Numbers its items from 0 to `count`, episode by episode and step by step. Use inside `handle.read`, after `sync`.
+
+    The numbers do not depend on when commits happened.
+
+    Attributes:
+        source: The position of its view in a `Mix`.
+        changes: The index's count of changes at the last `sync`.
+        table: See item_table.py.
+        matching: The table and the steps of the view's `Matches`.
+        links: See chains.py. It is empty unless windows run across episodes.
+    """
+
+    def __init__(self, source: int, selection: Selection, rule: ItemRule, reader: RowReader):
+        self.source = source
+        self.selection = selection
+        self.rule = rule
+        self.reader = reader
+        self.rows = selection.handle.rows
+        self.index = selection.handle.index
+        self.index.use_compiler()
+        self.chains = Chains(self.index, rule.length) if rule.across else None
+        self.count = 0
+        self.changes = LONG_AGO
+        self.matching = _NO_MATCHES
+        self.links = NO_LINKS
+        self.table = np.zeros((0, item_table.TABLE_COLUMNS), np.int64)
+        self._matches = selection.matches(1 if rule.stride == WHOLE_EPISODES else rule.stride)
+        self._has_followers = self._matches is not None or rule.across
+        self._segments = sum(1 << expert for expert in selection.segments)
+        self._generation = -1
+        self._room = -1
+        self._episodes: np.ndarray | None = None
+
+    def sync(self) -> None:
+        """Count again the items of the episodes that have changed."""
+        index = self.index
+        index.sync()
+        if self._matches is not None:
+            self._matches.sync()
+        if self.changes == index.numbers[CHANGES]:
+            return
+        if self._has_followers or self._episodes is not index.episodes or index.numbers[SIZE] > self._room:
+            self._gather_arrays()
+        self.count = item_table.recount(*self._counting, self.changes)
+        self.changes = index.numbers[CHANGES]
+
+    def _gather_arrays(self) -> None:
+        """The kernels' arguments stay the same from one add to the next, unless one of their arrays has to grow."""
+        index = self.index
+        tests_steps = False
+        if self._matches is not None:
+            self.matching = (self._matches.table, self._matches.steps)
+            tests_steps = bool(self._matches.tests.of_steps)
+        if tests_steps and self.rule.lag < 0:  # an anchor past the end is no step to test
+            self.rule = self.rule._replace(lag=0)
+        if self.chains is not None:
+            self.links = self.chains.sync(self.matching[0])
+        if self._generation != index.generation or index.size > self._room:
+            self.changes = LONG_AGO
+            blocks = (index.size + index.size // 4) // BLOCK + 1
+            self._totals = (np.zeros(blocks * BLOCK, np.int64), np.zeros((2, blocks), np.int64))
+            self.table = np.zeros((blocks * BLOCK, item_table.TABLE_COLUMNS), np.int64)
+            self._generation, self._room = index.generation, len(self.table)
+
+        self.testing: tuple[Any, ...] = (index.episodes, self.table, *self.matching, *self.rule[:3])
+        """The first arguments of the kernels that tell which steps are items."""
+        self._counting = (*self.testing, self._segments, tests_steps, self.links, index.counters, *self._totals)
+        self._picking: tuple[Any, ...] = (self.table, self.matching[1], self.rule.stride, index.ids, *self._totals)
+        self._episodes = index.episodes
+
+    # By number.
+
+    def draw(self, count: int, random: RandomSource, rank: int = 0, world: int = 1) -> Items:
+        """Draw evenly, with repeats, from a rank's share of the items. That must not be empty."""
+        items = np.empty((count, ITEM_COLUMNS), np.int64)
+        item_table.draw_items(*self._picking, *random, rank, world, items)
+        return items
+
+    def pick(self, numbers: np.ndarray) -> Items:
+        items = np.empty((len(numbers), ITEM_COLUMNS), np.int64)
+        items[:, ANCHOR] = numbers
+        item_table.pick_items(*self._picking, items)
+        return items
+
+    def freeze(self) -> FrozenItems:
+        places = np.flatnonzero(self.table[:, COUNT])
+        counts = self.table[places, COUNT]
+        if not len(places) or self.table[places[0], LISTED] < 0:
+            return FrozenItems(self.table[places, LOW], counts.cumsum(), self.index.ids[places])
+        anchors = self.matching[1][ranges(self.table[places, LISTED], counts)]
+        places = places.repeat(counts)
+        starts = np.flatnonzero((np.diff(anchors, prepend=0) != self.rule.stride) | (np.diff(places, prepend=-1) != 0))
+        return FrozenItems(anchors[starts], np.append(starts[1:], self.count), self.index.ids[places[starts]])
+
+    def pick_frozen(self, frozen: FrozenItems, numbers: np.ndarray) -> Items:
+        """Pick by an earlier numbering. Items that have gone since are left out."""
+        firsts, stops, episodes = frozen
+        if episodes is None:
+            return self.named(item_table.thaw(firsts, stops, firsts, 1, numbers)[:, ANCHOR])
+        return self.still_offered(item_table.thaw(firsts, stops, episodes, self.rule.stride, numbers))
+
+    def could_have_frozen(self, frozen: FrozenItems) -> bool:
+        """Whether what is left of some saved items consists of this pool's."""
+        if self.selection.conditions or self.rule.across:  # edits to other episodes can unmake their items
+            return True
+        if frozen.episodes is None:
+            return self.selection.ids is None and self.rule.lag == 0 and self.rule.stride == 1
+        index = self.index
+        lasts = item_table.thaw(frozen.firsts, frozen.stops, frozen.episodes, self.rule.stride, frozen.stops - 1)
+        places, known = index.places_of(frozen.episodes)
+        lasts = lasts[known]
+        places = places[known]
+        is_evicted = np.minimum(lasts[:, ANCHOR], index.stop[places] - 2) < index.first[places]
+        is_trimmed = np.isin(index.ids[places], list(self.rows.edits.episodes.trims))
+        lasts = lasts[~is_evicted & ~is_trimmed]
+        return len(self.still_offered(lasts)) == len(lasts)
+
+    def still_offered(self, items: Items) -> Items:
+        """Leave out those that have gone since they were drawn, and give the others their places of now."""
+        return item_table.find_again(self.table, *self.matching, self.rule.stride, self.index.id, items)
+
+    # By episode.
+
+    def has(self, places: np.ndarray) -> np.ndarray:
+        """Whether these episodes are its own, even if they are too short for an item."""
+        has = self._segments >> self.index.expert[places] & 1 == 1
+        if self._matches is None:
+            return has
+        if self.rule.stride == WHOLE_EPISODES:
+            return has & (self._matches.count_steps(np.ascontiguousarray(places)) > 0)
+        return has & (self.matching[0][places, matches.IS_CHOSEN] == 1)
+
+    def last_steps(self, places: np.ndarray) -> np.ndarray:
+        """Each episode's last step that a batch can hold."""
+        return last_step(self.index.episodes, places, self.rule.needs_next)
+
+    def first_items(self, episodes: np.ndarray, steps: np.ndarray) -> Items:
+        """The first item that goes by each step's id, where there is one. The episodes are given by their ids."""
+        items = np.empty((len(steps), ITEM_COLUMNS), np.int64)
+        return items[: item_table.first_items(*self.testing, self.index.id, episodes, steps, items)]
+
+    def items_sharing(self, items: Items) -> np.ndarray:
+        """How many items go by the same id as each of these `first_items`."""
+        places = items[:, PLACE]
+        is_last = items[:, ANCHOR] >= self.last_steps(places)
+        return 1 + is_last * ((self.table[places, HIGH] - 1 - items[:, ANCHOR]) // self.rule.stride)
+
+    # By id.
+
+    def ranges(self) -> Ranges:
+        """The ids of its segments that are not evicted, whether or not they are items."""
+        return self.rows.ranges(self.selection.segments)
+
+    def locate(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For steps that are not evicted: the ids of their episodes, and their numbers there."""
+        packed_ids = self.rows.packed_ids(ids)
+        pointers = self.reader.index_pointers()
+        if pointers is None:
+            return locate(self.rows, packed_ids, self.reader.fetch)[:2]
+        return locate_mapped(self.rows.spans, self.rows.reordered, *pointers, packed_ids)
+
+    def places_and_steps(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`locate`, with the episodes' places."""
+        episodes, steps = self.locate(ids)
+        places, known = self.index.places_of(episodes)
+        if not known.all():
+            raise damaged_index(self.rows)
+        return places, steps
+
+    def named(self, ids: np.ndarray) -> Items:
+        """The first item that goes by each id, where there is one."""
+        return self.first_items(*self.locate(ids[self.rows.is_visible(ids)]))
+
+    def ids_of(self, items: Items) -> np.ndarray:
+        steps = np.minimum(items[:, ANCHOR], self.last_steps(items[:, PLACE]))
+        return self.reader.ids_at(self.index.stretches(items[:, PLACE], steps, steps + 1).addresses)

@@ -1,0 +1,1 @@
+"""What both stages of a batch read rows with: from maps, through decoders, or from a URL."""

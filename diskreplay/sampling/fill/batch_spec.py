@@ -1,0 +1,139 @@
+"""Which keys a batch has, and of what type, given the stores' fields and the sampler's settings."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from diskreplay.errors import InvalidInput
+from diskreplay.sampling.fill.mixed_fields import common_fields, common_info
+from diskreplay.sampling.fill.shape import Columns, Shape
+from diskreplay.storage.manifest import TEXT, Field, Manifest
+from diskreplay.store.schema import NO_REWARD, REWARD, keys_named
+from diskreplay.tree import Key, covers, name_of
+
+_FROM_INDEX = ("terminated", "truncated", "expert", "episode", "step", "id")
+_MAIN_FIELDS = ("observation", "action", "reward")
+
+
+class BatchSpec(NamedTuple):
+    keys: dict[Key, Columns | None]
+    """Everything in a batch, in order, each with the rows of an item that it holds. None is the usual."""
+    stored: dict[Key, Field]
+    """The wanted fields. An observation is here if it or its next one is wanted."""
+    reads: dict[Key, list[Key]]
+    """For each of those, the keys of the batch that come from it."""
+    widened: dict[Key, np.dtype]
+    """The keys that some store of a mix holds in a narrower type."""
+    texts: list[Key]
+    """The wanted text extras."""
+    stacked_last: list[Key]
+    """The keys whose stack of frames moves to the last axis."""
+    info: dict[str, str]
+    """The wanted keys of episode info, with their types."""
+    has_row_ids: bool
+    pad: bool
+    """Whether vectors are lengthened to the longest of a mix, and `valid` says what is real."""
+    is_nested: bool
+
+
+def batch_spec(
+    manifests: list[Manifest],
+    shape: Shape,
+    fields: Collection[str] | None,
+    added: Collection[str] = (),
+    later: Collection[str] = (),
+    pad: bool = False,
+) -> BatchSpec:
+    """`added` are the keys that the selector and the source add whatever `fields` says. Transforms add `later`."""
+    stored: dict[Key, Field] = {REWARD: NO_REWARD}
+    stored |= common_fields([manifest.fields for manifest in manifests], partial(_is_wanted, fields), pad)
+    stored = {key: row for key, row in stored.items() if key[0] not in shape.required_keys}
+    info = common_info([manifest.info_keys for manifest in manifests], partial(_is_wanted, fields or ()), stored)
+    if pad:
+        later = {*later, "valid"}
+    offered = _offered_keys(stored, shape, added)
+    offers_row_ids = not len(shape.discounts) and "row_id" not in {*info, *(key[0] for key in stored)}
+    if fields is None:
+        chosen = [key for key in offered if key[0] != "next_observation" or key[0] in shape.default_keys]
+    else:
+        offered += [(name,) for name in info]
+        if offers_row_ids:
+            offered.append(("row_id",))
+        asked = [name for name in (*fields, *shape.required_keys, *added) if name not in later]
+        chosen = [key for name in asked for key in keys_named(offered, name)]
+    keys = _with_columns(chosen, stored, shape, added, later)
+    names = frozenset(str(key[0]) for key in keys)
+
+    reads = {}
+    for key in stored:
+        wanted = [name for name in ([key, _next(key)] if key[0] == "observation" else [key]) if name in keys]
+        if wanted:
+            reads[key] = wanted
+
+    if pad:
+        keys.update(_valid_keys(reads))
+
+    widened: dict[Key, np.dtype] = {}
+    stacked_last = []
+    for key, wanted in reads.items():
+        if any(manifest.fields.get(key, stored[key]) != stored[key] for manifest in manifests):
+            widened.update((name, stored[key].dtype) for name in wanted)
+        if shape.stacks_last(name_of(key)):
+            stacked_last += wanted
+    if "discount" in names and stored[REWARD].dtype.itemsize == 8 and len(manifests) > 1:
+        widened["discount",] = np.dtype(np.float64)
+
+    return BatchSpec(
+        keys=keys,
+        stored={key: stored[key] for key in reads},
+        reads=reads,
+        widened=widened,
+        texts=[key for key in reads if stored[key].dtype == TEXT],
+        stacked_last=stacked_last,
+        info={name: kind for name, kind in info.items() if name in names and name not in shape.required_keys},
+        has_row_ids=offers_row_ids and "row_id" in names,
+        pad=pad,
+        is_nested=any(len(key) > 1 for key in keys),
+    )
+
+
+def _offered_keys(stored: dict[Key, Field], shape: Shape, added: Collection[str]) -> list[Key]:
+    """Every key that a batch can have but those of episode info, in the order that it has them."""
+    keys = [key for name in _MAIN_FIELDS for key in stored if key[0] == name]
+    keys += [_next(key) for key in stored if key[0] == "observation"]
+    keys += [key for key in stored if key[0] not in _MAIN_FIELDS]
+    others = dict.fromkeys((*_FROM_INDEX, *shape.default_keys, *shape.required_keys, *added))
+    return keys + [(name,) for name in others if name != "next_observation"]
+
+
+def _with_columns(
+    chosen: list[Key], stored: dict[Key, Field], shape: Shape, added: Collection[str], later: Collection[str]
+) -> dict[Key, Columns | None]:
+    keys: dict[Key, Columns | None] = dict.fromkeys(chosen)
+    # Sorted, "observation/pixels" comes after "observation", and so overrides it.
+    for name, columns in sorted(shape.columns().items()):
+        if name in ("id", *added):
+            raise InvalidInput(f"lengths or rows names {name}, which has one value for a whole window. Leave it out.")
+        if len(shape.discounts):  # both observations stack alike, whichever of them is wanted
+            named = [twin for key in keys_named(stored, name) for twin in (key, _next(key)) if twin in keys]
+        else:
+            named = [] if name in later else keys_named(keys, name)
+        keys.update(dict.fromkeys(named, columns))
+    return keys
+
+
+def _is_wanted(fields: Collection[str] | None, name: str) -> bool:
+    """Whether the sampler's `fields` ask for the array of a store with this name."""
+    return fields is None or any(covers(asked, name) or covers(asked, f"next_{name}") for asked in fields)
+
+
+def _valid_keys(reads: dict[Key, list[Key]]) -> dict[Key, None]:
+    if any(key[0] == "valid" for key in reads):
+        raise InvalidInput("a Mix that pads adds `valid`, and a store has an extra of that name. Rename the extra.")
+    return {("valid", *name): None for wanted in reads.values() for name in wanted}
+
+
+def _next(key: Key) -> Key:
+    return ("next_observation", *key[1:])

@@ -1,0 +1,328 @@
+"""A plan: all that can be decided once about reading so many items from one store, until its next commit or edit."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from diskreplay.errors import CorruptStore
+from diskreplay.sampling.draw.items import Items
+from diskreplay.sampling.draw.pool import Pool
+from diskreplay.sampling.fetch.copying import COMMITTED_ROWS, LEAVE_STAGED, POINTERS, STAGED_ROWS
+from diskreplay.sampling.fetch.row_reader import pointers_to
+from diskreplay.sampling.fill import kernels
+from diskreplay.sampling.fill.batch_spec import BatchSpec
+from diskreplay.sampling.fill.kernels import ADDRESS, ID, NEXT_OBSERVATION, OBSERVATION, PLACE
+from diskreplay.sampling.fill.mixed_fields import padded, valid_mask
+from diskreplay.sampling.fill.shape import Columns, Shape
+from diskreplay.storage import records as r
+from diskreplay.storage.layout import WIDE
+from diskreplay.storage.manifest import Field
+from diskreplay.store.read.damage import name_episode
+from diskreplay.store.read.episode_info import infos_in_batch
+from diskreplay.store.read.overlays import DerivedValues
+from diskreplay.store.read.strings import read_strings
+from diskreplay.store.schema import REWARD
+from diskreplay.tree import Key
+
+Arrays = dict[Key, np.ndarray]
+"""A batch before it is nested: each array under its path."""
+
+_ALIGNMENT = 64
+_MOST_BYTES = 1 << 30
+"""No dtype can describe twice as many."""
+_NO_SHIFT = np.array([[0], [0]])
+_TRACKS: dict[str | int, int] = {"observation": OBSERVATION, "next_observation": NEXT_OBSERVATION}
+_NUMBERS = ("id", "row_id", "episode", "step")
+
+
+class Output(NamedTuple):
+    """One array of a batch that comes from a stored one."""
+
+    key: Key | str
+    track: int
+    columns: np.ndarray
+    """Positions among an item's rows. It has no axis if the field gets none for them."""
+
+
+class Plan:
+    """Kernels copy the narrow fields that are mapped into one allocation. Each other field takes one `RowReader.take`.
+
+    Images so get memory of their own, and keeping a batch's ids does not keep its frames. Use inside `handle.read`,
+    and only while `rows.layout` is that of the plan.
+
+    Attributes:
+        found: The tracks that kernels.py describes, for the last items read.
+        counts: For transitions, how many steps each of those sums.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        spec: BatchSpec,
+        shape: Shape,
+        size: int,
+        id_offset: int = 0,
+        with_final: bool = False,
+    ):
+        """`with_final` lets an anchor be an episode's final observation."""
+        self.pool = pool
+        self.index = pool.index
+        self.reader = reader = pool.reader
+        self.shape = shape
+        self.layout = reader.rows.layout
+        self.found = np.empty((kernels.TRACKS, size, len(shape.offsets)), np.int64)
+        self.counts = np.empty(size, np.int64)
+        self._spec = spec
+        self._bytes = 0
+        self._views: list[tuple[Key, tuple[int, ...], np.dtype, int]] = []
+        self._copies: list[list[int]] = []
+        self._columns: list[int] = []
+        self._shifts = [_NO_SHIFT]
+        self._outputs: dict[Key | str, list[Output]] = {}
+        """For each stored array that is read, what comes from it."""
+        self._unmapped_index: list[tuple[Output, int]] = []
+        self._stages: list[Callable[[Arrays], None]] = []
+        """What is left to do after the kernels, in order."""
+
+        rows = reader.rows
+        stored_reward = rows.manifest.fields.get(REWARD)
+        powers = shape.discounts.astype(
+            np.float64 if stored_reward and stored_reward.dtype.itemsize == 8 else np.float32
+        )
+        own = shape.own_column
+        self._step_columns = np.arange(own, own + len(powers)) if len(powers) else np.arange(len(shape.offsets))
+        self._plan_index()
+        targets = self._plan_worked_out(powers)
+        for key in spec.reads:
+            self._plan_field(key)
+        self._plan_finishing()
+
+        needs_next = pool.rule.needs_next
+        self._walking = (shape.offsets, own, len(powers), needs_next, with_final, self.found, self.counts)
+        self._filling = (
+            *(self.found, self.counts, own, id_offset, powers),
+            *(np.array(self._copies), np.array(self._columns, np.int64), np.concatenate(self._shifts, axis=1)),
+            *(rows.ids_by_address, rows.edits.gaps.to_real if rows.edits.gaps else _NO_SHIFT, targets),
+            np.empty(size * max(len(self._columns), len(shape.offsets)), np.int64),
+        )
+        self._keys = [key for key, *_ in self._views]
+        fields = {str(number): ((dtype, shape), start) for number, (_, shape, dtype, start) in enumerate(self._views)}
+        self._record = np.dtype(fields)  # type: ignore[call-overload]
+        """With this dtype, one call of NumPy makes all the arrays that lie in a batch's bytes."""
+        self._is_remote = rows.backend.is_remote
+
+    def read(self, items: Items) -> Arrays:
+        """The result has every key of the spec but `weight`, and maybe a few more."""
+        index = self.index
+        kernels.walk(index.episodes, index.entries, self.pool.links, items, *self._walking)
+        if self.reader.maps_miss or self._is_remote:
+            self.reader.request(self._reads())
+        content = np.empty(self._bytes, np.uint8)
+        for output, start in self._unmapped_index:
+            values = self.reader.take(output.key, self.addresses(output).ravel()).view(np.uint8)
+            content[start : start + len(values)] = values
+        kernels.fill(index.episodes, index.ids, *self._filling, content)
+        batch = dict(zip(self._keys, np.ndarray((), self._record, content).item()))  # noqa: B905
+        for stage in self._stages:
+            stage(batch)
+        return batch
+
+    def read_ahead(self, items: Items, waiting: int) -> None:
+        """Start on the rows of a batch that will be read later. So many batches are `waiting` in all."""
+        reader = self.reader
+        slow_arrays = sum(map(reader.is_worth_a_thread, self._outputs))
+        if slow_arrays or reader.reads_miss:
+            kernels.walk(self.index.episodes, self.index.entries, self.pool.links, items, *self._walking)
+            reader.read_ahead(self._reads())
+            reader.ahead.keep_newest(waiting * slow_arrays)
+
+    def rows(self, track: int, key: Key | None = None) -> np.ndarray:
+        """One track of `found`, for the rows that a key of the batch has, or that fields usually have."""
+        return self.found[track][:, self._columns_of(key)]
+
+    def addresses(self, output: Output) -> np.ndarray:
+        return self.found[output.track].take(output.columns, axis=1)
+
+    # Planning.
+
+    def _plan_index(self) -> None:
+        rows = self.reader.rows
+        has_derived = any(self._derived(key) for key in self._spec.reads)
+        own = np.array([self.shape.own_column])
+        id_columns = self._step_columns if has_derived or self._spec.has_row_ids else own
+        for name, columns in (r.WORDS, self._step_columns), (r.PLACE, id_columns):
+            output = Output(name, ADDRESS, columns)
+            start = self._reserve((len(self.counts), len(columns)), r.INDEX[name][1].dtype)
+            if name == r.PLACE and not rows.reordered:
+                self._add_copy(np.zeros(POINTERS, np.int64), output, start)
+                continue
+            self._outputs[name] = [output]
+            self._add_copy(self.reader.pointers(name), output, start)
+            if not self.reader.pointers(name)[COMMITTED_ROWS]:
+                self._unmapped_index.append((output, start))
+
+    def _plan_worked_out(self, powers: np.ndarray) -> np.ndarray:
+        """Make room for what the kernel works out itself, and return its `targets`."""
+        spec = self._spec
+        size = len(self.counts)
+        each_row = (size,) if len(powers) else self.found.shape[1:]
+        optional = {"row_id": spec.has_row_ids, "is_first": self.pool.rule.across, "is_last": self.pool.rule.across}
+        optional["mask"] = not len(powers)
+        targets = []
+        for name in (*kernels.OUTPUTS, "discount"):
+            if not optional.get(name, name != "discount" or len(powers)):
+                targets.append(-1)
+                continue
+            shape = (size,) if name == "id" else each_row
+            dtype = powers.dtype if name == "discount" else np.dtype(np.int64 if name in _NUMBERS else bool)
+            targets.append(self._reserve(shape, dtype))
+            if (name,) in spec.keys and (name,) not in spec.reads:
+                self._views.append(((name,), shape, dtype, targets[-1]))
+                if len(shape) > 1 and not np.array_equal(self._columns_of((name,)), self._step_columns):
+                    self._stages.append(partial(self._cut, (name,)))
+        return np.array(targets)
+
+    def _plan_field(self, key: Key) -> None:
+        reader = self.reader
+        row = reader.rows.manifest.fields.get(key)
+        outputs = [
+            Output(name, _TRACKS.get(name[0], ADDRESS), self._columns_of(name)) for name in self._spec.reads[key]
+        ]
+        if row is None:
+            self._stages.append(partial(self._add_zeros, outputs, self._spec.stored[key]))
+            return
+        is_summed = key == REWARD and self.shape.changes_rewards
+        if is_summed:
+            outputs = [Output(key, ADDRESS, self._step_columns)]
+        self._outputs[key] = outputs
+
+        derived = self._derived(key)
+        is_plain = key not in reader.rows.edits.overlays or derived is not None
+        size = len(self.counts) * row.nbytes * sum(output.columns.size for output in outputs)
+        if is_plain and row.nbytes < WIDE and self._bytes + size < _MOST_BYTES and reader.is_copied(key):
+            for output in outputs:
+                shape = (len(self.counts), *output.columns.shape, *row.shape)
+                start = self._reserve(shape, row.dtype)
+                self._views.append((output.key, shape, row.dtype, start))  # type: ignore[arg-type]
+                self._add_copy(reader.pointers(key), output, start)
+                if derived:
+                    self._lay_over(derived, output, start)
+        else:
+            self._stages.append(partial(self._take, key, outputs))
+        if key in self._spec.texts:
+            self._stages.append(partial(self._look_up_strings, outputs[0]))
+        if is_summed:
+            self._stages.append(partial(self.shape.sum_rewards, self.counts))
+
+    def _plan_finishing(self) -> None:
+        spec = self._spec
+        for stage, is_needed in (
+            (self._add_info, spec.info),
+            (self._add_source, ("source",) in spec.keys),
+            (self._pad, spec.pad),
+            (self._reorder, self.reader.orders),
+            (self._widen, spec.widened),
+            (self._stack_last, spec.stacked_last),
+        ):
+            if is_needed:
+                self._stages.append(stage)
+
+    def _columns_of(self, key: Key | None) -> np.ndarray:
+        columns: Columns | None = self._spec.keys.get(key)  # type: ignore[arg-type]
+        return np.asarray(np.arange(self.found.shape[2])[self.shape.usual_columns if columns is None else columns])
+
+    def _derived(self, key: Key) -> DerivedValues | None:
+        """A field's derived values, if they are mapped and no update lies over them."""
+        overlay, *others = self.reader.rows.edits.overlays.get(key, [None])
+        is_alone = isinstance(overlay, DerivedValues) and not others
+        return overlay if is_alone and overlay.column.mapped is not None else None  # type: ignore[union-attr,return-value]
+
+    def _reserve(self, shape: tuple[int, ...], dtype: np.dtype) -> int:
+        start = self._bytes
+        self._bytes += -(-max(prod(shape) * dtype.itemsize, 1) // _ALIGNMENT) * _ALIGNMENT
+        return start
+
+    def _add_copy(self, pointers: np.ndarray, output: Output, start: int, shifts: tuple[int, int] = (0, 0)) -> None:
+        first = len(self._columns)
+        columns = output.columns.ravel().tolist()
+        if columns != list(range(self.found.shape[2])):
+            self._columns += columns
+        self._copies.append([*pointers, output.track, first, len(self._columns), start, *shifts])
+
+    def _lay_over(self, derived: DerivedValues, output: Output, start: int) -> None:
+        """Copy again into the same rows, for the ids that have a derived value."""
+        pointers = pointers_to(derived.column, None)
+        pointers[STAGED_ROWS] = LEAVE_STAGED
+        first = sum(table.shape[1] for table in self._shifts)
+        self._shifts.append(derived.table + np.array([[0], [derived.offset]]))
+        self._add_copy(pointers, output._replace(track=ID), start, (first, first + derived.table.shape[1]))
+
+    # The stages after the kernels.
+
+    def _reads(self) -> Iterator[tuple[Key | str, np.ndarray]]:
+        for key, outputs in self._outputs.items():
+            yield key, np.concatenate([self.addresses(output) for output in outputs], None)
+
+    def _take(self, key: Key, outputs: list[Output], batch: Arrays) -> None:
+        """A frame that both observations hold is fetched and decoded once. Where it is only copied, it is twice."""
+        is_copied = self.reader.is_copied(key)
+        for together in [[output] for output in outputs] if is_copied else [outputs]:
+            addresses = [self.addresses(output) for output in together]
+            flat = np.concatenate(addresses, None)
+            try:
+                values = self.reader.take(key, flat)
+            except CorruptStore:
+                places = [self.addresses(output._replace(track=PLACE)) for output in together]
+                name_episode(partial(self.reader.take, key), flat, self.index.ids[np.concatenate(places, None)])
+                raise
+            for output, own in zip(together, addresses, strict=True):
+                batch[output.key] = values[: own.size].reshape(own.shape + values.shape[1:])  # type: ignore[index]
+                values = values[own.size :]
+
+    def _add_zeros(self, outputs: list[Output], row: Field, batch: Arrays) -> None:
+        for output in outputs:
+            shape = (len(self.counts), *output.columns.shape, *row.shape)
+            batch[output.key] = np.zeros(shape, "U1" if output.key in self._spec.texts else row.dtype)  # type: ignore[index]
+
+    def _look_up_strings(self, output: Output, batch: Arrays) -> None:
+        batch[output.key] = read_strings(self.reader.rows, batch[output.key], self.addresses(output))  # type: ignore[index]
+
+    def _cut(self, key: Key, batch: Arrays) -> None:
+        batch[key] = batch[key].take(self._columns_of(key), axis=1)
+
+    def _add_info(self, batch: Arrays) -> None:
+        for name, kind in self._spec.info.items():
+            batch[name,] = infos_in_batch(self.index, self.rows(PLACE, (name,)), {name: kind})[name]
+
+    def _add_source(self, batch: Arrays) -> None:
+        batch["source",] = np.full(self.rows(PLACE, ("source",)).shape, self.pool.source)
+
+    def _pad(self, batch: Arrays) -> None:
+        for key, names in self._spec.reads.items():
+            own = self.reader.rows.manifest.fields.get(key)
+            common = self._spec.stored[key]
+            for name in names:
+                if own and len(own.shape) == 1 and own.shape != common.shape:
+                    batch[name] = padded(batch[name], common.shape[0])
+                mask = valid_mask((len(self.counts), *self._columns_of(name).shape), own, common)
+                batch[("valid", *name)] = np.moveaxis(mask, 1, -1).copy() if name in self._spec.stacked_last else mask
+
+    def _reorder(self, batch: Arrays) -> None:
+        spec = self._spec
+        for key, order in self.reader.orders.items():
+            for name in spec.reads.get(key, ()):
+                batch[name] = batch[name].take(order, -1)
+                if spec.pad:
+                    valid = ("valid", *name)
+                    batch[valid] = batch[valid].take(order, -2 if name in spec.stacked_last else -1)
+
+    def _widen(self, batch: Arrays) -> None:
+        for key, dtype in self._spec.widened.items():
+            batch[key] = batch[key].astype(dtype, copy=False)
+
+    def _stack_last(self, batch: Arrays) -> None:
+        for key in self._spec.stacked_last:
+            batch[key] = np.stack(list(batch[key].swapaxes(0, 1)), -1)

@@ -1,0 +1,78 @@
+"""What a shape must say: which steps anchor an item, and which rows around its anchor an item holds."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from diskreplay.sampling.draw.items import ItemRule
+from diskreplay.tree import Key
+
+Columns = slice | int | np.ndarray
+"""Some of an item's rows, as positions in its shape's `offsets`. A single number gives the field no axis for them."""
+
+
+class Shape(ABC):
+    """Only `offsets` is required. A batch then has `(items, rows, ...)` for each field."""
+
+    default_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that a batch has by default besides the stored fields, the flags and where its rows are from."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what is only cached."""
+        cached = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in cached}
+
+    @property
+    @abstractmethod
+    def offsets(self) -> np.ndarray:
+        """How far from the anchor each of an item's rows lies. They rise, and one of them is 0."""
+
+    @property
+    def own_column(self) -> int:
+        """The position of the anchor among the rows."""
+        return int(self.offsets.searchsorted(0))
+
+    @property
+    def rule(self) -> ItemRule:
+        """Which steps anchor an item."""
+        return ItemRule()
+
+    @property
+    def required_keys(self) -> tuple[str, ...]:
+        """The keys that a batch has whatever `fields` says."""
+        return ()
+
+    @property
+    def usual_columns(self) -> Columns:
+        """The rows that a field has unless `columns` names it."""
+        return slice(None)
+
+    def columns(self) -> dict[str, Columns]:
+        """The fields that hold other rows than that, by name. A longer name overrides a shorter one."""
+        return {}
+
+    def fitted(self, longest: int) -> "Shape":
+        """For whole episodes: the shape of a batch whose longest has so many steps."""
+        return self
+
+    # The rest is for a shape whose item is one transition, with one value for each flag.
+
+    @property
+    def discounts(self) -> np.ndarray:
+        """The discount after each number of steps that it may sum, from one on. Any other shape has none."""
+        return np.zeros(0)
+
+    @property
+    def changes_rewards(self) -> bool:
+        """Whether rewards go through `sum_rewards`."""
+        return False
+
+    def sum_rewards(self, counts: np.ndarray, batch: dict[Key, np.ndarray]) -> None:
+        """Turn a batch's rewards, which are (items, steps, ...), into one for each item: that of its first `counts`."""
+        raise NotImplementedError
+
+    def stacks_last(self, name: str) -> bool:
+        """Whether the array of an observation with this name has its frames on the last axis."""
+        return False
