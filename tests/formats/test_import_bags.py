@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 import shutil
@@ -268,6 +269,36 @@ def test_a_bag_without_definitions_has_only_the_standard_types():
         imported(bag.path, PLAIN | {"grip": "/grip"})
     store, report = imported(bag.path, PLAIN | {"grip": "/grip"}, partial=True)
     assert rows(store, "action").tolist() == [0, 10] and "grip" not in report.fields
+
+
+def test_a_type_defined_in_idl_with_big_endian_messages():
+    from mcap.writer import Writer
+
+    parts = {
+        "lab/msg/Force": "module lab { module msg { struct Force { std_msgs::msg::Header header; double z; }; }; };",
+        "std_msgs/msg/Header": "module std_msgs { module msg { struct Header { "
+        "builtin_interfaces::msg::Time stamp; string frame_id; }; }; };",
+    }
+    definition = "".join(f"{'=' * 80}\nIDL: {name}\n{text}\n" for name, text in parts.items())
+    with open("take.mcap", "wb") as file:
+        writer = Writer(file, use_chunking=False)
+        writer.start("ros2")
+        channel = writer.register_channel(
+            "/x", "cdr", writer.register_schema("lab/msg/Force", "ros2idl", definition.encode())
+        )
+        for step in range(3):
+            writer.add_message(channel, 7, bytes(4) + struct.pack(">iII4sd", 5, step * 10**8, 4, b"arm", step), 7)
+        writer.finish()
+    store, _ = imported("take.mcap", dict.fromkeys(PLAIN, "/x.z"))
+    assert rows(store, "action").tolist() == [0, 1, 2] and rows(store, "time_ns")[1] == 5_100_000_000
+
+
+def test_a_bag_goes_on_to_lerobot_with_its_rate_and_names():
+    pytest.importorskip("pyarrow")
+    store, _ = imported(arm(), ARM | {"task": "/task"})
+    dr.export(store, "dataset", format="lerobot")
+    described = json.loads(Path("dataset/meta/info.json").read_text())
+    assert described["fps"] == 20 and described["features"]["observation.state"]["names"] == ["elbow", "wrist"]
 
 
 def test_a_clock_that_runs_backwards():

@@ -8,6 +8,7 @@ const CLIPS_BEHIND = 2;
 
 export class Clips {
   #held = [];
+  #ahead = { start: 0, stop: 0 };
 
   constructor({ id, version }, fields, firsts) {
     this.path = `episodes/${id}/clip`;
@@ -27,20 +28,31 @@ export class Clips {
     const current = step - (step % this.size);
     const end = current + (CLIPS_AHEAD + 1) * this.size;
     this.#drop(({ start, stop }) => stop <= current - CLIPS_BEHIND * this.size || start >= end);
-    for (let start = current; start < Math.min(end, episodeStop); start += this.size) {
-      const stop = Math.min(start + this.size, episodeStop);
-      if (!this.#held.some((entry) => entry.start <= start && stop <= entry.stop)) this.#fetch(start, stop);
-    }
+    this.#ahead = { start: current, stop: Math.min(end, episodeStop) };
+    this.#fetchNext();
   }
 
   close() {
+    this.#ahead = { start: 0, stop: 0 };
     this.#drop(() => true);
+  }
+
+  // One at a time, so that an edit or the next take never waits behind several.
+  #fetchNext() {
+    if (this.#held.some((entry) => !entry.clip)) return;
+    for (let start = this.#ahead.start; start < this.#ahead.stop; start += this.size) {
+      const stop = Math.min(start + this.size, this.#ahead.stop);
+      if (!this.#held.some((entry) => entry.start <= start && stop <= entry.stop)) return this.#fetch(start, stop);
+    }
   }
 
   #fetch(start, stop) {
     const entry = { start, stop, controller: new AbortController(), clip: null };
     entry.arrival = this.#load(entry);
-    entry.arrival.catch(() => this.#drop((each) => each === entry)); // whoever needs it asks again, and hears why
+    entry.arrival.then(
+      () => entry.stop === stop && this.#fetchNext(), // a shorter one means that the episode has been trimmed
+      () => this.#drop((each) => each === entry), // whoever needs it asks again, and hears why
+    );
     this.#held.push(entry);
     return entry;
   }

@@ -112,7 +112,8 @@ function dimensionChooser(name, dimensions, first, mostLines) {
 // They have as many digits as it takes to tell them apart.
 function ticks(values, base) {
   if (base) return values.map((value) => String(base + BigInt(value)));
-  let digits = 6;
+  let digits = 4;
+  if (values.some((value) => Math.abs(value) >= 100)) digits = 6;
   while (digits < 17 && values.length > 1 && roughly(values[0], digits) === roughly(values[1], digits)) digits++;
   return values.map((value) => (Number.isSafeInteger(value) ? String(value) : roughly(value, digits)));
 }
