@@ -69,7 +69,7 @@ function line({ id, cells, flags }, names, listing) {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     open(id, { play: true });
-    scrollTo(0, 0); // in a narrow window the player is above the table
+    $("main").scrollTo(0, 0); // in a narrow window the player is above the table
   };
   const link = (name, ...content) => element("a", { href, tabIndex: name === "position" ? 0 : -1 }, ...content);
   const cell = (name) => {
