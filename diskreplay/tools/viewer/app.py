@@ -109,7 +109,9 @@ def make_app(store: Store, token: str, *, editable: bool) -> Flask:
 
     @app.get(_EPISODE)
     def one_episode(episode: int) -> Response:
-        return _json(player.describe(store, episode))
+        facts = player.describe(store, episode)
+        with watcher.table(Listing()) as table:
+            return _json(facts | {"position": table.position(episode)})
 
     @app.get(f"{_EPISODE}/cursor")
     def cursor(episode: int) -> Response:

@@ -81,7 +81,8 @@ class Editor:
                 if version != now["version"] or (stop is not None and end != now["stop"]):
                     raise Outdated("its steps have changed since they were shown. Look at it again.")
                 first = now["first"]
-                store.trim(now["position"], max(0, start - first), None if stop is None else max(0, stop - first))
+                position = int(np.searchsorted(store.episodes["id"], episode))
+                store.trim(position, max(0, start - first), None if stop is None else max(0, stop - first))
             case {"action": "expert"}:
                 if now["end"] == "open":
                     raise InvalidInput("it is still being recorded, and would be split in two. Wait until it ends.")

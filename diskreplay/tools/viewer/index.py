@@ -87,13 +87,14 @@ class Index:
             return np.zeros(0, np.int64)
 
         old_ids, old_lengths = self.ids, self.lengths
-        self.ids, self.lengths = self._view.episodes.columns(["id", "length"]).values()
+        edited = _edited(before, now) if before and len(old_ids) else None
+        has_same_steps = before is not None and before.manifest.parts == now.manifest.parts
+        self.ids, self.lengths = self._ids_and_lengths(edited if has_same_steps else None)
         self._commit = now
         self._kinds = dict(now.manifest.info_keys)
         self.info_keys = {f"info.{key}" if key in BUILT_IN else key: key for key in self._kinds}
         self.roles = info_roles(self._kinds, self._view.fields)
 
-        edited = _edited(before, now) if before and len(old_ids) else None
         if edited is None:
             self._columns = {}
             return np.zeros(0, np.int64)
@@ -108,6 +109,15 @@ class Index:
                 column.move(earlier)
         is_changed[self.rows_of(edited)] = True
         return np.flatnonzero(is_changed)
+
+    def _ids_and_lengths(self, changed: np.ndarray | None) -> list[np.ndarray]:
+        """Read those of the episodes with these ids again, or with None, of all."""
+        if changed is None:
+            return list(self._view.episodes.columns(["id", "length"]).values())
+        found = self._view.select_ids(np.unique(changed)).episodes.columns(["id", "length"])
+        ids, lengths = (np.delete(column, self.rows_of(changed)) for column in (self.ids, self.lengths))
+        rows = ids.searchsorted(found["id"])
+        return [np.insert(ids, rows, found["id"]), np.insert(lengths, rows, found["length"])]
 
     def rows_of(self, ids: Any) -> np.ndarray:
         """The rows of those of these episodes that are there."""

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from diskreplay.errors import InvalidInput
 from diskreplay.store.view import View, handle_of
 from diskreplay.tools.flags.find import COLUMNS, Flag, find_flags
@@ -35,7 +33,6 @@ def describe(view: View, episode: int) -> dict[str, Any]:
         note_key = info_roles(handle.rows.manifest.info_keys, view.fields)["note"]
         return vars(extent) | {
             "id": episode,
-            "position": np.searchsorted(view.episodes["id"], episode),
             "return": rounded_returns(facts["return"])[0],
             "end": facts["end"][0],
             "expert": facts["expert"][0],

@@ -61,6 +61,9 @@ class Table:
             "total": len(rows),
         }
 
+    def position(self, episode: int) -> int:
+        return int(self._index.ids.searchsorted(episode))
+
     def cursor(self, episode: int) -> str | None:
         """Return an episode's place in the order. It stays good after the episode is edited, filtered out or gone."""
         rows = self._index.rows_of([episode])
