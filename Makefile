@@ -63,8 +63,9 @@ bounds: $(VENV)/.test
 		$(BIN)/python -m pytest $(PARALLEL) -m "not sweep" tests/sampling
 
 # LeRobot itself writes what we import, and reads what we export.
-lerobot: $(VENV)/.test $(VENV)/.lerobot
+lerobot: $(VENV)/.test $(VENV)/.lerobot $(VENV)/.lerobot-v2
 	DISKREPLAY_LEROBOT_PYTHON=$(abspath $(VENV))/lerobot/bin/python \
+	DISKREPLAY_LEROBOT_V2_PYTHON=$(abspath $(VENV))/lerobot-v2/bin/python \
 		$(BIN)/python -m pytest tests/formats/test_lerobot_itself.py
 
 # mypy checks the integrations against their libraries.
@@ -132,4 +133,18 @@ $(VENV)/.lerobot: $(VENV)/.lint
 	fi
 	$(BIN)/uv pip install --quiet --python $(VENV)/lerobot/bin/python --excludes .ci/lerobot-excludes.txt \
 		'lerobot[dataset]==0.7.1'
+	touch $@
+
+# The last release that reads v2.1, with only what its datasets need. It reads videos through an older torchvision.
+$(VENV)/.lerobot-v2: $(VENV)/.lint
+	rm -rf $(VENV)/lerobot-v2
+	if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix $(abspath $(VENV))/lerobot-v2 --channel conda-forge \
+			python=3.12 'pytorch=2.7=cpu_generic*' 'torchvision=0.22=cpu*'; \
+	else \
+		$(BIN)/uv venv --quiet --python "$$(.ci/find-python 3.12 $(VENV))" $(VENV)/lerobot-v2; \
+	fi
+	$(BIN)/uv pip install --quiet --python $(VENV)/lerobot-v2/bin/python --no-deps lerobot==0.3.3
+	$(BIN)/uv pip install --quiet --python $(VENV)/lerobot-v2/bin/python \
+		'torchvision==0.22.*' 'datasets<=3.6.0' 'av<16' jsonlines draccus==0.10.0 deepdiff termcolor
 	touch $@

@@ -66,10 +66,10 @@ nav:
       - ros-bags.md
       - exporting.md
       - curating.md
-      - editing.md
+      - inspecting.md
+      - merging.md
       - viewer.md
   - Storage:
-      - compression.md
       - cameras.md
       - hdf5.md
       - object-storage.md

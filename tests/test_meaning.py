@@ -52,7 +52,7 @@ def robot(path, joints=tuple(JOINTS), dtype="float32", levels=True, attrs=None):
     with dr.open(path, "a") as store:
         store.update_attrs(described | (attrs or {}))
         actions = np.tile(vector, (STEPS, 1))
-        store.add_episode(observation, actions, truncated=True, info={"task": "clap"}, phase=np.ones(STEPS, int))
+        store.add_episode(observation, actions, truncated=True, info={"task": path.stem}, phase=np.ones(STEPS, int))
     return path
 
 
@@ -67,23 +67,24 @@ def facts(path, position=0):
         top = name.split("/")[0]
         found[top] = dict(zip(names, rows[name].tolist(), strict=True))
         space = space_of(attrs, name)
-        assert space["dtype"] == rows[name].dtype.name
-        found[f"{top} limits"] = dict(zip(names, space["high"], strict=True))
+        assert space is None or space["dtype"] == rows[name].dtype.name
+        found[f"{top} limits"] = space and dict(zip(names, space["high"], strict=True))
     found["units"] = {name.split("/")[0]: unit for name, unit in attrs["units"].items() if name in rows}
     found["metres"] = []
     for name, depth in attrs["depth"].items():
         metres_each = depth["depth_max"] / 4095 if "depth_max" in depth else {"mm": 0.001, "m": 1}[depth["depth_unit"]]
         found["metres"].append(round(float(rows[name].max()) * metres_each, 6))
-        assert tuple(space_of(attrs, name)["shape"]) == rows[name].shape
+        space = space_of(attrs, name)
+        assert space is None or tuple(space["shape"]) == rows[name].shape
     found["phase"] = [words[rows[name]] for name, words in attrs.get("labels", {}).items()]
     return found
 
 
 def space_of(attrs, name):
     top, *parts = name.split("/")
-    space = json.loads(attrs[f"{top}_space"])
+    space = json.loads(attrs.get(f"{top}_space", "null"))
     for part in parts:
-        space = space["subspaces"][part]
+        space = space and space["subspaces"][part]
     return space
 
 
@@ -134,6 +135,7 @@ def times(factor, values):
     return {name: factor * value for name, value in values.items()}
 
 
+WITHOUT_SPACES = {"observation limits": None, "action limits": None}
 OPERATIONS = {
     "convert": (dr.convert, {}),
     "copy": (dr.copy, {}),
@@ -153,12 +155,18 @@ OPERATIONS = {
     "depth in m": (resampled(depth_unit="m"), {}),
     "npz": (exported("npz", "export.npz"), {}),
     "minari": (exported("minari", "export-v0"), {}),
+    "import": (dr.import_data, {}),
+    "import, cast": (lambda path, out: dr.import_data(path, out, dtypes={"action": "float64"}), {}),
+    "lerobot": (exported("lerobot"), WITHOUT_SPACES),
+    "lerobot-v2": (exported("lerobot-v2"), WITHOUT_SPACES),
 }
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_an_operation_keeps_the_meaning(name, tmp_path):
     operation, changes = OPERATIONS[name]
+    if "lerobot" in name:
+        pytest.importorskip("av")
     source = robot(tmp_path / "a.zarr")
     assert facts(source) == TRUTH
     operation(source, tmp_path / "out.zarr")
@@ -191,7 +199,26 @@ def mix(first, second, out):
             joined.add_episode(observation, batch["action"][own], truncated=True, phase=batch["phase"][own])
 
 
-JOINS = {"merge": merge, "Mix": mix}
+def imported(format):
+    def run(first, second, out):
+        if format == "lerobot":
+            pytest.importorskip("av")
+        if format:
+            second = dr.export(second, out.with_name("second"), format=format).path
+        dr.import_data(first, draft := out.with_name("draft.zarr"))
+        dr.import_data(second, draft)
+        draft.rename(out)
+
+    return run
+
+
+JOINS = {
+    "merge": merge,
+    "Mix": mix,
+    "import of a store": imported(None),
+    "import of an export": imported("npz-episodes"),
+    "import of LeRobot": imported("lerobot"),
+}
 each_join = pytest.mark.parametrize("join", JOINS.values(), ids=JOINS)
 
 

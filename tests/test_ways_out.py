@@ -341,6 +341,5 @@ def test_text_keeps_its_trailing_nuls_or_is_refused(store, way):
     if not is_store(out):
         dr.import_data(out, out := out.with_name("again.zarr"))
     with dr.open(out) as again:
-        (texts,) = (rows for name, rows in again.episode(0).items() if name.endswith("subtask"))
-        assert texts.tolist() == [text, ""]
+        assert again.episode(0)["subtask"].tolist() == [text, ""]
         assert again.episode_info(0)["operator"] == text

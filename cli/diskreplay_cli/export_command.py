@@ -37,6 +37,7 @@ def command(store: str, out: Path, format_: str | None, **options: Any) -> None:
       diffusion-policy  diffusion_policy's Zarr folder (default for .zarr)
       parquet           a table with one row a step (default for .parquet)
       lerobot           a LeRobot v3 dataset folder
+      lerobot-v2        a LeRobot v2.1 dataset folder, as openpi and GR00T read
       mp4               a video of one episode (default for .mp4)
 
     \b

@@ -8,8 +8,7 @@ import numpy as np
 
 from diskreplay.block import Block
 from diskreplay.errors import InvalidInput
-from diskreplay.store.meaning import SPACES as SPACES
-from diskreplay.store.schema import keys_named
+from diskreplay.store.schema import REWARD, keys_named
 from diskreplay.tree import Key, name_of
 
 IMPORTED = "diskreplay_imported"
@@ -69,15 +68,12 @@ def cast(block: Block, dtypes: Mapping[Key, np.dtype], where: object) -> Block:
     return replace(block, data=data)
 
 
-def still_true(attrs: Mapping[str, Any], changed: Iterable[Key], *, whole: bool) -> dict[str, Any]:
-    """Leave out the attributes that an edit makes false.
+def still_true(attrs: Mapping[str, Any], changed: Collection[Key], *, whole: bool) -> dict[str, Any]:
+    """Leave out the records of earlier imports that an edit makes false. `Meaning` sees to the other attributes.
 
     A part of a store must not list the files imported into the whole, or importing them would be skipped.
     """
-    tops = {key[0] for key in changed}
-    stale = {attribute for top, attribute in SPACES.items() if top in tops}
-    if "reward" in tops:
-        stale.add("npz_columns")
+    stale = {"npz_columns"} if REWARD in changed else set()
     if not whole:
         stale.add(IMPORTED)
     return {name: value for name, value in attrs.items() if name not in stale}

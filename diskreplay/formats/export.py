@@ -12,7 +12,7 @@ from diskreplay.errors import DiskReplayError, InvalidInput, StorageError
 from diskreplay.formats.dtypes import still_true
 from diskreplay.formats.filters import Filters
 from diskreplay.formats.sidecar.codec import Recorder
-from diskreplay.formats.writers.job import ExportJob
+from diskreplay.formats.writers.job import FORMATS_WITH_VIDEO, ExportJob
 from diskreplay.formats.writers.target import check_target
 from diskreplay.progress import Progress, silent
 from diskreplay.storage import disk
@@ -30,6 +30,7 @@ FORMATS = {
     "diffusion-policy": ("diffusion_policy", "write"),
     "parquet": ("parquet", "write"),
     "lerobot": ("lerobot.dataset", "write"),
+    "lerobot-v2": ("lerobot.dataset", "write_v2"),
     "mp4": ("mp4", "write"),
 }
 """Each format's module in `writers`, which is imported on use, and its function there."""
@@ -81,8 +82,8 @@ def export(
     """Write a store in a layout that other programs read.
 
     It streams, so the store may be larger than RAM. Steps that are added meanwhile are not part of it. What the layout
-    has no place for goes into one extra entry named "diskreplay", from which `import_data` restores it. The two
-    formats with video, lerobot and mp4, have no such entry, and say what they leave out.
+    has no place for goes into one extra entry named "diskreplay", from which `import_data` restores it. The
+    formats with video, LeRobot's and mp4, have no such entry, and say what they leave out.
 
     A store that was filled from a hand-written buffer's .npz gives the same five arrays bit for bit, with the dtype
     and the shape that `reward` and `done` had.
@@ -90,8 +91,8 @@ def export(
     Args:
         source: A store, a view or the path of a store.
         out: The file or folder to write. It appears whole and synced, or not at all.
-        format: One of npz, npz-d4rl, npz-episodes, d4rl, minari, robomimic, diffusion-policy, parquet, lerobot and mp4.
-            It may be left out when `out` ends in .npz, .zarr, .parquet or .mp4.
+        format: One of npz, npz-d4rl, npz-episodes, d4rl, minari, robomimic, diffusion-policy, parquet, lerobot,
+            lerobot-v2 and mp4. It may be left out when `out` ends in .npz, .zarr, .parquet or .mp4.
         episode: The position of the only episode to export, among those that pass the filters. An mp4 holds one.
         camera: The field that an mp4 shows. By default, the first of the largest images.
         fps: The frame rate of lerobot and mp4. By default, the store's attribute `fps`, or else 30.
@@ -121,7 +122,7 @@ def export(
     format = _choose_format(Path(out), format)
     if camera is not None and format != "mp4":
         raise InvalidInput(f"--camera (camera=) is for mp4, and {format} holds every field. Leave it out.")
-    if fps is not None and format not in ("lerobot", "mp4"):
+    if fps is not None and format not in FORMATS_WITH_VIDEO:
         raise InvalidInput(f"--fps (fps=) is for lerobot and mp4, and {format} has no frame rate. Leave it out.")
     module, function = FORMATS[format]
     write = getattr(importlib.import_module(f"diskreplay.formats.writers.{module}"), function)

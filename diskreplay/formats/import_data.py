@@ -26,6 +26,7 @@ from diskreplay.formats.readers import registry
 from diskreplay.progress import Progress, silent
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.codecs.settings import as_codecs
+from diskreplay.store.meaning import Meaning
 from diskreplay.store.schema import dtype_name
 from diskreplay.store.store import Store
 from diskreplay.tree import name_of
@@ -271,10 +272,9 @@ def _count(report: Imported, block: Block) -> None:
 
 def _new_attrs(held: Mapping[str, Any], fitter: Fitter, job: Job) -> dict[str, Any]:
     """The store's own attributes win, and those that a cast or earlier steps would make false are left out."""
-    changed = [(name,) for name in fitter.changed]
-    if job.store_attrs is not None:
-        changed.append(("reward",))  # what the source says of its rewards need not hold for the earlier ones
-    found = still_true(job.attrs, changed, whole=True)
+    # What the source says of its rewards need not hold for the earlier ones.
+    changed = [key for key, row in fitter.given.items() if row != fitter.seen[key] or job.store_attrs is not None]
+    found = still_true(Meaning(job.attrs, fitter.given).changed(fitter.seen).attrs, changed, whole=True)
     attrs = {name: value for name, value in found.items() if value and name not in held}
     tokens = dict.fromkeys([*held.get(IMPORTED, ()), *job.tokens, *found.get(IMPORTED, ())])
     return attrs | job.updated_attrs | {IMPORTED: list(tokens)}

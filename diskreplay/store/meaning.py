@@ -214,7 +214,7 @@ class Join:
         return [(number, name, value) for number, name, own in holders if (value := read(own, key)) is not None]
 
     def _compare_rates(self) -> None:
-        rates = [(meaning.fps, name) for name, meaning in self._sources if meaning.fps and meaning.fields]
+        rates = [(meaning.fps, name) for name, meaning in self._sources if meaning.fps]
         if not rates or isclose(min(rates)[0], max(rates)[0], rel_tol=_RATE_TOLERANCE):
             return
         (slow, slower), (fast, faster) = min(rates), max(rates)

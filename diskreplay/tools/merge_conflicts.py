@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.dtypes import IMPORTED, dtype_name
+from diskreplay.formats.dtypes import IMPORTED, dtype_name, still_true
 from diskreplay.storage.images import is_picture
 from diskreplay.storage.manifest import Field
 from diskreplay.store.meaning import SPACES, Join
-from diskreplay.store.schema import REWARD
 from diskreplay.tools.merge_inputs import Input
 from diskreplay.tree import Key, name_of
 
@@ -99,8 +98,8 @@ def merged_attrs(inputs: Sequence[Input], dtypes: Mapping[Key, np.dtype], notes:
     settled = join.attrs()
     attrs: dict[str, Any] = {}
     for each, (_, meaning) in zip(inputs, sources, strict=True):
-        for name, value in meaning.attrs.items():
-            if name in settled or (name == "npz_columns" and REWARD in each.recast(dtypes)):
+        for name, value in still_true(meaning.attrs, each.recast(dtypes), whole=True).items():
+            if name in settled:
                 continue
             if name not in attrs:
                 attrs[name] = value

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import zarr
-from footage import LOSSY, film, pixels, stored_frames
+from footage import LOSSY, film, pixels
 from pages import ROOT, run_page
 
 import diskreplay as dr
@@ -17,11 +17,11 @@ pytest.importorskip("simplejpeg")
 
 def test_the_cameras_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = run_page("docs/cameras.md")
-    assert page["fields"]["observation/depth"]["codec"] in ("lz4", "zstd")
-    assert (dr.open("small.zarr").episode(0)["observation"]["depth"][:, 0, 0] == 1000 + np.arange(40)).all()
-    wrist = "observation/wrist"
-    assert stored_frames(dr.open("copy.zarr"), wrist) == stored_frames(page["store"], wrist)
+    run_page("docs/cameras.md")
+    fields = dr.describe("robot.zarr")["fields"]
+    assert fields["observation/wrist"]["codec"] == "h264" and fields["observation/depth"]["codec"] in ("lz4", "zstd")
+    assert dr.describe("jpeg.zarr")["fields"]["observation/wrist"]["codec"] == "jpeg:95"
+    assert (dr.open("jpeg.zarr").episode(0)["observation"]["depth"][:, 0, 0] == 1000 + np.arange(40)).all()
 
 
 @pytest.mark.parametrize("codec", [*LOSSY, "jpeg:bgr"])

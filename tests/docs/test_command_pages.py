@@ -12,7 +12,7 @@ from pages import ROOT
 
 import diskreplay as dr
 
-PAGES = ["importing", "exporting", "editing", "hdf5", "compression"]
+PAGES = ["importing", "exporting", "inspecting", "merging", "hdf5"]
 
 
 def examples():

@@ -15,7 +15,7 @@ from import_support import hdf5, notes, refused
 
 import diskreplay as dr
 from diskreplay.formats.arrays import video
-from diskreplay.formats.writers.lerobot import features, files
+from diskreplay.formats.writers.lerobot import layouts
 from diskreplay.storage.codecs.encoded import Encoded
 
 av = pytest.importorskip("av")
@@ -56,7 +56,7 @@ def dataset(root, lengths=(5, 6), *, frames=None, camera=CAMERA, columns=None, t
     stops = np.cumsum(lengths)
     rows = np.arange(stops[-1])
     episode = np.repeat(np.arange(len(lengths)), lengths)
-    vectors = np.float32([rows, rows]).T.tolist()
+    vectors = pa.array(np.stack([rows, rows], 1).tolist(), pa.list_(pa.float32()))
     task_index = np.zeros_like(rows) if tasks is None else np.array(tasks)
     data = dict.fromkeys(columns or ("observation.state", "action"), vectors)
     described = {name: {"dtype": "float32", "shape": [2], "names": {"motors": ["pan", "lift"]}} for name in data}
@@ -265,13 +265,13 @@ class TestExport:
         dr.import_data(dataset(tmp_path / "robot"), out)
         _, info, back = there_and_back(out, tmp_path, episode=1)
         assert (info["features"][CAMERA]["dtype"], info["fps"], info["robot_type"]) == ("video", 10, "arm")
-        assert info["features"]["action"]["names"] == ["pan", "lift"]
+        assert info["features"]["action"]["names"] == {"motors": ["pan", "lift"]}
         np.testing.assert_array_equal(rows_of(back), rows_of(out)[5:])
 
     def test_many_files(self, tmp_path, out, monkeypatch):
-        monkeypatch.setattr(features, "VIDEO_FILE_MB", 0)
-        monkeypatch.setattr(features, "FILES_IN_CHUNK", 2)
-        monkeypatch.setattr(files, "DATA_FILE_MB", 0)
+        monkeypatch.setattr(layouts, "VIDEO_FILE_MB", 0)
+        monkeypatch.setattr(layouts, "FILES_IN_CHUNK", 2)
+        monkeypatch.setattr(layouts, "DATA_FILE_MB", 0)
         dr.import_data(dataset(tmp_path / "robot", (5, 2, 3)), out)
         back = there_and_back(out, tmp_path)[2]
         assert len(list(tmp_path.glob("lerobot/**/chunk-001/file-000.*"))) == 3

@@ -8,20 +8,33 @@ from pathlib import Path
 import numpy as np
 import pytest
 from footage import film
+from lerobot_annotations import annotate
 
 import diskreplay as dr
 
 PYTHON = os.environ.get("DISKREPLAY_LEROBOT_PYTHON")
+PYTHON_V2 = os.environ.get("DISKREPLAY_LEROBOT_V2_PYTHON")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="DISKREPLAY_LEROBOT_PYTHON does not name a Python with LeRobot")
 
 
 @pytest.fixture(scope="module")
 def lerobot(tmp_path_factory):
+    yield from serving(PYTHON, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def lerobot_v2(tmp_path_factory):
+    if not PYTHON_V2:
+        pytest.skip("DISKREPLAY_LEROBOT_V2_PYTHON does not name a Python with LeRobot 0.3.3")
+    yield from serving(PYTHON_V2, tmp_path_factory)
+
+
+def serving(python, tmp_path_factory):
     """Call a function of lerobot_peer.py. LeRobot is slow to import, so one process serves all the tests."""
     script = Path(__file__).parents[1] / "support/lerobot_peer.py"
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path_factory.mktemp("cache"))}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([PYTHON, "-I", script], env=environment, text=True, **pipes) as process:
+    with subprocess.Popen([python, "-I", script], env=environment, text=True, **pipes) as process:
 
         def call(function, **arguments):
             print(json.dumps([function, arguments], default=str), file=process.stdin, flush=True)
@@ -109,5 +122,59 @@ def test_a_real_dataset_survives_the_trip(real, read, tmp_path):
     assert found.keys() == right.keys()
     for name, values in right.items():
         np.testing.assert_array_equal(found[name], values, err_msg=name, strict=True)
-    assert metadata["names"]["action"] == right_metadata["names"]["action"][0]
+    assert metadata["names"]["action"] == right_metadata["names"]["action"]
     np.testing.assert_allclose(metadata["stats"]["action"]["mean"], right_metadata["stats"]["action"]["mean"], 0, 1e-5)
+
+
+@pytest.fixture(scope="module")
+def annotated(lerobot, tmp_path_factory):
+    """Under pandas 3, LeRobot cannot join a column of two axes, even one of its own."""
+    root = tmp_path_factory.mktemp("annotated") / "dataset"
+    lerobot("record", root=root, codec="libsvtav1", lengths=[6, 5, 7], without=["observation.points"])
+    return annotate(root)
+
+
+def test_an_annotated_dataset_comes_back_and_joins_its_source(lerobot, read, annotated, tmp_path):
+    dr.import_data(annotated, tmp_path / "a.zarr")
+    exported = dr.export(tmp_path / "a.zarr", tmp_path / "exported", format="lerobot").path
+    right, _ = read(annotated)
+    assert lerobot("scores", root=exported) == lerobot("scores", root=annotated)
+    lerobot("join", roots=[str(annotated), str(exported)], out=tmp_path / "joined")
+    del right["task_index"]
+    for root, rows in (exported, slice(None)), (tmp_path / "joined", slice(18, None)):
+        found, _ = read(root)
+        for name in right.keys() - (set() if root == exported else {"index", "episode_index"}):
+            np.testing.assert_array_equal(found[name][rows], right[name], err_msg=name)
+
+
+def test_an_edited_dataset_still_loads_and_joins_its_source(lerobot, read, annotated, tmp_path):
+    dr.import_data(annotated, tmp_path / "a.zarr")
+    with dr.open(tmp_path / "a.zarr", "a") as store:
+        store.trim(2, 3, 6)
+        store.delete([0])
+        exported = dr.export(store, tmp_path / "exported", format="lerobot").path
+    kept = [6, 7, 8, 9, 10, 14, 15, 16]
+    right, _ = read(annotated)
+    lerobot("join", roots=[str(exported), str(annotated)], out=tmp_path / "joined")
+    for root in exported, tmp_path / "joined":
+        found, _ = read(root)
+        for name in "observation.images.top", "observation.depth", "action", "task", "phase", "language_events":
+            np.testing.assert_array_equal(found[name][: len(kept)], right[name][kept], err_msg=name)
+    assert lerobot("scores", root=exported)["progress"] == [14, 15, 16]
+
+
+@pytest.mark.parametrize("codec", ["av1", "h264", "jpeg"])
+def test_the_release_that_has_v2_reads_it(lerobot_v2, annotated, tmp_path, codec):
+    """The last episode is trimmed, so that it starts between two key frames."""
+    dr.import_data(annotated, tmp_path / "a.zarr", codecs={"observation/images/top": codec})
+    with dr.open(tmp_path / "a.zarr", "a") as store:
+        store.trim(2, 3)
+        dr.export(store, tmp_path / "exported", format="lerobot-v2")
+        said = lerobot_v2("read_v2", root=tmp_path / "exported", out=tmp_path / "items.npz")
+        found = np.load(tmp_path / "items.npz")
+        for camera in "top", "wrist":
+            assert_same_pixels(found[f"observation.images.{camera}"], steps_of(store, "observation", "images", camera))
+        np.testing.assert_array_equal(found["action"], steps_of(store, "action"))
+        np.testing.assert_allclose(said["mean"], store.stats("action")["mean"], 1e-5)
+        assert found["task"].tolist() == steps_of(store, "step_task").tolist()
+    assert said["fps"] == 10 and 100 <= found["observation.depth"].min() < found["observation.depth"].max() <= 9005

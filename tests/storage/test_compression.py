@@ -426,7 +426,7 @@ def test_the_documented_recipes_read_every_image(path, small_shards):
         add(store, 0, 300, expert=True)
         add(store, 300, 320)
         add(store, 320, 330)
-    np.testing.assert_array_equal(list(recipe("compression.md", "read_images")(path)), frames(0, 330))
+    np.testing.assert_array_equal(list(recipe("cameras.md", "read_images")(path)), frames(0, 330))
     episodes = recipe("format.md", "read_episodes")(path)
     assert [len(episode["action"]) for episode in episodes] == [299, 19, 9]
     np.testing.assert_array_equal(np.concatenate([episode["observation"] for episode in episodes]), frames(0, 330))
@@ -438,7 +438,7 @@ def test_the_documented_recipe_passes_over_what_a_ring_deleted(path, small_shard
         for first in range(0, 220, 11):
             add(store, first, first + 11)
             store.flush()
-    images = list(recipe("compression.md", "read_images")(path))
+    images = list(recipe("cameras.md", "read_images")(path))
     assert 44 <= len(images) < 220
     np.testing.assert_array_equal(images, frames(220 - len(images), 220))
 

@@ -16,7 +16,7 @@ NAMES = {
     "diffusion-policy": "out.zarr",
     "parquet": "out.parquet",
 }
-assert set(NAMES) == set(FORMATS) - {"lerobot", "mp4"}  # those two do not carry all of a store
+assert set(NAMES) == set(FORMATS) - {"lerobot", "lerobot-v2", "mp4"}  # those do not carry all of a store
 
 
 def add(store, observations, /, end="truncated", final=True, **options):

@@ -2,9 +2,9 @@
 
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
-from lerobot.configs.video import RGBEncoderConfig
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
 SIZE = (64, 96)
@@ -20,18 +20,21 @@ FEATURES = {
 }
 
 
-def record(root, codec, lengths, resume=False):
+def record(root, codec, lengths, resume=False, without=()):
     """Record episodes whose task changes after two steps."""
+    from lerobot.configs.video import RGBEncoderConfig
+
+    features = {name: feature for name, feature in FEATURES.items() if name not in without}
     options = {"root": root, "rgb_encoder": RGBEncoderConfig(vcodec=codec), "video_backend": "pyav"}
     if resume:
         dataset = LeRobotDataset.resume("any/name", **options)
     else:
-        dataset = LeRobotDataset.create("any/name", 10, FEATURES, robot_type="arm", **options)
+        dataset = LeRobotDataset.create("any/name", 10, features, robot_type="arm", **options)
     for length in lengths:
         rng = np.random.default_rng(length)
         for step in range(length):
             frame = {"task": "reach" if step < 2 else "grasp"}
-            for name, feature in FEATURES.items():
+            for name, feature in features.items():
                 if name == "observation.depth":
                     frame[name] = rng.integers(100, 9000, feature["shape"], np.uint16)
                 elif feature["dtype"] == "float32":
@@ -47,13 +50,40 @@ def read(root, out, every=1):
     """Save the dataset's items as LeRobot gives them, and return its metadata."""
     dataset = LeRobotDataset("any/name", root=root, return_uint8=True)
     items = [dataset[index] for index in range(0, len(dataset), every)]
-    np.savez(out, **{name: np.stack([np.asarray(item[name]) for item in items]) for name in items[0]})
+    save(items, out)
     meta = dataset.meta
     stats = {name: {key: values.tolist() for key, values in found.items()} for name, found in meta.stats.items()}
     return {"fps": meta.fps, "robot_type": meta.robot_type, "names": meta.names, "stats": stats}
 
 
+def read_v2(root, out):
+    """As `read`, with the last release that has v2.1."""
+    dataset = LeRobotDataset("any/name", root=root, video_backend="pyav")
+    save([dataset[index] for index in range(len(dataset))], out)
+    return {"fps": dataset.fps, "mean": dataset.meta.stats["action"]["mean"].tolist()}
+
+
+def save(items, out):
+    def as_array(name, value):
+        return np.asarray(json.dumps(value, default=float) if name.startswith("language_") else value)
+
+    np.savez(out, **{name: np.stack([as_array(name, item[name]) for item in items]) for name in items[0]})
+
+
+def scores(root):
+    from lerobot.datasets.scores import load_scores
+
+    return load_scores(LeRobotDataset("any/name", root=root), "progress", download=False).with_format(None)[:]
+
+
+def join(roots, out):
+    from lerobot.datasets.aggregate import aggregate_datasets
+
+    aggregate_datasets(["any/name"] * len(roots), "any/name", list(map(Path, roots)), Path(out))
+    return True
+
+
 if __name__ == "__main__":
     for line in sys.stdin:
         function, arguments = json.loads(line)
-        print("\nanswer", json.dumps({"record": record, "read": read}[function](**arguments)), flush=True)
+        print("\nanswer", json.dumps(globals()[function](**arguments)), flush=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,10 @@ from diskreplay.storage.codecs.encoded import LONGEST_GROUP, Encoded, Undecodabl
 
 _HELD_BYTES = 16 << 20
 """A clip's packets stay in memory up to this size. A longer clip is read from the file a second time."""
+_TRIED_FRAMES = 8
+_LEAST_COLOUR = 32
+_UNSPECIFIED = 2
+"""The colour space of a video that names none."""
 _DIGESTED_TAIL = 16
 """Joining videos can add headers to the front of a packet, so only its last bytes identify it."""
 
@@ -57,7 +61,10 @@ class Video:
 
     @property
     def frame_count(self) -> int:
-        return int(self._stream.frames)
+        """The frames that are shown. Those before the time 0 only lead up to the first."""
+        self._container.seek(0, stream=self._stream)
+        hidden = takewhile(lambda packet: packet.is_discard, self._container.demux(self._stream))
+        return int(self._stream.frames) - sum(1 for _ in hidden)
 
     def clip(self, times: np.ndarray, fps: float) -> tuple[Footage, bytes]:
         """Return the frames at these times, in seconds, and a digest of them. Nothing is decoded until it is read."""
@@ -77,7 +84,7 @@ class Video:
             return self._rows(packets if is_held else self._read(wanted[0], wanted[-1], np.inf), wanted)
 
         obstacle = self._obstacle(packets, int(positions[0]))
-        if obstacle is None and not self._decodes_alike(encoded, int(stamps[0])):
+        if obstacle is None and not self._decodes_alike(encoded, stamps.tolist()):
             obstacle = OTHER_PIXELS
         return Footage(pixels, packets.size // len(packets.stamps), encoded, obstacle), digest
 
@@ -138,17 +145,25 @@ class Video:
         rows = Encoded.from_video(self.codec, packets.contents[span], packets.is_key[span], self.row_shape)
         return rows[positions - start]
 
-    def _decodes_alike(self, encoded: Any, stamp: int) -> bool:
-        """A container can say things about colour, or hold headers, that the packets alone do not."""
+    def _decodes_alike(self, encoded: Any, stamps: list[int]) -> bool:
+        """A container can say things about colour, or hold headers, that the packets alone do not.
+
+        A colour space does not show in grey, so a few frames of each clip are compared until one has colour.
+        """
         context = self._stream.codec_context
         kind = (self.codec, self.row_shape, context.extradata, context.color_range, context.colorspace)
-        if kind not in self._trials:
-            expected = next(self._decode([stamp]))
+        if kind in self._trials:
+            return self._trials[kind]
+        for row in sorted({*range(0, len(stamps), -(-len(stamps) // _TRIED_FRAMES)), len(stamps) - 1}):
+            expected = next(self._decode([stamps[row]]))
             try:
-                self._trials[kind] = np.array_equal(np.asarray(encoded(0, 1)), expected)
+                is_alike = np.array_equal(np.asarray(encoded(row, row + 1)), expected)
             except UndecodableRow:
-                self._trials[kind] = False
-        return self._trials[kind]
+                is_alike = False
+            if not is_alike or context.colorspace == _UNSPECIFIED or np.ptp(expected, axis=-1).max() > _LEAST_COLOUR:
+                self._trials[kind] = is_alike
+                return is_alike
+        return True
 
     def _decode(self, stamps: list[int]) -> Iterator[np.ndarray]:
         """This may run on another thread, so it opens the file for itself."""

@@ -10,12 +10,13 @@ import numpy as np
 from diskreplay.block import Block, End
 from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.formats.arrays.lazy import BLOCK_BYTES
-from diskreplay.formats.dtypes import SPACES, cast, wanted_dtypes
+from diskreplay.formats.dtypes import cast, wanted_dtypes
 from diskreplay.formats.ingest.key_roles import usual_field
 from diskreplay.formats.ingest.table import Job
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.manifest import Field
 from diskreplay.store import schema
+from diskreplay.store.meaning import SPACES
 from diskreplay.store.write import validate
 from diskreplay.tree import Key, name_of
 
@@ -35,8 +36,8 @@ class Fitter:
         self.dtypes = {usual_field(name) or name: dtype for name, dtype in dtypes.items()}
         self.float_dtype = _float_dtype(self.dtypes.pop(FLOATS)) if FLOATS in dtypes else None
         self.seen: dict[Key, Field] = {}
-        self.changed: set[str | int] = set()
-        """The top-level fields that were cast or reshaped."""
+        self.given: dict[Key, Field] = {}
+        """The same fields as the sources have them, before any was cast or reshaped."""
 
     def fit(self, item: Sourced) -> Sourced:
         path, block = item
@@ -57,8 +58,7 @@ class Fitter:
             raise type(error)(f"{path}: {error}") from error
         for key, array in data.items():
             self.seen[key] = self.fields[key]
-            if (array.dtype.name, array.shape) != (fitted[key].dtype.name, fitted[key].shape):
-                self.changed.add(key[0])
+            self.given.setdefault(key, Field(array.dtype, array.shape[1:]))
         return path, replace(block, data=fitted, expert=block.expert or self.expert)
 
     def _check_keys(self, data: Mapping[Key, np.ndarray]) -> None:

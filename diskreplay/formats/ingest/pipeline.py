@@ -39,8 +39,7 @@ def blocks_of(path: Path, job: Job) -> Iterator[Block]:
         export = _restored(path, job)
         if export:
             job.note("found", f"diskreplay export ({export.format})")
-            job.attrs = export.attrs | job.attrs
-            yield from export.blocks()
+            yield from field_attrs.joined(export.blocks(), export.attrs, job)
             return
         episode_files = registry.exported_episodes(path)
         for file in episode_files:
@@ -80,8 +79,7 @@ def _blocks_of_store(path: Path, job: Job) -> Iterator[Block]:
         raise InvalidInput("it is a store, whose fields and ends are known. Leave out --map and --done.")
     job.note("found", "diskreplay store")
     with open(path) as store:
-        job.attrs = store.attrs | job.attrs
-        yield from encoded_rows.as_wanted(store.blocks(encoded=True), job)
+        yield from field_attrs.joined(encoded_rows.as_wanted(store.blocks(encoded=True), job), store.attrs, job)
 
 
 def fingerprint(path: Path) -> bytes:

@@ -314,7 +314,8 @@ def _name_info(steps: Steps, from_format: dict[str, Any], job: Job) -> None:
     steps.episode_info = {free(name): values for name, values in steps.episode_info.items()}
     steps.step_info = {free(name): column for name, column in steps.step_info.items()}
     for name in (*steps.info, *steps.step_info):
-        job.note("mapped", f"{name} -> episode info")
+        if name not in job.text_fields:
+            job.note("mapped", f"{name} -> episode info")
 
 
 def _note_missing_reward(named: Named, job: Job) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,17 @@ import xxhash
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import media
-from diskreplay.formats.arrays.lazy import BLOCK_BYTES, TEXT, Array, chunks_of, is_real, row_bytes, window
+from diskreplay.formats.arrays.lazy import BLOCK_BYTES, TEXT, Array, chunks_of, is_real, is_text, row_bytes, window
 from diskreplay.formats.arrays.video import Video
 from diskreplay.formats.arrays.whole_files import json_bytes, refuse_lfs_pointer
+from diskreplay.formats.ingest import field_attrs
 from diskreplay.formats.ingest.blame import blaming
-from diskreplay.formats.ingest.field_attrs import DEPTH, NAMES
-from diskreplay.formats.ingest.key_roles import map_option, role_of, usual_field
+from diskreplay.formats.ingest.key_roles import FLAGS, map_option, role_of, usual_field
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.formats.readers import parquet
-from diskreplay.formats.readers.lerobot_metadata import Episode, Metadata
+from diskreplay.formats.readers import lerobot_beside, parquet
+from diskreplay.formats.readers.lerobot_metadata import LANGUAGE, SUBTASKS, Episode, Metadata, depth_in, names_in
+from diskreplay.formats.readers.lerobot_origin import COLUMNS, FIRST_TASK, SCORES, Origin
+from diskreplay.store.meaning import DEPTH, FPS, LABELS, NAMES, UNITS
 
 _NUMBERING = ("index", "frame_index", "task_index")
 """Columns that change when other episodes are added or removed, and say nothing about a step."""
@@ -36,11 +39,16 @@ def read(path: Path, job: Job) -> Iterator[Table]:
     for name in unwanted.intersection(metadata.of_dtype("video")):
         job.skip(f"{name}: not wanted")
     episodes, cameras = _present(metadata, [name for name in metadata.of_dtype("video") if name not in unwanted], job)
-    names = metadata.dimension_names()
+    flags, odd_flags, texts = lerobot_beside.patterns(metadata, episodes, job)
+    kept_flags = {name.replace(".", "_") if "." in name else f"source_{name}": name for name in odd_flags}
+    scores = list(lerobot_beside.Scores.in_dataset(path, job))
+    _keep_for_each_step([*texts, *(name for name in LANGUAGE if name in metadata.features)], job)
+    lerobot_beside.remember(metadata, flags, scores, job)
+    described = _field_attrs(metadata, kept_flags)
     tasks_change = any(len(episode.get("tasks") or ()) > 1 for episode in episodes)
 
     with closing(_Videos(metadata, job)) as videos:
-        for episode, arrays in _rows_by_episode(metadata, episodes, job):
+        for episode, arrays, language in _rows_by_episode(metadata, episodes, job):
             name = f"episode {episode['episode_index']}"
             with blaming(name, is_file=True):
                 tasks = _tasks(metadata, episode, arrays)
@@ -55,28 +63,65 @@ def read(path: Path, job: Job) -> Iterator[Table]:
                 for camera in metadata.of_dtype("image"):
                     arrays.pop(f"{camera}/path", None)
                     arrays[camera] = media.decoded(arrays.pop(f"{camera}/bytes"))
+                beside = {extra: arrays[flag] for extra, flag in kept_flags.items()} | language
+                for each in scores:
+                    beside |= each.of(episode)
+            job.text_fields.update(name for name, rows in beside.items() if name.startswith(SCORES) and is_text(rows))
+            roles = _roles(metadata, arrays) | {name: name for name in beside}
+            arrays |= beside
             arrays["task"] = np.array(tasks, TEXT)
-            info = {"episode_index": episode["episode_index"]}
+            info = metadata.episode_info(episode)
+            info.pop(FIRST_TASK, None)
+            if len(set(tasks)) > 1:
+                info[FIRST_TASK] = tasks[0]
+            depth = {
+                name: scale
+                for name, scale in described[DEPTH].items()
+                if name in arrays and arrays[name].dtype != np.uint8
+            }
             yield Table(
                 f"LeRobot {metadata.version}",
                 arrays,
-                _roles(metadata, arrays),
+                roles,
                 episode=name,
                 done="truncated",
-                info=info | metadata.exported_info(episode),
+                info=info,
                 step_text=["task"] if tasks_change else [],
-                field_attrs={NAMES: names, DEPTH: _depth_scales(metadata, arrays)},
+                field_attrs=described | {DEPTH: depth},
             )
 
 
 def _note_attrs(metadata: Metadata, job: Job) -> None:
-    for name in ("fps", "robot_type"):
-        value = metadata.info.get(name)
-        earlier = (job.store_attrs or {}).get(name, job.attrs.get(name))
-        if value is not None and earlier is None:
-            job.attrs[name] = value
-        elif value is not None and value != earlier:
-            job.assume(f"the store's {name} stays {earlier}, though {metadata.root.name} has {value}")
+    field_attrs.join({FPS: metadata.fps}, {}, job)
+    robot = metadata.info.get("robot_type")
+    earlier = (job.store_attrs or {}).get("robot_type", job.attrs.get("robot_type"))
+    if robot is not None and earlier is None:
+        job.attrs["robot_type"] = robot
+    elif robot is not None and robot != earlier:
+        job.assume(f"the store's robot_type stays {earlier}, though {metadata.root.name} has {robot}")
+
+
+def _keep_for_each_step(columns: list[str], job: Job) -> None:
+    """Make these texts extras under their own names, unless an earlier import has given the name to episode info."""
+    known = Origin.of({**(job.store_attrs or {}), **job.updated_attrs}).features
+    for column in columns:
+        name = column.replace(".", "/").removeprefix("observation/") if role_of(column) else column
+        is_older_store = job.store_attrs is not None and not known and column not in LANGUAGE
+        if column not in known and not is_older_store and name != "task":
+            job.text_fields.add(name)
+
+
+def _field_attrs(metadata: Metadata, kept_flags: dict[str, str]) -> dict[str, dict[str, Any]]:
+    """`kept_flags` has the column of flags that each of some extras is a copy of."""
+    features = metadata.features
+    subtasks = metadata.subtasks()
+    return {
+        NAMES: {name: names for name, feature in features.items() if (names := names_in(feature))},
+        DEPTH: {name: scale for name, feature in features.items() if (scale := depth_in(feature))},
+        UNITS: metadata.exported.get(UNITS, {}),
+        LABELS: metadata.exported.get(LABELS, {}) | ({SUBTASKS: subtasks} if subtasks else {}),
+        COLUMNS: {name: name for name in features if role_of(name) not in FLAGS} | kept_flags,
+    }
 
 
 def _present(metadata: Metadata, cameras: list[str], job: Job) -> tuple[list[Episode], list[str]]:
@@ -110,9 +155,16 @@ def _present(metadata: Metadata, cameras: list[str], job: Job) -> tuple[list[Epi
 
 def _rows_by_episode(
     metadata: Metadata, episodes: list[Episode], job: Job
-) -> Iterator[tuple[Episode, dict[str, Array]]]:
+) -> Iterator[tuple[Episode, dict[str, Array], dict[str, Array]]]:
+    """Yield each episode with its arrays, and with its columns of language as JSON text."""
     for file, in_file in groupby(episodes, metadata.file):
-        columns = parquet.arrays_in(file, job)
+        found = {name: lerobot_beside.language_in(file, name) for name in LANGUAGE if name in metadata.features}
+        language = {name: texts for name, texts in found.items() if texts is not None}
+        trial = replace(job, notes={kind: {} for kind in job.notes})  # it is told that language makes no array
+        columns = parquet.arrays_in(file, trial)
+        for note in trial.notes["skipped"]:
+            if note.partition(":")[0] not in language:
+                job.skip(note)
         numbers = columns.pop("episode_index")[:].reshape(-1)
         for episode in in_file:
             rows = np.flatnonzero(numbers == episode["episode_index"])
@@ -121,7 +173,8 @@ def _rows_by_episode(
                     f"{file.name} does not hold the {episode['length']} rows of episode {episode['episode_index']}"
                 )
             if len(rows):
-                yield episode, {name: _part(array, int(rows[0]), len(rows)) for name, array in columns.items()}
+                arrays = {name: _part(array, int(rows[0]), len(rows)) for name, array in columns.items()}
+                yield episode, arrays, {name: texts[rows].astype(TEXT) for name, texts in language.items()}
 
 
 def _part(column: Array, first: int, count: int) -> Array:
@@ -167,12 +220,6 @@ def _roles(metadata: Metadata, arrays: dict[str, Array]) -> dict[str, str]:
     return roles
 
 
-def _depth_scales(metadata: Metadata, arrays: dict[str, Array]) -> dict[str, Any]:
-    cameras = [name for name in metadata.features if name in arrays and arrays[name].dtype != np.uint8]
-    scales = {name: metadata.depth_scale(name) for name in cameras}
-    return {name: scale for name, scale in scales.items() if scale is not None}
-
-
 class _Videos:
     """Keeps each camera's current file open, since in v3 one file has many episodes."""
 
@@ -195,14 +242,16 @@ class _Videos:
         fps = self._metadata.fps
         start = episode.get(f"videos/{camera}/from_timestamp", 0)
         stop = episode.get(f"videos/{camera}/to_timestamp")
+        frames = video.frame_count if self._metadata.version.startswith("v2.") else 0
         if stop is not None:
             frames = round((stop - start) * fps)
             # Some writers give the time of the last frame, not the time after it. Then no episode starts there.
             if frames == len(times) - 1 and (video.path, round(stop * fps)) not in self._first_frames(camera):
                 frames += 1
+        if frames == len(times):  # a row has its own frame, whenever the two were taken
+            return video.clip(start + np.arange(frames) / fps, fps)
+        if frames or stop is not None:
             self._check_count(frames, times, camera)
-        elif self._metadata.version.startswith("v2.") and video.frame_count:
-            self._check_count(video.frame_count, times, camera)
         return video.clip(start + times.astype(float), fps)
 
     def _first_frames(self, camera: str) -> set[tuple[Path, int]]:
@@ -224,7 +273,7 @@ class _Videos:
             self._open.pop(camera).close()
         if camera not in self._open:
             refuse_lfs_pointer(path)
-            is_depth = self._metadata.depth_scale(camera) is not None
+            is_depth = depth_in(self._metadata.features[camera]) is not None
             self._open[camera] = Video(path, is_depth=is_depth, trials=self._trials)
         return self._open[camera]
 
@@ -237,7 +286,6 @@ class _Videos:
                 f"{counts}, which end before its last row. Download the dataset again, or leave that camera out: "
                 f"{map_option('skip', camera)}."
             )
-        if frames != len(times) and not self._job.partial:
+        if not self._job.partial:
             raise InvalidInput(f"{counts}. If its timestamps say which frames belong to its rows, pass --partial.")
-        if frames != len(times):
-            self._job.skip(f"the frames of {camera} that no row's timestamp points to")
+        self._job.skip(f"the frames of {camera} that no row's timestamp points to")

@@ -27,7 +27,7 @@ from diskreplay.tree import Key, name_of
 
 BLOCK_BYTES = 8 << 20
 _LONG_EPISODE = 50
-_FORMATS_WITH_VIDEO = ("lerobot", "mp4")
+FORMATS_WITH_VIDEO = ("lerobot", "lerobot-v2", "mp4")
 _STANDARD_FIELDS = ("observation", "action", "reward")
 
 
@@ -201,7 +201,7 @@ class ExportJob:
 
     def _as_written(self, key: Key, row: Field) -> Field:
         """Text is padded to its longest string. HDF5 has no type for NumPy's strings, so there it is UTF-8."""
-        if row.dtype != STRINGS or self.format in _FORMATS_WITH_VIDEO:
+        if row.dtype != STRINGS or self.format in FORMATS_WITH_VIDEO:
             return row
         longest = 1
         for block in self.view.blocks([key], check=False):

@@ -36,11 +36,14 @@ def _is_only_an_export(folder: Path) -> bool:
 
 
 def _is_only_our_lerobot(folder: Path) -> bool:
-    """LeRobot can record more episodes into an export, and those are nowhere else."""
+    """LeRobot can record more episodes into an export, or score it, and those are nowhere else."""
     try:
-        exported = len(json.loads((folder / OUR_FILE).read_bytes())["episodes"])
-        total = json.loads((folder / "meta/info.json").read_bytes())["total_episodes"]
+        ours = json.loads((folder / OUR_FILE).read_bytes())
+        has_grown = len(ours["episodes"]) != json.loads((folder / "meta/info.json").read_bytes())["total_episodes"]
     except (OSError, ValueError, LookupError, TypeError):
         return False
-    names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
-    return exported == total and names <= {"meta", "data", "videos"}
+    tops = [
+        top for top in folder.iterdir() if not top.name.startswith(".") and top.name not in ("meta", "data", "videos")
+    ]
+    beside = {path.relative_to(folder).as_posix() for top in tops for path in (top, *top.rglob("*"))}
+    return not has_grown and beside.issubset(ours.get("files", ()))

@@ -62,7 +62,8 @@ class VideoFile:
         """Encode 12-bit levels as lossless HEVC, as LeRobot does."""
         _, height, width, _ = images.shape
         if self._stream is None:
-            options = {"g": "2", "bf": "0", "x265-params": "lossless=1:log-level=error:open-gop=0"}
+            # B-frames stay on: LeRobot cannot append its own videos, which have them, to one without.
+            options = {"g": "2", "x265-params": "lossless=1:log-level=error:open-gop=0"}
             self._start_encoder("libx265", "gray12le", height, width, options)
         for image in images:
             frame = av.VideoFrame(width, height, "gray12le")

@@ -15,7 +15,6 @@ from diskreplay.storage.codecs.settings import named_codec
 from diskreplay.storage.manifest import Field
 from diskreplay.store.image_sizes import as_image_size, resized_fields
 from diskreplay.store.meaning import SPACES, Meaning, as_distances
-from diskreplay.store.schema import REWARD
 from diskreplay.store.view import View, field_codecs
 from diskreplay.tools.encoding import Encoding
 from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, reading
@@ -128,10 +127,12 @@ def resample(
         if left_out:
             notes.append(f"Left out: {', '.join(map(name_of, left_out))}.")
         combined = _actions_to_combine(groups[0], new_keys, actions, notes) if every > 1 else []
+        if every > 1 and ("language_events",) in new_keys:
+            notes.append("The language events of the steps that are skipped are left out with them.")
         summed, averaged = (combined, []) if actions == "sum" else ([], combined)
         recast = [key for key, dtype in targets.items() if dtype != view.fields[key].dtype]
 
-        before = Meaning(still_true(view.attrs, {REWARD} & {*left_out, *recast}, whole=False), view.fields)
+        before = Meaning(still_true(view.attrs, [*left_out, *recast], whole=False), view.fields)
         kept = before.thinned(every, actions or "first").changed({key: view.fields[key] for key in new_keys})
         (resized,) = resized_fields([kept], sizes)
         converted = kept.depth_images() if depth_unit else []

@@ -2,24 +2,21 @@
 
 import io
 from concurrent.futures import Executor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from diskreplay.formats.readers.lerobot_metadata import depth_in, facts_in, names_in
 from diskreplay.formats.writers import frames
+from diskreplay.formats.writers.lerobot import layouts
+from diskreplay.formats.writers.lerobot.layouts import pa
 from diskreplay.formats.writers.lerobot.statistics import Statistics
 from diskreplay.optional import require
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.images import channels_last, height_width_channels
 from diskreplay.storage.manifest import Field
-
-pa = require("pyarrow", "parquet")
-
-FILES_IN_CHUNK = 1000
-VIDEO_FILE_MB = 200
-VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
-DEPTH_LEVELS = 4096
+from diskreplay.store.meaning import DEPTH_DTYPES, DEPTH_LEVELS, as_distances, in_metres
+from diskreplay.text import counted
 
 _FRAMES_APART = 32
 _SAMPLED_SIDE = 64
@@ -46,6 +43,11 @@ class Feature:
     def describe(self) -> dict[str, Any]:
         return {"dtype": self.row.dtype.name, "shape": list(self.row.shape or (1,)), "names": self._names}
 
+    def describe_as(self, imported: dict[str, Any] | None) -> dict[str, Any]:
+        """Prefer the description that it came with, since LeRobot joins only datasets that spell theirs alike."""
+        ours = self.describe()
+        return imported if imported and imported.get("dtype") == ours["dtype"] and self._is(imported, ours) else ours
+
     def add(self, rows: Any) -> Any:
         """Take the next rows of the episode, and return their Arrow column, or None if they are stored elsewhere."""
         self._count(rows)
@@ -55,16 +57,25 @@ class Feature:
         return column
 
     def end_episode(self) -> dict[str, Any]:
-        """Return this feature's columns in the table of episodes."""
-        found = self._result(self._of_episode)
-        self._of_episode = Statistics()
-        return {f"stats/{self.name}/{name}": values for name, values in found.items()}
+        """Return the columns of the table of episodes that say where this one's frames are."""
+        return {}
+
+    def statistics_of_episode(self) -> dict[str, Any]:
+        """Return those of the rows since the last call."""
+        statistics, self._of_episode = self._of_episode, Statistics()
+        return self._result(statistics)
+
+    def notes(self) -> list[str]:
+        return []
 
     def statistics(self) -> dict[str, Any]:
         return self._result(self._of_all)
 
     def close(self) -> None:
         pass
+
+    def _is(self, imported: dict[str, Any], ours: dict[str, Any]) -> bool:
+        return imported.get("shape") == ours["shape"] and names_in(imported) == ours["names"]
 
     def _count(self, values: np.ndarray) -> None:
         self._of_episode.add(values)
@@ -85,6 +96,36 @@ class Text(Feature):
         return {}
 
 
+class Distances(Feature):
+    """A depth image as an array of numbers, where it cannot be an image."""
+
+    def __init__(self, name: str, row: Field, depth: dict[str, Any]):
+        self._depth = depth
+        super().__init__(name, _without_levels(row, depth))
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"info": {"is_depth_map": True, "depth_unit": _unit_of(self._depth)}}
+
+    def add(self, rows: Any) -> Any:
+        return super().add(_distances(rows, self._depth))
+
+    def notes(self) -> list[str]:
+        return [f"{self.name} is written as an array of distances in {_unit_of(self._depth)}, and not as an image."]
+
+
+def _unit_of(depth: dict[str, Any]) -> Any:
+    return ("m" if depth.get("depth_unit") == "m" else "mm") if "depth_max" in depth else depth.get("depth_unit")
+
+
+def _without_levels(row: Field, depth: dict[str, Any] | None) -> Field:
+    """Only a video has a place for the scale of its levels."""
+    return Field(DEPTH_DTYPES[_unit_of(depth)], row.shape) if depth and "depth_max" in depth else row
+
+
+def _distances(rows: Any, depth: dict[str, Any] | None) -> Any:
+    return as_distances(rows, depth, _unit_of(depth)) if depth and "depth_max" in depth else rows
+
+
 class Camera(Feature):
     """`depth` is what the store's attribute of that name says about the field."""
 
@@ -95,9 +136,18 @@ class Camera(Feature):
 
     def describe(self) -> dict[str, Any]:
         info = {"is_depth_map": self.row.dtype != np.uint8}
-        if self.depth and self.depth.get("depth_unit"):
-            info["depth_unit"] = self.depth["depth_unit"]
+        if self.depth and _unit_of(self.depth):
+            info["depth_unit"] = _unit_of(self.depth)
         return {"dtype": "image", "shape": list(self.size), "names": ["height", "width", "channels"], "info": info}
+
+    def _is(self, imported: dict[str, Any], ours: dict[str, Any]) -> bool:
+        height, width, channels = self.size
+        facts = facts_in(imported)
+        return (
+            imported.get("shape") in ([height, width, channels], [channels, height, width])
+            and all(facts.get(name, value) == value for name, value in ours["info"].items())
+            and depth_in(imported) == depth_in(ours)
+        )
 
     def _sample(self, rows: Any) -> None:
         stride = max(1, max(self.size[:2]) // _SAMPLED_SIDE)
@@ -112,39 +162,49 @@ class Camera(Feature):
 
 
 class Images(Camera):
-    """A file for each frame, in the rows: a JPEG as it is stored, and anything else as a PNG."""
+    """A file for each frame, in the rows: a JPEG as it is stored, floats as a TIFF, and anything else as a PNG."""
 
     def __init__(self, name: str, row: Field, depth: dict[str, Any] | None, threads: Executor):
-        super().__init__(name, row, depth)
+        super().__init__(name, _without_levels(row, depth), depth)
         self._threads = threads
-        self.has_png = False
+        self._has_png = False
+
+    def notes(self) -> list[str]:
+        if not self._has_png:
+            return []
+        advice = " For a video, first convert the store with --codec h264." if self.size[2] == 3 else ""
+        kind = "TIFF" if self.row.dtype.kind == "f" else "PNG"
+        return [f"{self.name} is written as {kind} images, which lose nothing and are large.{advice}"]
 
     def add(self, rows: Any) -> Any:
+        rows = _distances(rows, self.depth)
         self._sample(rows)
         if isinstance(rows, Encoded) and rows.codec.startswith("jpeg") and rows.codec != "jpeg:bgr":
             files = [file for (file,) in rows.frames]
         else:
-            self.has_png = True
-            files = [file for images in frames.pixels(rows) for file in self._threads.map(_png, images)]
+            self._has_png = True
+            files = [file for images in frames.pixels(rows) for file in self._threads.map(_as_file, images)]
         columns = [pa.array(files, pa.binary()), pa.nulls(len(files), pa.string())]
         return pa.StructArray.from_arrays(columns, ["bytes", "path"])
 
 
-def _png(image: np.ndarray) -> bytes:
+def _as_file(image: np.ndarray) -> bytes:
     file = io.BytesIO()
     pixels = np.ascontiguousarray(image[..., 0] if image.shape[2] == 1 else image)
-    require("PIL.Image", "images").fromarray(pixels).save(file, "PNG", compress_level=1)
+    options = {"format": "TIFF"} if image.dtype.kind == "f" else {"format": "PNG", "compress_level": 1}
+    require("PIL.Image", "images").fromarray(pixels).save(file, **options)
     return file.getvalue()
 
 
 class Video(Camera):
     """The stored packets as they are, or the levels of a depth video, encoded again without loss."""
 
-    def __init__(self, name: str, row: Field, depth: dict[str, Any] | None, root: Path, fps: float):
+    def __init__(self, name: str, row: Field, depth: dict[str, Any] | None, fps: float, layout: layouts.Layout):
         from diskreplay.formats.writers import video_file  # It needs PyAV.
 
         super().__init__(name, row, depth)
-        self._root = root
+        self._layout = layout
+        self._lead_ins = 0
         self._fps = fps
         self._new_file = video_file.VideoFile
         self._stream = video_file.PacketStream(row)
@@ -167,8 +227,7 @@ class Video(Camera):
 
     def add(self, rows: Any) -> None:
         if self._file is None:
-            path = VIDEO_PATH.format(video_key=self.name, **place_of(self._file_number))
-            self._file = self._new_file(self._root / path, self._fps)
+            self._file = self._new_file(self._layout.video_file(self.name, self._file_number), self._fps)
         if self.depth is not None:
             if rows.max() >= DEPTH_LEVELS:
                 raise DoesNotFit(self)
@@ -178,6 +237,9 @@ class Video(Camera):
             # Frames that only lead up to the first row can lie between two episodes, but not inside one.
             if packets is None or (len(packets) > len(rows) and self._first_frame is not None):
                 raise DoesNotFit(self)
+            self._lead_ins += len(packets) > len(rows)
+            if not self._layout.shares_files:  # the episode must start at 0, and players skip what comes before
+                self._file.frames -= len(packets) - len(rows)
             self._file.add_packets(self._stream.codec, packets)
         if self._first_frame is None:
             self._first_frame = self._file.frames - len(rows)
@@ -186,13 +248,21 @@ class Video(Camera):
     def end_episode(self) -> dict[str, Any]:
         assert self._file is not None and self._first_frame is not None
         times = {"from_timestamp": self._first_frame / self._fps, "to_timestamp": self._file.frames / self._fps}
-        columns = {f"videos/{self.name}/{name}": value for name, value in (place_of(self._file_number) | times).items()}
+        place = layouts.place_of(self._file_number) | times
         self._first_frame = None
-        if self._file.size >= VIDEO_FILE_MB << 20:
+        if self._file.size >= layouts.VIDEO_FILE_MB << 20 or not self._layout.shares_files:
             self.close()
             self._file_number += 1
             self._stream.restart()
-        return columns | super().end_episode()
+        return {f"videos/{self.name}/{name}": value for name, value in place.items()}
+
+    def notes(self) -> list[str]:
+        if not self._lead_ins:
+            return []
+        return [
+            f"In {self.name}, {counted(self._lead_ins, 'episode')} cannot be decoded without the frames since the last "
+            "key frame, so the video has those too, unseen. To be rid of them, first convert the store with --codec."
+        ]
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -203,14 +273,5 @@ class Video(Camera):
         """LeRobot keeps a depth video's statistics in the unit that it was recorded in."""
         if self.depth is None:
             return super()._as_loaded(images)
-        low, high, shift = (self.depth[name] for name in ("depth_min", "depth_max", "shift"))
-        share = images / (DEPTH_LEVELS - 1)
-        if self.depth["use_log"]:
-            metres = (low + shift) * ((high + shift) / (low + shift)) ** share - shift
-        else:
-            metres = low + share * (high - low)
+        metres = in_metres(images, self.depth)
         return metres if self.depth.get("depth_unit") == "m" else metres * 1000
-
-
-def place_of(file_number: int) -> dict[str, int]:
-    return {"chunk_index": file_number // FILES_IN_CHUNK, "file_index": file_number % FILES_IN_CHUNK}
