@@ -114,10 +114,6 @@ class Backend(Reader):
         """Whether the manifest has the part down as being written, though its writer has certainly let go of it."""
         return part.writing and not self.is_claimed(part.number)
 
-    def has_first_release_writer(self, part: Part) -> bool:
-        """Whether release 0.1 is seen to be writing the part. It could not go on in a store of a later format."""
-        return False
-
     def plan(self, part: Part, space: str, row: Field, capacity: int | None, codec: str = "raw") -> Array:
         """Lay out a new array of `part`."""
         return plan_array(part, space, row, capacity, min(CHUNK_BYTES, self.chunk_bytes), ALIGNMENT)

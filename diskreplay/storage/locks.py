@@ -1,7 +1,7 @@
 """Locks that die with their process.
 
-A lock on a folder holds only on its own host. On NFS and Lustre a lock on a file reaches the other hosts too, and an
-exclusive one needs the file to be open for writing. `roster.py` deals with mounts on which no lock reaches them.
+On NFS and Lustre a lock on a file reaches the other hosts too, and an exclusive one needs the file to be open for
+writing. `roster.py` deals with mounts on which no lock reaches them.
 """
 
 import errno
@@ -70,15 +70,6 @@ class Lock(Descriptor):
     def try_acquire(self) -> bool:
         """Take the lock if that needs no waiting, not even for someone who only calls `is_held`."""
         return self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-    def claim(self) -> bool:
-        """Take the lock unless someone holds it. Those who only call `is_held` are waited for."""
-        if self.is_held():
-            return False
-        # Not every file system turns a shared lock into an exclusive one without waiting for itself.
-        self._lock(fcntl.LOCK_UN)
-        self.acquire()
-        return True
 
     def is_held(self) -> bool:
         """Whether someone else has taken the lock. If not, nobody can until this one is released."""

@@ -1,13 +1,11 @@
 """The manifest: the one small document that says which rows of which arrays make up a store.
 
-A manifest is written in the oldest format version that can hold it, so a store stays readable by older releases until
-it uses something that they lack. The upgrade is then just the next commit, and as atomic as any other.
-
-The keys that version 2 added are the attributes made by `since_version_2`. Their values must come back from JSON equal,
-so they hold lists and string keys, not tuples. Both versions are frozen: docs/contributing.md says how to add another.
+Every commit writes the newest format version, so the upgrade of an older store is as atomic as any other commit. The
+keys that version 1 lacks are the attributes made by `optional`. Their values must come back from JSON equal, so they
+hold lists and string keys, not tuples.
 """
 
-# ruff: noqa: RUF009 - `since_version_2` makes a dataclass field
+# ruff: noqa: RUF009 - `optional` makes a dataclass field
 
 import copy
 import json
@@ -24,9 +22,8 @@ import xxhash
 from diskreplay.errors import CorruptStore, InvalidInput
 from diskreplay.tree import Key
 
-FORMAT_VERSION = 2
-"""The newest version that this release reads and writes."""
-VERSION_1_CODECS = ("raw", "zstd")
+FORMAT_VERSION = 3
+"""The version that this release writes. It also reads all earlier ones."""
 _MOST_EDIT_MARKS = 32
 
 SPACES = ("steps", "observations", "runs", "info", "commits")
@@ -44,9 +41,9 @@ class NewerFormat(InvalidInput):
     """A later release wrote the store."""
 
 
-def since_version_2(default: Any) -> Any:
-    """Declare an attribute that version 1 lacks. It is stored, and upgrades the store, unless it is `default`."""
-    return field(default_factory=lambda: copy.copy(default), metadata={"version_1_value": default})
+def optional(default: Any) -> Any:
+    """Declare an attribute that is stored only if it differs from `default`."""
+    return field(default_factory=lambda: copy.copy(default), metadata={"default": default})
 
 
 class Field(NamedTuple):
@@ -72,7 +69,7 @@ class Array:
     """Rows before this one were never written, and read as zeros."""
     codec: str = "raw"
     """The name of its codec, with the option if there is one, as in "jpeg:90"."""
-    stop: int | None = since_version_2(None)
+    stop: int | None = optional(None)
     """If its field was dropped and the part went on without it: the row at which it ends."""
 
 
@@ -115,9 +112,9 @@ class Part:
     """Linked from another store, whose numbers it keeps, so nothing is appended."""
     episode_offset: int = 0
     ticket_offset: int = 0
-    codecs: CodecSetting = since_version_2(None)
+    codecs: CodecSetting = optional(None)
     """Like `compress`, the store's setting when the part was made. It decides the codecs of the part's new arrays."""
-    clean_at: int = since_version_2(0)
+    clean_at: int = optional(0)
     """For a layer of updates, or a ring's log: once it keeps this many rows, those that are out of date are freed."""
 
     @property
@@ -157,27 +154,15 @@ class Manifest:
     next_episode: int = 0
     next_id: int = 0
     next_part: int = 0
-    codecs: CodecSetting = since_version_2(None)
-    try_lz4: bool = since_version_2(False)
-    """Whether `compress` may choose LZ4. It may not in a store that older releases should go on reading."""
-    layers: dict[str, Part] = since_version_2({})
+    codecs: CodecSetting = optional(None)
+    layers: dict[str, Part] = optional({})
     """What edits have laid over the parts, by the names that storage/layers.py describes."""
-    renamed: dict[str, str] = since_version_2({})
+    renamed: dict[str, str] = optional({})
     """The array of each field that is not under its usual name, by that name. See `array_of`."""
-    edit_marks: list[list[Any]] = since_version_2([])
+    edit_marks: list[list[Any]] = optional([])
     """For the latest turns at editing: a random name for the editor, and how many edits the store had by its end."""
     stamp: Any = field(default=None, compare=False)
     """Whatever the back end needs to tell whether this is still the latest. It is not stored."""
-
-    @property
-    def version(self) -> int:
-        """The oldest format version that can hold this manifest."""
-        parts = self.parts.values()
-        arrays = [array for part in parts for array in part.arrays.values()]
-        has_new_key = any(_has_version_2_key(entry) for entry in (self, *parts, *arrays))
-        has_new_codec = any(array.codec not in VERSION_1_CODECS for array in arrays)
-        has_new_field = any(row.dtype == TEXT or (key == ("reward",) and row.shape) for key, row in self.fields.items())
-        return 2 if has_new_key or has_new_codec or has_new_field else 1
 
     def array_of(self, key: Key) -> str:
         """The name of a field's array in every part. Renaming a field keeps it, and a dropped one's is never reused."""
@@ -221,7 +206,7 @@ class Manifest:
         return replace(self, **own)
 
     def to_json(self) -> dict[str, Any]:
-        content = {"format_version": self.version, **_stored_attributes(self)}
+        content = {"format_version": FORMAT_VERSION, **_stored_attributes(self)}
         del content["stamp"]
         content["fields"] = [
             {"key": key, "array": self.array_of(key), **_row_to_json(row)} for key, row in self.fields.items()
@@ -251,6 +236,7 @@ class Manifest:
         except (KeyError, TypeError) as error:
             raise damaged_manifest(path, f"it lacks {error}") from error
         del content["format_version"]
+        content.pop("try_lz4", None)  # a key of version 2
         try:
             content["fields"] = {tuple(entry["key"]): _row_from_json(entry) for entry in content["fields"]}
             content["parts"] = {entry["number"]: _part_from_json(entry) for entry in content["parts"]}
@@ -270,7 +256,7 @@ def damaged_manifest(path: Path | str, cause: str) -> CorruptStore:
     )
 
 
-@lru_cache(1024)
+@lru_cache(1 << 16)
 def array_name(key: Key) -> str:
     """Name a field's array. The name is safe as a file name and differs from others even if case is ignored."""
     spelled = ".".join(map(str, key))
@@ -286,20 +272,15 @@ def space_of(key: Key) -> str:
 
 
 @cache
-def _version_1_values(kind: type) -> dict[str, Any]:
-    """For each attribute that version 2 gave this class, the value that it has in every version 1 store."""
-    return {each.name: each.metadata["version_1_value"] for each in fields(kind) if each.metadata}
-
-
-def _has_version_2_key(entry: object) -> bool:
-    kind: type = type(entry)
-    return any(getattr(entry, name) != value for name, value in _version_1_values(kind).items())
+def _defaults(kind: type) -> dict[str, Any]:
+    """The default of each of a class's optional attributes."""
+    return {each.name: each.metadata["default"] for each in fields(kind) if each.metadata}
 
 
 def _stored_attributes(entry: object) -> dict[str, Any]:
     kind: type = type(entry)
     content = dict(vars(entry))
-    for name, value in _version_1_values(kind).items():
+    for name, value in _defaults(kind).items():
         if content[name] == value:
             del content[name]
     return content

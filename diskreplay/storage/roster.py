@@ -66,8 +66,8 @@ class Roster:
                 raise self._refusal(name)
 
     def check_own(self) -> None:
-        """Raise if this writer's entry is gone, since others then take it for dead."""
-        if not is_present(self._path_of(self.name)):
+        """Raise if this writer's entry is gone, or is only a copy of it. Others then take the writer for dead."""
+        if self._entry is None or not is_present(self._entry.path) or not self._entry.is_in_place():
             raise displaced(self._store)
 
     def others(self) -> list[str]:
@@ -90,11 +90,6 @@ class Roster:
         """Whether the writer of this name is alive, or cannot be shown to have ended."""
         entry = self._path_of(name)
         return is_locked(entry) or (is_present(entry) and not self._has_ended(name))
-
-    def trusts_locks_alone(self, on_files: bool) -> bool:
-        """Whether a writer with no entry, as in release 0.1, has ended if its lock on a file or folder looks free."""
-        reach = hosts.identify(self._folder).locks
-        return takes_over() or reach == hosts.LOCAL or (on_files and reach != hosts.UNKNOWN)
 
     def leave(self) -> None:
         """Remove this writer's entry. If that fails it is left as a crash would leave it."""
@@ -140,14 +135,6 @@ def displaced(store: Path) -> StorageError:
     return StorageError(
         f"{store} was replaced or deleted while it was open, or a writer on another host has taken it over. "
         "Nothing more is written to it. Open it again."
-    )
-
-
-def unlisted_writer(store: Path) -> StorageError:
-    return StorageError(
-        f"{store} was opened for writing by an earlier release of diskreplay, which may still be at work on another "
-        'host. Wait until it closes the store, or open the store with mode "r". If it has ended, run again with '
-        f"{TAKE_OVER}=1 in the environment."
     )
 
 

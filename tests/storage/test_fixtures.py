@@ -1,10 +1,12 @@
 """Stores of every released format keep opening. Run this file with a folder's name to write the newest's fixtures."""
 
 import gzip
+import json
 import shutil
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -59,18 +61,25 @@ def check(store, ring):
     np.testing.assert_equal(batch["next_observation"], observe(batch["action"] + 1))
 
 
+def version_of(path):
+    if path.is_dir():
+        return json.loads((path / "zarr.json").read_text())["attributes"]["diskreplay"]["format_version"]
+    with h5py.File(path) as file:
+        return json.loads(file["manifest"][()])["format_version"]
+
+
 def copy_of(version, name, folder):
     original, path = FIXTURES / f"v{version}" / name, folder / name
     if original.exists():
         (shutil.copytree if original.is_dir() else shutil.copy)(original, path)
     else:
         path.write_bytes(gzip.decompress(original.with_name(f"{name}.gz").read_bytes()))
-    assert backend_for(path).read().version == version
+    assert version_of(path) == version
     return path
 
 
-def test_every_format_version_has_fixtures():
-    assert list(range(1, FORMAT_VERSION + 1)) == RELEASED_VERSIONS
+def test_every_earlier_format_version_has_fixtures():
+    assert list(range(1, FORMAT_VERSION)) == RELEASED_VERSIONS
     assert all(any((FIXTURES / f"v{version}").iterdir()) for version in RELEASED_VERSIONS)
 
 
@@ -83,6 +92,7 @@ def test_a_store_of_version_1_opens_whole_and_goes_on(tmp_path, name):
         known = dr.Sampler(store, 500, seed=0, fields=["id"]).sample()["id"]
         assert store.add(observe(50), 50, 25.0, observe(51)) not in known
     assert dr.open(path).episode(-1)["action"].tolist() == [50]
+    assert version_of(path) == FORMAT_VERSION
     assert not dr.verify(path).problems
 
 

@@ -1,4 +1,4 @@
-"""One store used from two hosts, which two mounts of one folder stand in for. Also beside the last release."""
+"""One store used from two hosts, which two mounts of one folder stand in for."""
 
 import errno
 import fcntl
@@ -10,7 +10,6 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-import last_release
 import numpy as np
 import pytest
 from list_model import crash
@@ -56,27 +55,17 @@ class OtherProcess:
         self.process.wait()
 
 
-@pytest.fixture(scope="module")
-def old_package(tmp_path_factory):
-    if sys.version_info < (3, 11):
-        pytest.skip("the last release needs Python 3.11")
-    return last_release.unpack(tmp_path_factory.mktemp("release"))
-
-
 @pytest.fixture
 def start_writer():
-    """Open a store in another process, with today's code or with the package in another folder."""
+    """Open a store in another process."""
     with ExitStack() as stack:
 
-        def start(path, package=None):
-            environment = os.environ | {"PYTHONPATH": str(package)} if package else None
+        def start(path):
             command = [sys.executable, "-c", OBEDIENT_WRITER]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            process = stack.enter_context(subprocess.Popen(command, cwd=package, env=environment, **pipes))
+            process = stack.enter_context(subprocess.Popen(command, **pipes))
             stack.callback(process.kill)
             writer = OtherProcess(process)
-            if package:
-                writer.run(f"assert dr.__file__.startswith({str(package)!r})")
             writer.run(f"store = dr.open({str(path)!r}, 'a')")
             return writer
 
@@ -299,91 +288,3 @@ def test_a_store_is_repaired_and_converted_while_deleted_files_linger(mounts, na
     assert_holds(mounts.second / name, range(10, 20))
     dr.convert(path, mounts.first / "converted.zarr")
     assert_holds(mounts.second / "converted.zarr", range(10, 20))
-
-
-def test_the_last_release_and_this_one_write_side_by_side(tmp_path, start_writer, old_package):
-    path = tmp_path / "store.zarr"
-    with dr.open(path, "a") as store:
-        add(store, 0, 5)
-        old = start_writer(path, old_package)
-        old.send("[(add(1000 + n, 5), store.flush()) for n in range(0, 100, 5)]")
-        for first in range(5, 100, 5):
-            add(store, first, 5)
-            store.flush()
-        old.wait()
-        dr.open(path, "a").close()
-        with store.transaction():
-            add(store, 100, 10)
-            store.flush()
-            old.run(f"dr.open({str(path)!r}, 'a').close(); add(1100, 3); store.flush()")
-        old.kill()
-    assert_holds(path, range(110), range(1000, 1103))
-    assert not any(part.writing for part in backend_for(path).read().parts.values())
-
-
-def test_the_last_release_resumes_after_this_one_is_killed(tmp_path, start_writer, old_package, name):
-    new = start_writer(tmp_path / name)
-    new.run("add(0, 13); store.flush()")
-    new.kill()
-    start_writer(tmp_path / name, old_package).run("add(20, 10); store.close()")
-    assert_holds(tmp_path / name, range(13), range(20, 30))
-
-
-def test_the_last_release_on_another_host_is_not_taken_for_dead(mounts, start_writer, old_package, monkeypatch, name):
-    old = start_writer(mounts.first / name, old_package)
-    old.run("add(0, 5); store.flush()")
-    with pytest.raises(dr.StorageError, match=r"earlier release|another writer"):
-        dr.open(mounts.second / name, "a")
-    old.run("add(5, 5); store.flush()")
-    old.kill()
-    wait_until_unlocked(mounts.behind)
-    monkeypatch.setenv("DISKREPLAY_TAKE_OVER", "1")
-    with dr.open(mounts.second / name, "a") as store:
-        add(store, 10, 10)
-    assert_holds(mounts.behind / name, range(20))
-
-
-def test_no_edit_upgrades_a_store_under_the_last_release(tmp_path, start_writer, old_package):
-    path = tmp_path / "store.zarr"
-    old = start_writer(path, old_package)
-    old.run("add(0, 5); store.flush(); add(5, 5)")
-    with dr.open(path, "a") as store:
-        for edit in (lambda: store.set_info([0], good=True), lambda: store.update([0], cost=[1.0]), store.compact):
-            with pytest.raises(dr.StorageError, match="Close that writer"):
-                edit()
-        old.run("store.close()")
-        store.set_info([0], good=True)
-    assert_holds(path, range(10))
-
-
-def test_no_codec_text_or_reward_array_upgrades_a_store_under_the_last_release(tmp_path, start_writer, old_package):
-    path = tmp_path / "store.zarr"
-    old = start_writer(path, old_package)
-    old.run("store.add(0, 0, None, 1); store.flush(); store.add(1, 1, None, 2)")
-    with pytest.raises(dr.StorageError, match="Close that writer"):
-        dr.open(path, "a", codecs="lz4")
-    with dr.open(path, "a") as store:
-        for values in ({"note": ["left"]}, {"reward": np.ones((1, 2))}):
-            with pytest.raises(dr.StorageError, match="Close that writer"):
-                store.add_episode([7, 8], [7], **values)
-            with pytest.raises(dr.StorageError, match="Close that writer"), store.transaction():
-                store.add_episode([7, 8], [7], **values)
-        assert backend_for(path).read().version == 1
-        old.run("store.close()")
-        store.add_episode([7, 8], [7], note=["left"])
-    assert [dr.open(path).episode(n)["action"].tolist() for n in range(2)] == [[0, 1], [7]]
-
-
-def test_a_writer_stops_if_the_last_release_barges_in_from_another_host(mount_twice, start_writer, old_package, name):
-    mounts = mount_twice(locks_cross=False)
-    store = dr.open(mounts.first / name, "a")
-    add(store, 0, 10)
-    store.flush()
-    old = start_writer(mounts.second / name, old_package)
-    old.run("add(100, 10); store.flush()")
-    with pytest.raises(dr.StorageError, match="taken it over"):
-        add(store, 10, 10)
-        store.flush()
-    crash(store)
-    old.run("add(110, 10); store.close()")
-    assert_holds(mounts.behind / name, range(10), range(100, 120))

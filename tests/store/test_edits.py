@@ -150,7 +150,7 @@ def test_a_version_1_store_is_upgraded_without_rewriting_it(tmp_path):
         store.drop("log_prob")
         assert np.array_equal(store.episode(0)["action"], actions)
         assert store.episodes["return"].tolist() == store.episodes["length"].tolist()
-    assert json.loads((path / "zarr.json").read_text())["attributes"]["diskreplay"]["format_version"] == 2
+    assert json.loads((path / "zarr.json").read_text())["attributes"]["diskreplay"]["format_version"] == 3
     assert before.items() <= chunks(path).items()
     assert dr.verify(path)
 

@@ -35,8 +35,6 @@ def test_an_episode_follows_the_last_unless_there_is_a_gap(make_store, kind):
         store.add(0, 0, 0.0, 1)
         assert predecessors(store) == [*expected, None]
         assert [store.episode_info(position) for position in (1, 2)] == [{"task": "lift"}, {}]
-    if not kind.options:  # compression may upgrade it
-        assert handle_of(dr.open(store.path)).rows.manifest.version == 1
     assert not dr.verify(store.path).problems
 
 

@@ -170,9 +170,9 @@ def test_a_folder_of_other_things_is_left_alone(tmp_path):
 def test_a_newer_format_is_refused_and_left_alone(tmp_path, mode):
     dr.open(tmp_path / "s", "a").close()
     root = json.loads((tmp_path / "s/zarr.json").read_text())
-    root["attributes"]["diskreplay"]["format_version"] = 3
+    root["attributes"]["diskreplay"]["format_version"] = 4
     (tmp_path / "s/zarr.json").write_text(text := json.dumps(root))
-    with pytest.raises(dr.DiskReplayError, match="format version 3, newer"):
+    with pytest.raises(dr.DiskReplayError, match="format version 4, newer"):
         dr.open(tmp_path / "s", mode)
     assert (tmp_path / "s/zarr.json").read_text() == text
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from diskreplay.store.view import handle_of
 
 
 def said(number):
@@ -38,7 +37,6 @@ def test_text_comes_back_staged_committed_and_merged(make_store, tmp_path):
     store.close()
     check(dr.open(store.path))
     assert not dr.verify(store.path).problems
-    assert handle_of(dr.open(store.path)).rows.manifest.version == 2
     dr.merge([store.path, store.path], tmp_path / "merged.zarr")
     check(dr.open(tmp_path / "merged.zarr"), 20)
 
@@ -142,5 +140,4 @@ def test_the_return_of_array_rewards_is_their_total(make_store):
     store.close()
     assert store.episodes["return"].tolist() == [3.75, 2, 4, 4]
     assert store.episode(0)["reward"].tolist() == [[1, 2], [0.5, 0.25]]
-    assert handle_of(dr.open(store.path)).rows.manifest.version == 2
     assert not dr.verify(store.path).problems

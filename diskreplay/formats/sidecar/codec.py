@@ -32,7 +32,7 @@ from diskreplay.tree import Key
 __all__ = ["PREFIX", "Recorder", "Restored", "Stale", "restore"]
 
 VERSION = 2
-"""Version 2 added `Role.AFTER_RESET`. A sidecar without it is written as version 1, which older releases read."""
+"""Version 2 added `Role.AFTER_RESET`."""
 MAX_ITEM_BYTES = 1 << 28
 """The most that a sidecar may claim for one item, or for the steps of one block."""
 
@@ -66,7 +66,7 @@ class Recorder:
     def start(self, format: str, fields: Mapping[Key, Any], columns: list[ExportColumn], attrs: dict[str, Any]) -> None:
         self._fields = _by_field(columns)
         self._manifest = {
-            "version": 2 if any(column.reset_rows for column in columns) else 1,
+            "version": VERSION,
             "format": format,
             "attrs": attrs,
             "fields": [[key, field.dtype.str, field.shape] for key, field in fields.items()],

@@ -9,7 +9,6 @@ At a URL the journal is also a lease. Two copies at once would overwrite each ot
 import json
 import re
 import time
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +25,6 @@ from diskreplay.storage.records import INDEX, INFO
 from diskreplay.storage.roster import PREFIX
 from diskreplay.storage.zarr.commit import ChunkFile, Pieces, ZarrCommit
 from diskreplay.storage.zarr.metadata import GROUP, JOURNAL, METADATA, SPARE, encode, part_documents
-from diskreplay.storage.zarr.writer_locks import mark_as_released
 
 THREADS = 4
 """Each holds a chunk in memory."""
@@ -110,7 +108,7 @@ class _Update:
         in_parts = [file for file in self._sizes if _part_of(file) is not None]
         stale = [file for file in in_parts if file not in self._chunks and file not in documents]
         if isinstance(target, Local):
-            stale += self._marks_of_release(target)
+            stale += [str(mark.relative_to(target.path)) for mark in target.path.glob(f"parts/*/{PREFIX}*")]
         list(in_threads(target.remove, stale, THREADS))
         if self._due or changed or JOURNAL in self._sizes:
             target.remove(JOURNAL)
@@ -161,9 +159,6 @@ class _Update:
             parts = {number: replace(part, writing=True) for number, part in self._old.manifest.parts.items()}
             layers = {name: replace(layer, writing=True) for name, layer in self._old.manifest.layers.items()}
             crashed = replace(self._old.manifest, parts=parts, layers=layers)
-            for group in crashed.groups():
-                with suppress(FileNotFoundError):
-                    mark_as_released(self._target.path, group.number)
             notes = {"copied": True, "ancestry": self._old.ancestry} if self._old.copied else {}
             self._old_root = _root_document(crashed, notes)
             self._target.put(METADATA, self._old_root)
@@ -179,10 +174,6 @@ class _Update:
         self._journal_time = time.time()
         self._journal = encode({**plan, "lock": self._target.lock_name(), "time": self._journal_time})
         self._target.put(JOURNAL, self._journal)
-
-    def _marks_of_release(self, target: Local) -> list[str]:
-        """The marks that `_begin` has made, or that writers who have ended left behind."""
-        return [str(mark.relative_to(target.path)) for mark in target.path.glob(f"parts/*/{PREFIX}*")]
 
     def _send(self, file: str) -> None:
         chunk = self._chunks[file]

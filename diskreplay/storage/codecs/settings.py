@@ -44,9 +44,6 @@ def needs_encoding(codecs: CodecSetting) -> bool:
 def apply_settings(manifest: Manifest, compress: bool | None, codecs: CodecSetting) -> None:
     """Store the arguments of `open`. None leaves a setting as it is, but `compress=False` also drops the codecs."""
     if compress is not None:
-        # LZ4 needs format version 2. A store that an older release may be using is not upgraded for its sake.
-        is_new = manifest.next_part == 0 and not manifest.compress
-        manifest.try_lz4 = bool(compress) and (is_new or manifest.version > 1)
         manifest.compress = bool(compress)
         if not compress:
             manifest.codecs = None
@@ -74,10 +71,10 @@ def check_codecs(codecs: CodecSetting, fields: Mapping[Key, Field]) -> None:
             raise InvalidInput(f"codecs names {name}, which is not a field. Name one of: {', '.join(rows)}.")
 
 
-def choose_codec(manifest: Manifest, part: Part, key: Key, rows: np.ndarray) -> str:
+def choose_codec(part: Part, key: Key, rows: np.ndarray) -> str:
     """Return the codec for a field's new array in `part`, given the first rows that it will hold."""
     row = Field(rows.dtype, rows.shape[1:])
-    codec = _codec_by_settings(manifest, part, key, row)
+    codec = _codec_by_settings(part, key, row)
     if codec is not None:
         return codec
     trial = np.ascontiguousarray(rows[:: -(-len(rows) // _TRIAL_ROWS)])
@@ -109,7 +106,7 @@ def suits_settings(manifest: Manifest, other: Manifest, part: Part) -> bool:
         if is_lossy(array.codec):
             suits = not recodes(manifest.codecs, key, row, array.codec)
         else:
-            wanted = _codec_by_settings(manifest, manifest, key, row)
+            wanted = _codec_by_settings(manifest, key, row)
             suits = array.codec == wanted or (wanted is None and array.codec != RAW)
         if not suits:
             return False
@@ -125,18 +122,18 @@ def codecs_in_use(manifest: Manifest) -> dict[Key, str]:
         if holders:
             codecs[key] = max(holders, key=lambda part: part.number).arrays[name].codec
         else:
-            codecs[key] = _codec_by_settings(manifest, manifest, key, row) or "lz4"
+            codecs[key] = _codec_by_settings(manifest, key, row) or "lz4"
     return codecs
 
 
-def _codec_by_settings(manifest: Manifest, settings: Manifest | Part, key: Key, row: Field) -> str | None:
+def _codec_by_settings(settings: Manifest | Part, key: Key, row: Field) -> str | None:
     """None if it is left to a trial of LZ4."""
     named = named_codec(settings.codecs, key, row)
     if named is not None:
         return named
     if not settings.compress or not is_image(row):
         return RAW
-    if manifest.try_lz4 and row.nbytes <= _LARGEST_LZ4_IMAGE:
+    if row.nbytes <= _LARGEST_LZ4_IMAGE:
         return None
     return "zstd"
 

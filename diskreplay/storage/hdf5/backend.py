@@ -3,19 +3,18 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import CorruptStore, InvalidInput
+from diskreplay.errors import InvalidInput
 from diskreplay.storage import disk
 from diskreplay.storage.backend import ALIGNMENT, Backend
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.hdf5.commit import Hdf5Commit
-from diskreplay.storage.hdf5.header import CURRENT, FIRST, SIZE, Head, Slots, latest_head, read_state
+from diskreplay.storage.hdf5.header import CURRENT, FIRST, Head, Slots, read_state
 from diskreplay.storage.hdf5.inspection import inspect
 from diskreplay.storage.hdf5.objects import Objects
 from diskreplay.storage.hdf5.reader import FileExtents, Hdf5Reader, Table
@@ -24,7 +23,6 @@ from diskreplay.storage.inspection import Inspection
 from diskreplay.storage.locks import Descriptor
 from diskreplay.storage.manifest import Array, Manifest, Part
 from diskreplay.storage.read.source import ByteSource
-from diskreplay.storage.roster import displaced, unlisted_writer
 
 _GROWTH = 16
 """An array grows by at least its size divided by this, so a terabyte needs some 200 extents, and as many maps."""
@@ -55,8 +53,6 @@ class Hdf5File(Hdf5Reader, Backend):
         super().__init__(path)
         self._owner = Owner(path)
         self._claims: dict[int, _Claim] = {}
-        self._serial = 0
-        """The number of the newest commit that this writer has found or begun. A later one is another writer's."""
 
     @staticmethod
     def find_commit(source: ByteSource) -> Hdf5Commit | None:
@@ -66,10 +62,7 @@ class Hdf5File(Hdf5Reader, Backend):
         self._owner.create(lambda descriptor: self._commit(descriptor, Head(), manifest, {}))
         self.read()  # No lock is taken on a file of other data.
         descriptor = self._owner.take()
-        head, state, _ = read_state(descriptor, self.path)
-        self._serial = head.serial
-        self._refuse_unlisted_writer(head, state)
-        if head.objects.read(descriptor) is None:
+        if self._head(descriptor).objects.read(descriptor) is None:
             raise InvalidInput(
                 f"{self.path} has HDF5 metadata that another program changed, or that is damaged. It can be read, but "
                 f"appending would discard the changes. Append to a copy: diskreplay convert {self.path} NEW"
@@ -90,10 +83,7 @@ class Hdf5File(Hdf5Reader, Backend):
     def exclusive(self) -> Iterator[None]:
         owner = Owner(self.path)
         try:
-            descriptor = owner.take()
-            with suppress(CorruptStore):  # No writer can be at work without a manifest.
-                head, state, _ = read_state(descriptor, self.path)
-                self._refuse_unlisted_writer(head, state)
+            owner.take()
             yield
         finally:
             owner.release()
@@ -118,7 +108,6 @@ class Hdf5File(Hdf5Reader, Backend):
             if part and part.stop != published_stops.get(number):
                 tables[number] = {name: claim.table[name] for name in part.arrays}
                 head = head._replace(end=max(head.end, claim.end))
-        self._serial = head.serial + 1
         self._commit(descriptor, head, manifest, tables)
         manifest.stamp = self.read().stamp
 
@@ -139,7 +128,6 @@ class Hdf5File(Hdf5Reader, Backend):
     def write(self, part: Part, name: str, first: int, rows: np.ndarray | Encoded) -> None:
         assert not isinstance(rows, Encoded)
         descriptor = self._owner.descriptor()
-        self._check_serial(latest_head(os.pread(descriptor, SIZE, 0)))
         array = part.arrays[name]
         claim = self._claims[part.number]
         needed = first + len(rows)
@@ -176,20 +164,8 @@ class Hdf5File(Hdf5Reader, Backend):
             return claim.table
         return super()._table(file, number)
 
-    def _refuse_unlisted_writer(self, head: Head, state: dict[str, Any]) -> None:
-        is_being_written = not head.current
-        if is_being_written and not state.get("writer_is_listed") and not self._owner.trusts_lock_alone():
-            raise unlisted_writer(self.path)
-
     def _head(self, descriptor: int) -> Head:
-        head = read_state(descriptor, self.path)[0]
-        self._check_serial(head)
-        return head
-
-    def _check_serial(self, head: Head | None) -> None:
-        """Stop if release 0.1 has committed from a host that our lock does not reach. It knows no roster."""
-        if head is not None and head.serial > self._serial:
-            raise displaced(self.path)
+        return read_state(descriptor, self.path)[0]
 
     def _trim(self, descriptor: int, end: int | None = None) -> int:
         """Cut off what failed writes left past `end` and the claims, so that new space holds zeros. Return the size."""
@@ -246,10 +222,7 @@ class Hdf5File(Hdf5Reader, Backend):
 
     def _write_state(self, descriptor: int, head: Head, manifest: Manifest, tables: dict[int, Table]) -> Head:
         """Write what our own readers need into its spare place, and return a head that points there."""
-        state: dict[str, object] = {"manifest": manifest.to_json(), "extents": tables}
-        if not head.current and self._owner.is_listed:
-            state["writer_is_listed"] = True
-        content = json.dumps(state).encode()
+        content = json.dumps({"manifest": manifest.to_json(), "extents": tables}).encode()
         slots = head.state
         if len(content) > slots.spare_room:
             head, slots = self._enlarge(descriptor, head, slots, len(content))

@@ -35,11 +35,6 @@ class Owner:
         """False again in a forked child."""
         return self._file is not None and self._file.is_open
 
-    @property
-    def is_listed(self) -> bool:
-        """Whether this writer has an entry on the roster, which it cannot make in a read-only folder."""
-        return self._roster is not None and self._roster.has_entered
-
     def create(self, fill: Callable[[int], None]) -> None:
         """Unless the file is there, make it appear whole, as `fill` writes it."""
         if self._path.exists():
@@ -93,10 +88,6 @@ class Owner:
             return any(roster.may_live(name) for name in roster.others())
         except (FileNotFoundError, PermissionError):  # A reader need not be allowed to list the folder.
             return False
-
-    def trusts_lock_alone(self) -> bool:
-        """Whether holding the file's lock shows that a writer with no entry on the roster has ended."""
-        return self._new_roster().trusts_locks_alone(on_files=True)
 
     def descriptor(self) -> int:
         """Return a descriptor for writing. A file that is shared through a hard link is copied first."""

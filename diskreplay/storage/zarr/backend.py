@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import CorruptStore, InvalidInput, NotFound, StorageError
+from diskreplay.errors import StorageError
 from diskreplay.storage import disk
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.codecs.encoded import Encoded
@@ -21,7 +21,7 @@ from diskreplay.storage.manifest import Array, Field, Manifest, Part
 from diskreplay.storage.mirror import mirror
 from diskreplay.storage.read.source import ByteSource, LocalFiles
 from diskreplay.storage.reader import Reader
-from diskreplay.storage.roster import PREFIX, unlisted_writer
+from diskreplay.storage.roster import PREFIX
 from diskreplay.storage.zarr.chunks import chunk_name, chunks, cut_back, has_leftovers, measure, with_codec, write_rows
 from diskreplay.storage.zarr.commit import ZarrCommit
 from diskreplay.storage.zarr.inspection import inspect
@@ -63,9 +63,7 @@ class ZarrFolder(ZarrReader, Backend):
         if not self._locks.has_joined:
             self._locks.join()
         with self.lock():
-            if self._holds_store():
-                self._refuse_unlisted_writers()
-            else:
+            if not self._holds_store():
                 for folder in {self.path, *missing}:
                     disk.sync_path(folder.parent)
                 self.publish(manifest)
@@ -78,8 +76,6 @@ class ZarrFolder(ZarrReader, Backend):
         with self.lock():
             if any(self.is_claimed(number) for number in self._part_folders()):
                 raise StorageError(f"{self.path} has a writer at work. Close it, then try again.")
-            with suppress(CorruptStore, InvalidInput, NotFound):  # No writer can be at work without a manifest.
-                self._refuse_unlisted_writers()
             yield
 
     def inspect(self) -> Inspection:
@@ -102,8 +98,6 @@ class ZarrFolder(ZarrReader, Backend):
         self.sweep(manifest)
 
     def importing(self) -> AbstractContextManager[None]:
-        disk.make_folder(self.path / "parts")
-        disk.sync_path(self.path)
         return self._locks.importing()
 
     def publish(self, manifest: Manifest) -> None:
@@ -124,7 +118,6 @@ class ZarrFolder(ZarrReader, Backend):
         time.sleep(max(visible_since + self.quiet_seconds - time.monotonic(), 0))  # the sync mostly takes longer
         file = Descriptor(root)
         manifest.stamp = os.fstat(file.number).st_ino, file
-        self._locks.clear_marks(manifest)
         if spent_reserve:
             return  # The room is left for the commit that removes the emptied parts.
         with suppress(OSError):  # The store is whole without a reserve or a spare.
@@ -146,12 +139,6 @@ class ZarrFolder(ZarrReader, Backend):
 
     def is_claimed(self, number: int) -> bool:
         return self._locks.is_claimed(number)
-
-    def is_abandoned(self, part: Part) -> bool:
-        return super().is_abandoned(part) and not self._locks.has_unlisted_writer(part.number)
-
-    def has_first_release_writer(self, part: Part) -> bool:
-        return part.writing and self._locks.has_first_release_writer(part.number)
 
     def plan(self, part: Part, space: str, row: Field, capacity: int | None, codec: str = "raw") -> Array:
         return with_codec(super().plan(part, space, row, capacity), codec, capacity)
@@ -244,11 +231,6 @@ class ZarrFolder(ZarrReader, Backend):
         if not holds_no_data(names):
             raise self._foreign()
         return False
-
-    def _refuse_unlisted_writers(self) -> None:
-        for part in self.read().parts.values():
-            if part.writing and self._locks.has_unlisted_writer(part.number):
-                raise unlisted_writer(self.path)
 
     def _part_folders(self) -> list[int]:
         """The numbers of the parts that have a folder, whether or not the manifest lists them."""

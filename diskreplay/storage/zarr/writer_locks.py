@@ -1,11 +1,8 @@
 """How the writers of a Zarr store keep out of each other's way.
 
-Everything is locked twice. The lock on a folder holds on one host, and is the one that release 0.1 knows. A file does
-the same for other hosts:
-
-    to publish      the store's folder    .lock.commit
-    to import       parts                 .lock.import
-    to own part N   parts/N               parts/N/.lock.<the writer's name on the roster>
+    to publish      lock .lock.commit
+    to import       lock .lock.import
+    to own part N   make parts/N/.lock.<the writer's name on the roster>, which counts for as long as that writer lives
 
 The last writer to leave removes the files, so a store at rest holds nothing that Zarr does not know.
 """
@@ -17,67 +14,43 @@ from contextlib import suppress
 from pathlib import Path
 
 from diskreplay.storage import disk
-from diskreplay.storage.locks import FileLock, Lock, is_locked
-from diskreplay.storage.manifest import Manifest
+from diskreplay.storage.locks import FileLock
 from diskreplay.storage.roster import PREFIX, Roster, displaced, is_present
 
 COMMIT = PREFIX + "commit"
 IMPORT = PREFIX + "import"
 RESERVE = PREFIX + "reserve"
 """Holds a little space, for the manifest that frees a full disk."""
-_RELEASED = "released"
-"""Takes the place of the owner's name in a part that it has let go of, until a manifest says so."""
 
 
-def mark_as_released(store: Path, number: int) -> None:
-    """Show that a part which the manifest has down as being written is nobody's. The caller keeps writers out."""
-    (store / "parts" / str(number) / (PREFIX + _RELEASED)).touch()
+class Turn(FileLock):
+    """A lock on a file that the last writer to leave may remove, even while somebody waits for it."""
 
-
-class Turn(Lock):
-    """A lock on a folder, for this host, and then one on a file, for all hosts."""
-
-    _file: Lock | None = None
-
-    def __init__(self, folder: Path, file: Path, check: Callable[[], None] = lambda: None):
-        """`check` is called once both are held, and may raise."""
-        super().__init__(folder)
-        self._file_path = file
+    def __init__(self, path: Path, check: Callable[[], None] = lambda: None):
+        """`check` is called once the lock is held, and may raise."""
+        super().__init__(path)
         self._check = check
 
     def acquire(self) -> None:
         try:
-            super().acquire()
-            while not self._acquire_file():
-                pass
+            while not self._acquire_in_place():
+                self.release()
+                self.number = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
             # Opening a folder makes NFS forget the names in it that another host has changed meanwhile.
-            with disk.opened(self._file_path.parent):
+            with disk.opened(self.path.parent):
                 self._check()
         except BaseException:
             self.release()
             raise
 
-    def try_acquire(self) -> bool:
-        if not super().try_acquire():
-            return False
-        self._file = FileLock(self._file_path)
-        return self._file.try_acquire()
-
-    def release(self) -> None:
-        if self._file is not None:
-            self._file.release()
-        super().release()
-
-    def _acquire_file(self) -> bool:
-        """Return False if the last writer to leave has removed the file while we waited for it."""
-        self._file = FileLock(self._file_path)
+    def _acquire_in_place(self) -> bool:
         try:
-            self._file.acquire()
+            super().acquire()
         except OSError as error:
             if error.errno not in (errno.ESTALE, errno.ENOENT):
                 raise
             return False
-        return True
+        return self.is_in_place()
 
 
 class WriterLocks:
@@ -86,8 +59,7 @@ class WriterLocks:
     def __init__(self, path: Path):
         self._path = path
         self._roster = Roster(path, path)
-        self._claims: dict[int, Lock] = {}
-        self._released: set[int] = set()
+        self._claims: set[int] = set()
 
     @property
     def has_joined(self) -> bool:
@@ -96,11 +68,11 @@ class WriterLocks:
     def join(self) -> None:
         """Become one of the store's writers, unless there may be one whom locks cannot keep out."""
         try:
-            with Turn(self._path, self._path / COMMIT):
+            with Turn(self._path / COMMIT):
                 self._roster.enter()
             # A writer that left without seeing our entry may be removing the lock's file. A second turn waits for
             # that, and from then on our entry keeps the file in place.
-            with Turn(self._path, self._path / COMMIT):
+            with Turn(self._path / COMMIT):
                 self._roster.check_others()
         except BaseException:
             self.leave()
@@ -118,66 +90,40 @@ class WriterLocks:
     def committing(self) -> Turn:
         """The lock under which the manifest changes."""
         self._roster.check_own()  # Before the turn as well, which would make a file in somebody else's store.
-        return Turn(self._path, self._path / COMMIT, self._check_all)
+        return Turn(self._path / COMMIT, self._check_all)
 
     def importing(self) -> Turn:
-        return Turn(self._path / "parts", self._path / IMPORT)
+        return Turn(self._path / IMPORT)
 
     def claim(self, number: int) -> bool:
         """Take a part whose folder exists, unless it has a writer. The caller is `committing`."""
-        folder = self._folder(number)
-        owners = self._owners(number)
-        lock = Lock(folder)
-        if self._any_may_live(owners) or not lock.claim():
-            lock.release()
+        if self.is_claimed(number):
             return False
-        self._mark(number, self._roster.name).touch()
-        self._claims[number] = lock
-        self._released.discard(number)
-        for owner in owners - {self._roster.name}:
+        for owner in self._owners(number):
             self._mark(number, owner).unlink(missing_ok=True)
+        self._mark(number, self._roster.name).touch()
+        self._claims.add(number)
         return True
 
     def release(self, number: int) -> None:
-        lock = self._claims.pop(number, None)
-        if lock is None or not lock.is_open:
-            return
-        with suppress(OSError):  # If the mark stays, others take the part for ours until we leave.
-            self._mark(number, self._roster.name).rename(self._mark(number, _RELEASED))
-            self._released.add(number)
-        lock.release()
-
-    def clear_marks(self, published: Manifest) -> None:
-        """Remove the marks of released parts that the manifest now shows as idle. The caller is `committing`."""
-        for number in list(self._released):
-            part = published.parts.get(number)
-            if part is None or not part.writing:
-                self._released.discard(number)
-                with suppress(OSError):
-                    self._mark(number, _RELEASED).unlink()
+        if number in self._claims and self.has_joined:
+            with suppress(OSError):  # If the mark stays, others take the part for ours until we leave.
+                self._mark(number, self._roster.name).unlink()
+        self._claims.discard(number)
 
     def is_claimed(self, number: int) -> bool:
         """Whether a writer that lives, or may live, has the part."""
-        return is_locked(self._folder(number)) or self._any_may_live(self._owners(number))
-
-    def has_unlisted_writer(self, number: int) -> bool:
-        """Whether a part that is being written may belong to release 0.1 on another host, which leaves no mark."""
-        if self._owners(number) or is_locked(self._folder(number)):
-            return False
-        return not self._roster.trusts_locks_alone(on_files=False)
-
-    def has_first_release_writer(self, number: int) -> bool:
-        """Whether release 0.1 has the part on this host. It takes the lock, and leaves no mark."""
-        return not self._owners(number) and is_locked(self._folder(number))
+        owners = self._owners(number)
+        if self.has_joined:
+            if number in self._claims:
+                return True
+            owners.discard(self._roster.name)
+        return any(map(self._roster.may_live, owners))
 
     def check_claim(self, number: int) -> None:
-        """Raise unless the part is still this writer's.
-
-        Whoever takes a part removes its mark, and so does release 0.1 when it tidies one. A copy that was put in the
-        store's place has the mark, but not the folder that this writer has locked.
-        """
-        lock = self._claims.get(number)
-        if lock is None or not lock.is_in_place() or not is_present(self._mark(number, self._roster.name)):
+        """Raise unless the part is still this writer's. Whoever takes a part removes the marks of others."""
+        self._roster.check_own()
+        if number not in self._claims or not is_present(self._mark(number, self._roster.name)):
             raise displaced(self._path)
 
     def _check_all(self) -> None:
@@ -188,10 +134,10 @@ class WriterLocks:
     def _remove_files_if_last(self) -> None:
         # A writer that has been displaced has no right to the files.
         self._roster.check_own()
-        turn = Turn(self._path, self._path / COMMIT)
+        turn = Turn(self._path / COMMIT)
         try:
             # Whoever has the turn is a writer too, and leaves later.
-            if turn.try_acquire():
+            if turn.try_acquire() and turn.is_in_place():
                 self._roster.leave()
                 if not self._roster.others():
                     for name in RESERVE, IMPORT, COMMIT:
@@ -206,9 +152,6 @@ class WriterLocks:
         except FileNotFoundError:
             return set()
         return {name.removeprefix(PREFIX) for name in names if name.startswith(PREFIX)}
-
-    def _any_may_live(self, owners: set[str]) -> bool:
-        return any(self._roster.may_live(owner) for owner in owners - {self._roster.name, _RELEASED})
 
     def _folder(self, number: int) -> Path:
         return self._path / "parts" / str(number)

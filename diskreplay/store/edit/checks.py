@@ -1,9 +1,7 @@
 """What every edit asks first."""
 
 from diskreplay.errors import InvalidInput
-from diskreplay.storage import disk
 from diskreplay.store.handle import Handle
-from diskreplay.store.write.commit import refuse_first_release
 from diskreplay.store.write.writer import Writer
 
 
@@ -16,9 +14,6 @@ def editing(handle: Handle) -> Writer:
             f"{path}: an HDF5 store cannot be edited in place. "
             f"Make a Zarr store of it first: diskreplay convert {path} {path.with_suffix('.zarr')}"
         )
-    if not writer.manifest.edit_marks:
-        with disk.blaming(handle.backend.path):
-            refuse_first_release(handle.backend, handle.backend.read())
     return writer
 
 

@@ -10,7 +10,7 @@ from diskreplay.storage.messages import replaced
 from diskreplay.storage.registry import backend_for
 from diskreplay.store.handle import Handle
 from diskreplay.store.write import background
-from diskreplay.store.write.commit import edit, refuse_first_release
+from diskreplay.store.write.commit import edit
 from diskreplay.store.write.layer_rows import claim_group, mark_edit
 from diskreplay.store.write.writer import Writer
 
@@ -52,7 +52,6 @@ class LongEdit:
 
     def publish(self, change: Callable[[Manifest], None]) -> None:
         def change_and_release(manifest: Manifest) -> None:
-            refuse_first_release(self.backend, manifest)
             manifest.next_part = max([manifest.next_part, *(number + 1 for number in self._claimed)])
             change(manifest)
             mark_edit(self.backend, manifest)

@@ -43,18 +43,7 @@ def edit(backend: Backend, change: Callable[[Manifest], object]) -> Manifest:
     return background.uninterrupted(under_lock)
 
 
-def refuse_first_release(backend: Backend, manifest: Manifest) -> None:
-    """Call this before upgrading the store: a writer of release 0.1 would lose the steps that it has staged."""
-    if manifest.version == 1 and any(map(backend.has_first_release_writer, manifest.parts.values())):
-        raise StorageError(
-            f"{backend.path}: diskreplay 0.1 is recording to it, and could not go on once the store has an edit, "
-            "a codec, text or an array of rewards. Close that writer first."
-        )
-
-
 def _publish(backend: Backend, before: Manifest, manifest: Manifest) -> None:
-    if before.version < manifest.version:
-        refuse_first_release(backend, before)
     evict(backend, manifest)
     _drop_empty_parts(manifest)
     layers.drop_unused(manifest)

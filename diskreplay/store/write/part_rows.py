@@ -110,9 +110,7 @@ class _Writing:
             is_extra = key[0] not in ("observation", "action", "reward")
             if is_extra and _are_zeros(rows):
                 return
-            self._plan(
-                name, space, Field(rows.dtype, rows.shape[1:]), choose_codec(self.manifest, self.part, key, rows)
-            )
+            self._plan(name, space, Field(rows.dtype, rows.shape[1:]), choose_codec(self.part, key, rows))
 
         codec = self.part.arrays[name].codec
         if not is_lossy(codec):
