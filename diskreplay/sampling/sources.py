@@ -18,11 +18,11 @@ from diskreplay.sampling.fill.plan import Arrays, Plan
 from diskreplay.sampling.fill.shape import Shape
 from diskreplay.sampling.transform import Batch, Found, Transform
 from diskreplay.storage.read.page_cache import MissDetector
+from diskreplay.store.claims import ID_BITS
 from diskreplay.store.handle import read_together
 from diskreplay.store.image_sizes import ImageSize, resized_fields
 from diskreplay.store.meaning import Meaning
 from diskreplay.store.view import View, handle_of, selection_of
-from diskreplay.store.write.claims import ID_BITS
 from diskreplay.tree import name_of, nest
 
 T = TypeVar("T")

@@ -1,9 +1,7 @@
 """Which kind of store a path names, and so which back end reads it."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from diskreplay.errors import CorruptStore, InvalidInput, NotFound
 from diskreplay.storage import disk
@@ -12,7 +10,7 @@ from diskreplay.storage.hdf5.backend import Hdf5File
 from diskreplay.storage.manifest import NewerFormat
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
-from diskreplay.storage.url import Address, is_url, local_path
+from diskreplay.storage.url import is_url, local_path
 from diskreplay.storage.zarr.backend import ZarrFolder
 
 _BY_SUFFIX: dict[str, type[Backend]] = {".h5": Hdf5File, ".hdf5": Hdf5File}
@@ -31,17 +29,6 @@ def backend_for(path: str | os.PathLike[str]) -> Backend:
         )
     absolute = local_path(path)
     return backend_class(absolute)(absolute)
-
-
-def backend_to_read(
-    path: str | os.PathLike[str], cache: Any = None, cache_size: Any = None, options: Mapping[str, Any] | None = None
-) -> Backend:
-    """Like `backend_for`, for a URL too. A local store needs none of the settings, so one script serves both."""
-    if not is_url(path):
-        return backend_for(path)
-    from diskreplay.storage.remote import backend  # here, so that a program with local stores does not load asyncio
-
-    return backend.RemoteStore(Address(str(path), options), backend.CacheSettings.checked(cache, cache_size))
 
 
 def is_store(path: str | os.PathLike[str]) -> bool:

@@ -12,7 +12,7 @@ from diskreplay.storage.records import COMMITS, TICKET
 _COMMITS_AT_ONCE = 256
 
 
-class _Commit(NamedTuple):
+class _Share(NamedTuple):
     """One part's share of a commit. These sort from the oldest to the newest."""
 
     ticket: int
@@ -31,7 +31,7 @@ class Eviction:
         self.starts = {part.number: part.start for part in parts}
         self._left = sum(part.visible for part in parts)
         self._commits = heapq.merge(*(_commits(backend, part) for part in parts if part.visible))
-        self._oldest: _Commit | None = None
+        self._oldest: _Share | None = None
 
     def next_to_go(self) -> tuple[int, int] | None:
         """The part that has the oldest step, and how many of its steps go in a row. None if no step is left."""
@@ -82,11 +82,11 @@ def _end_of(part: Part) -> dict[str, int]:
     return {**part.stop, "observations": max(part.stop["observations"] - 1, 0)}
 
 
-def _commits(backend: Backend, part: Part) -> Iterator[_Commit]:
+def _commits(backend: Backend, part: Part) -> Iterator[_Share]:
     """A commit's record says where it starts, so the next record says what is kept without it."""
     stop = part.stop["commits"]
     for first in range(part.start["commits"], stop, _COMMITS_AT_ONCE):
         records = backend.read_rows(part, COMMITS, range(first, min(first + _COMMITS_AT_ONCE + 1, stop))).tolist()
         next_starts = [dict(zip(SPACES, record, strict=False)) for record in records[1:]] + [_end_of(part)]
         for offset, record in enumerate(records[:_COMMITS_AT_ONCE]):
-            yield _Commit(record[TICKET] + part.ticket_offset, part.number, first + offset, next_starts[offset])
+            yield _Share(record[TICKET] + part.ticket_offset, part.number, first + offset, next_starts[offset])

@@ -11,12 +11,12 @@ from diskreplay.storage.manifest import Manifest
 from diskreplay.store.read.edits import StagedEdit
 from diskreplay.store.read.episode_index import EpisodeIndex
 from diskreplay.store.read.rows import Rows
-from diskreplay.store.write.buffer import Buffer
+from diskreplay.store.staging.buffer import Buffer
 
 T = TypeVar("T")
 
 
-class Update(NamedTuple):
+class Posted(NamedTuple):
     """The store as the writer has left it."""
 
     manifest: Manifest | None
@@ -38,16 +38,16 @@ class ReadState:
         self.rows = Rows(backend)
         self.rows.load()
         self.index = EpisodeIndex(self.rows)
-        self.posted = self.shown = Update(self.rows.manifest, (), (), 0)
+        self.posted = self.shown = Posted(self.rows.manifest, (), (), 0)
         self.in_use = False
         """Whether a read is under way. Only the thread that holds the handle's lock looks at this or sets it."""
 
     def post(self, manifest: Manifest | None, buffers: tuple[Buffer, ...], edits: tuple[StagedEdit, ...]) -> None:
-        self.posted = Update(manifest, buffers, edits, self.posted.restarts)
+        self.posted = Posted(manifest, buffers, edits, self.posted.restarts)
 
     def post_restart(self) -> None:
         """Have reads let go of every file, and start afresh from what is on the disk."""
-        self.posted = Update(None, (), (), self.posted.restarts + 1)
+        self.posted = Posted(None, (), (), self.posted.restarts + 1)
 
     def catch_up(self) -> None:
         """Take in what was posted. Call this with `in_use` set. If it is interrupted, the next call finishes it."""

@@ -16,7 +16,8 @@ from diskreplay.storage.backend import Backend
 from diskreplay.storage.codecs.settings import apply_settings, as_codecs, needs_encoding
 from diskreplay.storage.manifest import CodecSetting, Manifest
 from diskreplay.storage.messages import AT_A_URL
-from diskreplay.storage.registry import backend_to_read
+from diskreplay.storage.opening import backend_to_read
+from diskreplay.store import claims
 from diskreplay.store.edit import compact, derive, episodes, fields, update
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.episode_columns import DeletedEpisodes, Episodes
@@ -24,11 +25,11 @@ from diskreplay.store.selection import Selection
 from diskreplay.store.stream import Stream
 from diskreplay.store.take import Take, recording
 from diskreplay.store.view import View, selection_of
-from diskreplay.store.write import background, claims, hardlink
+from diskreplay.store.write import background, hardlink
 from diskreplay.store.write.add_batch import add_batch
 from diskreplay.store.write.add_block import add_block, add_episode
 from diskreplay.store.write.add_step import add_step
-from diskreplay.store.write.commit import edit
+from diskreplay.store.write.publishing import edit
 from diskreplay.store.write.validate import as_dtypes, as_rows, as_segment, check_dtypes, leaves_of, with_done
 from diskreplay.store.write.writer import Writer
 from diskreplay.tree import Key
@@ -346,7 +347,7 @@ class Store(View):
                 take.add(observation, action, subtask="grasp")
             ```
         """
-        return recording(self, as_segment(expert), info)
+        return recording(self, self.transaction, as_segment(expert), info)
 
     def stream(self, envs: int | None = None, *, expert: bool = False) -> Stream:
         """Return a way to add for one of several recorders that share this store.

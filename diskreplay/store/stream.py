@@ -10,7 +10,7 @@ from diskreplay.store.handle import Handle
 from diskreplay.store.schema import as_array, as_values
 from diskreplay.store.write.add_batch import add_batch
 from diskreplay.store.write.add_step import add_step
-from diskreplay.store.write.streams import Progress
+from diskreplay.store.write.open_episodes import EpisodeProgress
 from diskreplay.store.write.validate import Leaves, as_flag, as_rows, leaves_of, next_leaves_of, with_done
 from diskreplay.store.write.writer import Writer
 from diskreplay.tree import nest
@@ -88,7 +88,7 @@ class Stream:
         if self._is_batch_of_one is None:
             self._is_batch_of_one = bool(self._envs or streams.others or streams.single.step)
         if not self._is_batch_of_one:
-            progress = streams.others.get(self) or streams.others.setdefault(self, Progress())
+            progress = streams.others.get(self) or streams.others.setdefault(self, EpisodeProgress())
             return add_step(writer, leaves, following, terminated, truncated, self._expert, info, progress)
         rows = {key: as_values(key, value)[None] for key, value in leaves.items()}
         nexts = {key[1:]: as_array(key, value)[None] for key, value in next_leaves_of(following).items()}
@@ -98,5 +98,5 @@ class Stream:
     def _cut(self, writer: Writer, envs: Any) -> None:
         writer.require_open()
         streams = writer.streams[self._expert]
-        streams.others.get(self, Progress()).cut()
+        streams.others.get(self, EpisodeProgress()).cut()
         streams.cut_rows(self, None if envs is None else as_rows(envs))

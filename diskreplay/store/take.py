@@ -1,24 +1,22 @@
 """One episode, recorded step by step from observations and actions alone."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay.block import Block, End, Info
 from diskreplay.errors import InvalidInput
-from diskreplay.store.view import handle_of
+from diskreplay.store.edit import episodes
+from diskreplay.store.view import View, handle_of
 from diskreplay.store.write import slips
 from diskreplay.store.write.add_block import add_block
 from diskreplay.store.write.add_step import add_step
-from diskreplay.store.write.streams import Progress
+from diskreplay.store.write.open_episodes import EpisodeProgress
 from diskreplay.store.write.validate import Leaves, admit, as_flag, declare_info, leaves_of, with_done
 from diskreplay.store.write.writer import Writer
 from diskreplay.tree import nest
-
-if TYPE_CHECKING:
-    from diskreplay.store.store import Store
 
 _ENVS = 4
 """Buffers are sized as if for so many envs. That is 64 steps, so that a slow commit does not hold up the next add."""
@@ -36,7 +34,7 @@ class _Undo(Exception):
 class Take:
     """An episode that is being recorded. Get one from `Store.record`."""
 
-    def __init__(self, store: "Store", expert: bool, info: Mapping[str, Any] | None, undo: Callable[[], None] | None):
+    def __init__(self, store: View, expert: bool, info: Mapping[str, Any] | None, undo: Callable[[], None] | None):
         """`undo` rolls the take back. Without it, a take is discarded by deleting its episode."""
         self._store = store
         self._handle = handle_of(store)
@@ -48,7 +46,7 @@ class Take:
         """The ids of its episodes. There is one, unless the store was cut or cleared meanwhile."""
         self._refusal = ""
         """Why it takes no more steps, if that is so."""
-        self._staging: tuple[Progress, tuple[int, int], _Step | None] | None = None
+        self._staging: tuple[EpisodeProgress, tuple[int, int], _Step | None] | None = None
         """While a step is being staged: the progress that it will move, from where, and the step that waits next."""
         self._info = self._handle.write(self._prepare, info)
 
@@ -101,12 +99,12 @@ class Take:
         """
         self._refusal = "was discarded"
         self._newest = None
-        if self._store.writable:
+        if self._handle.writer:
             self._handle.write(self._leave)
         if self._undo:
             self._undo()
         elif self._episodes:
-            self._store.delete(self._store.select_ids(sorted(self._episodes)))
+            episodes.delete(self._store, self._store.select_ids(sorted(self._episodes)))
         self._episodes = set()
 
     def finish(self, end: End = End.TRUNCATED) -> None:
@@ -114,7 +112,7 @@ class Take:
         self._refusal = self._refusal or "has ended"
         if self._newest is not None:
             self._handle.write(self._add_last, self._newest, end)
-        elif self._store.writable:
+        elif self._handle.writer:
             self._handle.write(self._leave)
 
     def _prepare(self, writer: Writer, info: Mapping[str, Any] | None) -> Info:
@@ -152,7 +150,7 @@ class Take:
         writer.buffer(self._expert, before.leaves, _ENVS)
         following = nest({key[1:]: values for key, values in step.leaves.items() if key[0] == "observation"})
 
-        def stage(progress: Progress, info: Info | None) -> None:
+        def stage(progress: EpisodeProgress, info: Info | None) -> None:
             add_step(writer, before.leaves, following, False, False, self._expert, info, progress)
 
         self._stage_newest(writer, stage, step)
@@ -163,7 +161,7 @@ class Take:
             rows = 2 if key[0] == "observation" else 1  # the second stands in for the unknown final observation
             data[key] = np.stack([values] * rows)
 
-        def stage(progress: Progress, info: Info | None) -> None:
+        def stage(progress: EpisodeProgress, info: Info | None) -> None:
             block = Block(
                 data=data,
                 lengths=np.array([1]),
@@ -178,7 +176,7 @@ class Take:
         self._leave(writer)
 
     def _stage_newest(
-        self, writer: Writer, stage: Callable[[Progress, Info | None], None], following: _Step | None
+        self, writer: Writer, stage: Callable[[EpisodeProgress, Info | None], None], following: _Step | None
     ) -> None:
         """Have `stage` add the step that waits, with the info that its episode lacks. Then `following` waits."""
         assert self._newest is not None
@@ -195,9 +193,9 @@ class Take:
                 self._episodes |= {progress.episode}
             self._staging = None
 
-    def _progress(self, writer: Writer) -> Progress:
+    def _progress(self, writer: Writer) -> EpisodeProgress:
         """The writer keeps it, since a rollback must drop it."""
-        return writer.streams[self._expert].others.setdefault(self, Progress())
+        return writer.streams[self._expert].others.setdefault(self, EpisodeProgress())
 
     def _leave(self, writer: Writer) -> None:
         writer.streams[self._expert].others.pop(self, None)
@@ -205,9 +203,12 @@ class Take:
 
 
 @contextmanager
-def recording(store: "Store", expert: bool, info: Mapping[str, Any] | None) -> Iterator[Take]:
+def recording(
+    store: View, transaction: Callable[[], AbstractContextManager[None]], expert: bool, info: Mapping[str, Any] | None
+) -> Iterator[Take]:
     """Yield a take, and save it on leaving. A store that cannot delete episodes records it in a transaction."""
-    can_delete = handle_of(store).writing().backend.is_editable
+    handle = handle_of(store)
+    can_delete = handle.writing().backend.is_editable
     is_undone = is_saved = False
     interruption = None
 
@@ -219,17 +220,17 @@ def recording(store: "Store", expert: bool, info: Mapping[str, Any] | None) -> I
 
     with suppress(_Undo), ExitStack() as stack:
         if not can_delete:
-            stack.enter_context(store.transaction())
+            stack.enter_context(transaction())
         take = Take(store, expert, info, None if can_delete else undo)
         try:
             yield take
         except BaseException as error:
             interruption = error
-        if is_undone or (not can_delete and not store.writable):  # closing has ended the transaction
+        if is_undone or (not can_delete and not handle.writer):  # closing has ended the transaction
             raise _Undo
-        if store.writable:
+        if handle.writer:
             take.finish(End.TRUNCATED if interruption is None else End.CUT)
-            store.flush()
+            handle.flush()
     is_saved = not is_undone
     if interruption is not None:
         raise interruption

@@ -20,7 +20,8 @@ from list_model import shrink
 
 import diskreplay as dr
 from diskreplay.storage import disk
-from diskreplay.store.write import claims, layer_rows
+from diskreplay.store import claims
+from diskreplay.store.write import layer_rows
 
 STRIDE = int(os.environ.get("DISKREPLAY_STRIDE", 0))
 

@@ -22,9 +22,10 @@ from hypothesis.stateful import (
 from list_model import crash, shrink
 
 import diskreplay as dr
+from diskreplay.store import claims
 from diskreplay.store.edit import packing
 from diskreplay.store.read import overlays
-from diskreplay.store.write import claims, layer_rows
+from diskreplay.store.write import layer_rows
 
 EXAMPLES = int(os.environ.get("DISKREPLAY_EXAMPLES", 12))
 EXTRAS = ["latent", "Value", "cost"]

@@ -14,7 +14,8 @@ from pages import run_page
 import diskreplay as dr
 from diskreplay.storage.manifest import Manifest
 from diskreplay.storage.read.column import Column
-from diskreplay.store.write import claims, hardlink, layer_rows
+from diskreplay.store import claims
+from diskreplay.store.write import hardlink, layer_rows
 from diskreplay.tree import flatten
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "v1"

@@ -19,7 +19,7 @@ from interrupting import Interrupter
 from list_model import OPEN, TERMINATED, TRUNCATED, Recorder, check, observe, shrink
 
 import diskreplay as dr
-from diskreplay.store.write.commit import Commit
+from diskreplay.store.write.publishing import Commit
 
 STRIDE = int(os.environ.get("DISKREPLAY_STRIDE", 0))
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay.store.staging import arena
 from diskreplay.store.view import handle_of
-from diskreplay.store.write import arena, part_rows, writer
+from diskreplay.store.write import part_rows, writer
 
 
 def add(take, numbers, **last):

@@ -9,8 +9,10 @@ import numpy as np
 import diskreplay as dr
 from diskreplay.block import Block, End
 from diskreplay.storage import backend, disk
+from diskreplay.store import claims
 from diskreplay.store.read import episode_index
-from diskreplay.store.write import add_block, add_step, arena, claims, writer
+from diskreplay.store.staging import arena
+from diskreplay.store.write import add_block, add_step, writer
 from diskreplay.tree import flatten
 
 OPEN, TERMINATED, TRUNCATED, CUT = End

@@ -23,7 +23,7 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Episode:
+class HeldEpisode:
     """The steps of an episode so far."""
 
     expert: bool
@@ -64,25 +64,25 @@ class Episode:
         return nest(leaves) | flags | {"expert": self.expert, "info": self.info or None}
 
 
-class OpenEpisodes:
+class HeldEpisodes:
     """One episode for each segment and env. The steps of `add` have the env None."""
 
     def __init__(self, by_flags: bool) -> None:
         self._by_flags = by_flags
-        self._episodes: dict[tuple[bool, int | None], Episode] = {}
+        self._episodes: dict[tuple[bool, int | None], HeldEpisode] = {}
 
-    def append(self, expert: bool, env: int | None, step: Step) -> list[Episode]:
+    def append(self, expert: bool, env: int | None, step: Step) -> list[HeldEpisode]:
         """Add a step, and return the episodes that it finishes: its own, and one that it does not continue."""
         stream = expert, env
         finished = []
         if stream in self._episodes and not (self._by_flags or self._episodes[stream].goes_on_with(step)):
             finished.append(self._episodes.pop(stream))
-        self._episodes.setdefault(stream, Episode(expert)).append(step)
+        self._episodes.setdefault(stream, HeldEpisode(expert)).append(step)
         if step.terminated or step.truncated:
             finished.append(self._episodes.pop(stream))
         return finished
 
-    def cut(self, envs: list[int] | None) -> list[Episode]:
+    def cut(self, envs: list[int] | None) -> list[HeldEpisode]:
         """Remove and return the episodes of these envs, or all."""
         streams = [(expert, env) for expert, env in self._episodes if envs is None or env in envs]
         return [self._episodes.pop(stream) for stream in streams]

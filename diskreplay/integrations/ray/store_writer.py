@@ -9,7 +9,7 @@ import numpy as np
 
 from diskreplay.block import Info
 from diskreplay.errors import DiskReplayError, FixedSetting, InvalidInput, ReadOnly, StorageError
-from diskreplay.integrations.ray.episodes import Arrays, Episode, OpenEpisodes, Step
+from diskreplay.integrations.ray.episodes import Arrays, HeldEpisode, HeldEpisodes, Step
 from diskreplay.optional import require
 from diskreplay.storage.registry import backend_for
 from diskreplay.store.schema import OBSERVATION, as_array
@@ -66,7 +66,7 @@ class StoreWriter:
         self._actor = ray.remote(_StoreActor).options(num_cpus=0, scheduling_strategy=here).remote()
         self._is_original = True
         self._by_flags = options.get("continuity") == "flags"
-        self._episodes = OpenEpisodes(self._by_flags)
+        self._episodes = HeldEpisodes(self._by_flags)
         self._call("open", self._path, "a", capacity=capacity, compress=compress, dtypes=dtypes, **options)
         with open(self._path) as store:
             self._has_done_extra = any(key[0] == "done" for key in store.fields)
@@ -88,7 +88,7 @@ class StoreWriter:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_is_original": False, "_episodes": OpenEpisodes(self._by_flags)}
+        return vars(self) | {"_is_original": False, "_episodes": HeldEpisodes(self._by_flags)}
 
     def add(
         self,
@@ -191,7 +191,7 @@ class StoreWriter:
         extras["done"] = done
         return False if terminated is None else terminated, truncated
 
-    def _send(self, episodes: list[Episode]) -> None:
+    def _send(self, episodes: list[HeldEpisode]) -> None:
         if episodes:
             self._call("add_episodes", [episode.arguments() for episode in episodes])
 

@@ -1,4 +1,4 @@
-"""The ancestry of either side of a copy. storage/history.py says what that is.
+"""The ancestry of either side of a copy. storage/descent.py says what that is.
 
 A copy notes it beside the manifest, so that the two change together. A writer drops that note, so a target on a disk
 also gets one in a group of its own. Nothing is ever written to a source: its folder is known by what the file system
@@ -15,7 +15,7 @@ import xxhash
 
 from diskreplay.integrations.remote.places import Local
 from diskreplay.storage import disk
-from diskreplay.storage.history import Ancestry, age_of, noted_ancestry
+from diskreplay.storage.descent import Ancestry, age_of, noted_ancestry
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
 from diskreplay.storage.zarr.metadata import GROUP, METADATA, encode

@@ -15,7 +15,7 @@ from diskreplay.integrations.remote.places import Local, Place, Remote, drafting
 from diskreplay.progress import Progress
 from diskreplay.storage import disk
 from diskreplay.storage import records as r
-from diskreplay.storage.history import Marks, continues, marks_of
+from diskreplay.storage.descent import Marks, continues, marks_of
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.registry import backend_class, backend_for
 from diskreplay.storage.remote.backend import RemoteStore

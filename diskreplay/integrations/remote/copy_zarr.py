@@ -19,7 +19,7 @@ from diskreplay.integrations.remote import lineage
 from diskreplay.integrations.remote.ancestry import ancestry_of, keep_ancestry
 from diskreplay.integrations.remote.places import Local, Place, in_threads, make_folders, overlaid
 from diskreplay.progress import Progress
-from diskreplay.storage.history import continues, descends, marks_of
+from diskreplay.storage.descent import continues, descends, marks_of
 from diskreplay.storage.manifest import Manifest
 from diskreplay.storage.records import INDEX, INFO
 from diskreplay.storage.roster import PREFIX

@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay.errors import AlreadyExists, CorruptStore, InvalidInput, StorageError
 from diskreplay.integrations.remote.ancestry import ancestry_of
 from diskreplay.integrations.remote.places import Local
-from diskreplay.storage.history import continues, descends, marks_of
+from diskreplay.storage.descent import continues, descends, marks_of
 from diskreplay.storage.manifest import Manifest, NewerFormat, Part
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource

@@ -37,6 +37,8 @@ class _PartRows:
     """Those that are committed and kept."""
     first: int
     """The array's first row."""
+    end: int | None = None
+    """The row at which it ends, if its part went on while its field was dropped. Later rows read as zeros."""
     extents: list[Extent] = field(default_factory=list)
 
 
@@ -88,6 +90,7 @@ class Column:
         first_unsettled = max(rows.start, own.extents[-1].first) if own.extents else rows.start
         extents = reader.extents(part, self.name, range(first_unsettled, rows.stop))
         own.rows = rows
+        own.end = array.stop
         if self._contiguous and not self._is_worth_holding(type(self._contiguous)):
             self._contiguous = None
         for extent in extents:
@@ -297,5 +300,5 @@ class Column:
     def _placement(self, number: int, extent: Extent) -> Placement:
         region = self.layout.regions[number]
         start = max(extent.first, region.start, self._parts[number].first)
-        stop = min(extent.stop, region.stop)
+        stop = min(extent.stop, region.stop, self._parts[number].end or extent.stop)
         return Placement(start + region.offset, stop + region.offset, region.offset, extent)

@@ -18,7 +18,7 @@ from diskreplay.errors import CorruptStore, InvalidInput, ReadOnly, StorageError
 from diskreplay.optional import require
 from diskreplay.storage import disk
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.history import Marks, marks_of
+from diskreplay.storage.descent import Marks, marks_of
 from diskreplay.storage.inspection import Inspection
 from diskreplay.storage.layout import Extent
 from diskreplay.storage.manifest import Manifest, Part

@@ -23,7 +23,7 @@ from typing import Any
 
 from diskreplay.errors import DiskReplayError
 from diskreplay.storage import threads
-from diskreplay.storage.history import Marks
+from diskreplay.storage.descent import Marks
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.page_cache import count_as_missed
 from diskreplay.storage.read.source import ByteSource

@@ -13,7 +13,7 @@ from pathlib import Path
 import xxhash
 
 from diskreplay.storage import disk
-from diskreplay.storage.history import Ancestry, Marks, continues, descends, noted_ancestry
+from diskreplay.storage.descent import Ancestry, Marks, continues, descends, noted_ancestry
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.remote.disk_cache import DiskCache, on_disk
 

@@ -7,7 +7,7 @@ with the same version of the file could. A manifest's text does not settle that:
 
 import asyncio
 
-from diskreplay.storage.history import Marks, continues
+from diskreplay.storage.descent import Marks, continues
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.registry import backend_class, find_commit

@@ -40,7 +40,7 @@ class ChunkFile(NamedTuple):
 
 class ZarrCommit(StoredCommit):
     ancestry: Sequence[list[Any]] = ()
-    """What a copy that published this commit has noted. See storage/history.py."""
+    """What a copy that published this commit has noted. See storage/descent.py."""
 
     @classmethod
     def find(cls, source: ByteSource) -> "ZarrCommit | None":

@@ -20,8 +20,8 @@ from diskreplay.store.read.episode_info import infos_in_batch
 from diskreplay.store.read.steps import Steps, find_steps
 from diskreplay.store.read.strings import read_strings
 from diskreplay.store.schema import NO_REWARD, REWARD, STRINGS, as_values, check_fields, keys_listed
+from diskreplay.store.staging.staged_strings import StagedStrings
 from diskreplay.store.write.layer_rows import GroupWriter, write_strings
-from diskreplay.store.write.staged_strings import StagedStrings
 from diskreplay.store.write.validate import cast, new_field, next_key
 from diskreplay.store.write.writer import Writer
 from diskreplay.tree import Key, name_of, nest
@@ -120,7 +120,7 @@ class _Batch(dict[str, Any]):
     items = Mapping.items  # type: ignore[assignment]
     values = Mapping.values  # type: ignore[assignment]
 
-    def pop(self, name: str, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, name: str, *default: Any) -> Any:
         self.get(name)
         return super().pop(name, *default)
 

@@ -10,8 +10,8 @@ from diskreplay.storage.messages import replaced
 from diskreplay.storage.registry import backend_for
 from diskreplay.store.handle import Handle
 from diskreplay.store.write import background
-from diskreplay.store.write.commit import edit
 from diskreplay.store.write.layer_rows import claim_group, mark_edit
+from diskreplay.store.write.publishing import edit
 from diskreplay.store.write.writer import Writer
 
 

@@ -20,7 +20,7 @@ from diskreplay.store.read.rows import damaged_index
 from diskreplay.store.read.steps import Steps, find_steps
 from diskreplay.store.read.strings import read_strings
 from diskreplay.store.schema import REWARD
-from diskreplay.store.write.buffer import LONGEST_RUN
+from diskreplay.store.staging.buffer import LONGEST_RUN
 from diskreplay.store.write.layer_rows import GroupWriter
 from diskreplay.tree import Key
 

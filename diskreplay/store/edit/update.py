@@ -8,11 +8,11 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput, UnknownKey
 from diskreplay.storage.manifest import Field, Manifest
+from diskreplay.store.claims import ID_BITS
 from diskreplay.store.edit.checks import editing
 from diskreplay.store.handle import Handle
 from diskreplay.store.ids import as_ids
 from diskreplay.store.schema import REQUIRED, as_values, check_fields, check_tuples
-from diskreplay.store.write.claims import ID_BITS
 from diskreplay.store.write.validate import cast, new_field
 from diskreplay.store.write.writer import Writer
 from diskreplay.tree import Key, flatten, name_of

@@ -16,7 +16,7 @@ from diskreplay.store.read import spill
 from diskreplay.store.read.episode_table import CHANGES, ENTRIES_USED, LOG, LOG_SIZE, SIZE
 from diskreplay.store.read.rows import Rows, damaged_index
 from diskreplay.store.read.steps import find_steps
-from diskreplay.store.write.buffer import IS_OPEN, RUN_COUNT, Buffer
+from diskreplay.store.staging.buffer import IS_OPEN, RUN_COUNT, Buffer
 
 STEP_BITS = 34
 """An episode has fewer steps than 2 to this power."""

@@ -6,7 +6,7 @@ from diskreplay.storage import records as r
 from diskreplay.storage import run_text
 from diskreplay.store.read.episode_index import EpisodeIndex
 from diskreplay.store.read.episode_info import read_run_texts
-from diskreplay.store.write.buffer import DISTANCE
+from diskreplay.store.staging.buffer import DISTANCE
 
 
 def recorded_previous(index: EpisodeIndex, places: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from diskreplay.block import End
 from diskreplay.searching import last_at_most
 from diskreplay.storage import records as r
 from diskreplay.storage.layers import NO_LIMIT
-from diskreplay.store.write.buffer import COUNT, RUN_COUNT
+from diskreplay.store.staging.buffer import COUNT, RUN_COUNT
 
 # The columns of `episodes`, which has a row for each episode, sorted by id. A row's number is the episode's *place*.
 FIRST = 0  # the first visible step

@@ -15,7 +15,7 @@ from diskreplay.storage.layers import CHECK, COUNT, FIRST_ID, TARGET
 from diskreplay.storage.manifest import TEXT, Field, Manifest, Part
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.read.snapshot import Snapshot
-from diskreplay.store.write.staged_strings import StagedStrings
+from diskreplay.store.staging.staged_strings import StagedStrings
 
 _VALUES = (layers.VALUES,)
 _PAGE_BITS = 8
@@ -191,7 +191,7 @@ class UpdatedValues(_StoredValues):
         self._table[self._slots(pages), ids % (1 << _PAGE_BITS)] = ranges(records[:, TARGET], records[:, COUNT])
 
 
-class _Share(NamedTuple):
+class _Found(NamedTuple):
     """The rows of a result that come from one source."""
 
     positions: np.ndarray
@@ -203,16 +203,16 @@ def read_through(
     overlays: list[Overlay], ids: np.ndarray, read_stored: Callable[[np.ndarray], np.ndarray], in_order: bool
 ) -> np.ndarray:
     """Give each id the value of the first overlay that has one. `read_stored` gets the positions of the others."""
-    shares: list[_Share] = []
+    shares: list[_Found] = []
     left = np.arange(len(ids))
     for overlay in overlays:
         rows = overlay.rows_of(ids[left])
         found = rows >= 0
         if found.any():
-            shares.append(_Share(left[found], rows[found], partial(overlay.read, in_order=in_order)))
+            shares.append(_Found(left[found], rows[found], partial(overlay.read, in_order=in_order)))
             left = left[~found]
     if len(left) or not shares:
-        shares.append(_Share(left, left, read_stored))
+        shares.append(_Found(left, left, read_stored))
 
     # The largest share is read straight into the result, with its first row standing in for the others' rows.
     largest, *others = sorted(shares, key=lambda share: -len(share.rows))

@@ -18,7 +18,7 @@ from diskreplay.store.eviction import Eviction
 from diskreplay.store.read.edits import Edits, StagedEdit
 from diskreplay.store.read.overlays import read_through
 from diskreplay.store.read.spans import ids_by_address, span_table
-from diskreplay.store.write.buffer import COUNT, Buffer
+from diskreplay.store.staging.buffer import COUNT, Buffer
 from diskreplay.tree import Key
 
 Ranges = list[tuple[int, int]]

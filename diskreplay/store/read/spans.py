@@ -10,7 +10,7 @@ from diskreplay.searching import NOWHERE, shift_table
 from diskreplay.storage.manifest import Part
 from diskreplay.storage.read.snapshot import Snapshot
 from diskreplay.storage.records import RUN_BITS
-from diskreplay.store.write.buffer import Buffer
+from diskreplay.store.staging.buffer import Buffer
 
 SPAN = np.dtype(
     [

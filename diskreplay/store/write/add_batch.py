@@ -15,10 +15,10 @@ from diskreplay.errors import InvalidInput
 from diskreplay.storage.manifest import Field
 from diskreplay.storage.records import ORDER, PLACE, WORDS
 from diskreplay.store.schema import OBSERVATION, as_values
+from diskreplay.store.staging.arena import Arena, allocate
+from diskreplay.store.staging.buffer import LANE_RUN, Buffer
 from diskreplay.store.write import slips
-from diskreplay.store.write.arena import Arena, allocate
-from diskreplay.store.write.buffer import LANE_RUN, Buffer
-from diskreplay.store.write.streams import ENV_STEP, NEXT_ID, STOP_ID
+from diskreplay.store.write.open_episodes import ENV_STEP, NEXT_ID, STOP_ID
 from diskreplay.store.write.validate import Leaves, admit, as_flags, cast, count_rows, next_key, next_leaves_of
 from diskreplay.store.write.writer import Writer
 from diskreplay.tree import Key
@@ -45,7 +45,7 @@ class _Inbox:
         self.layout = np.array(layout, np.int64)
 
 
-class _Plan(NamedTuple):
+class _InboxRows(NamedTuple):
     """Where in the inbox the values go, for calls with one set of fields and one number of envs."""
 
     given: list[tuple[Key, np.dtype, tuple[int, ...], np.ndarray]]
@@ -164,11 +164,11 @@ def _infos_by_env(info: Any, count: int) -> list[Mapping[str, Any] | None]:
     return infos
 
 
-def _make_plan(arena: Arena, signature: tuple[Any, ...]) -> _Plan:
+def _make_plan(arena: Arena, signature: tuple[Any, ...]) -> _InboxRows:
     count, *keys = signature
     if arena.inbox is None:
         arena.inbox = _Inbox(arena)
-    plan = _Plan([], [], list(arena.inbox.flags[:, :count]))
+    plan = _InboxRows([], [], list(arena.inbox.flags[:, :count]))
     for key, array in arena.inbox.arrays.items():
         rows = array[:count]
         if key in keys:
@@ -180,7 +180,7 @@ def _make_plan(arena: Arena, signature: tuple[Any, ...]) -> _Plan:
 
 
 def _fill_inbox(
-    buffer: Buffer, plan: _Plan, values: Leaves, flags: tuple[Any, Any, Any], kept: np.ndarray | None
+    buffer: Buffer, plan: _InboxRows, values: Leaves, flags: tuple[Any, Any, Any], kept: np.ndarray | None
 ) -> None:
     given, absent, flag_rows = plan
     for key, dtype, shape, rows in given:

@@ -10,7 +10,7 @@ from diskreplay.block import End
 from diskreplay.compiling import inlined, kernel
 from diskreplay.storage.read.pointers import copy_bytes, pointer_to
 from diskreplay.storage.records import END, EPISODE, LENGTH, SHIFT, START, STEP
-from diskreplay.store.write.buffer import (
+from diskreplay.store.staging.buffer import (
     COUNT,
     DISTANCE,
     IS_OPEN,
@@ -23,7 +23,7 @@ from diskreplay.store.write.buffer import (
     RUN_COUNT,
     STEPS_TOP,
 )
-from diskreplay.store.write.streams import ENV_EPISODE, ENV_STEP, NEXT_ID
+from diskreplay.store.write.open_episodes import ENV_EPISODE, ENV_STEP, NEXT_ID
 
 _TERMINATED, _TRUNCATED = int(End.TERMINATED), int(End.TRUNCATED)
 

@@ -10,9 +10,8 @@ from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.storage import records as r
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.store.schema import as_values
-from diskreplay.store.write import pass_through, slips
-from diskreplay.store.write.arena import BUFFER_BYTES
-from diskreplay.store.write.buffer import (
+from diskreplay.store.staging.arena import BUFFER_BYTES
+from diskreplay.store.staging.buffer import (
     COUNT,
     DISTANCE,
     IS_OPEN,
@@ -22,7 +21,8 @@ from diskreplay.store.write.buffer import (
     STEPS_TOP,
     Buffer,
 )
-from diskreplay.store.write.streams import NEXT_ID, Progress
+from diskreplay.store.write import pass_through, slips
+from diskreplay.store.write.open_episodes import NEXT_ID, EpisodeProgress
 from diskreplay.store.write.validate import Leaves, admit, as_flags, count_rows
 from diskreplay.store.write.writer import Writer
 from diskreplay.tree import Key, name_of
@@ -32,11 +32,11 @@ def add_episode(writer: Writer, leaves: Leaves, terminated: Any, truncated: Any,
     """Append an episode, and return its steps' ids."""
     slips.check_names(writer, leaves)
     block = _episode_block(leaves, terminated, truncated, expert, info)
-    id_ranges = add_block(writer, block, Progress())
+    id_ranges = add_block(writer, block, EpisodeProgress())
     return np.concatenate([np.arange(ids.start, ids.stop) for ids in id_ranges])
 
 
-def add_block(writer: Writer, block: Block, progress: Progress | None = None) -> list[range]:
+def add_block(writer: Writer, block: Block, progress: EpisodeProgress | None = None) -> list[range]:
     """Append a block, and return its steps' ids.
 
     Its first piece goes on with the episode that `progress` has open, if it starts on the observation that this left
@@ -180,7 +180,7 @@ def _checked(block: Block) -> Block:
     return replace(block, lengths=lengths, ends=ends.astype(np.int64), final=final, expert=bool(block.expert))
 
 
-def _stage_in_portions(writer: Writer, block: Block, progress: Progress) -> list[range]:
+def _stage_in_portions(writer: Writer, block: Block, progress: EpisodeProgress) -> list[range]:
     """Fill one buffer after another with slices of `block`. A piece that is split goes on as an open episode."""
     size = len(block)
     id_ranges = []
@@ -209,7 +209,7 @@ def _portion(block: Block, start: int, most_rows: int) -> Block:
     return block if stop - start == size else block.slice(start, stop)
 
 
-def _stage(writer: Writer, buffer: Buffer, block: Block, progress: Progress) -> range | None:
+def _stage(writer: Writer, buffer: Buffer, block: Block, progress: EpisodeProgress) -> range | None:
     """Put a block that fits in `buffer`, by the rule in buffer.py. Return its ids, or None if it was sealed."""
     numbers = buffer.numbers
     count = numbers[COUNT]

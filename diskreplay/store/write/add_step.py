@@ -11,9 +11,8 @@ import numpy as np
 from diskreplay.block import End, Info
 from diskreplay.storage.manifest import Field
 from diskreplay.store.schema import OBSERVATION, as_array, as_values
-from diskreplay.store.write import slips
-from diskreplay.store.write.arena import Arena
-from diskreplay.store.write.buffer import (
+from diskreplay.store.staging.arena import Arena
+from diskreplay.store.staging.buffer import (
     COUNT,
     DISTANCE,
     IS_OPEN,
@@ -23,7 +22,8 @@ from diskreplay.store.write.buffer import (
     STEPS_TOP,
     Buffer,
 )
-from diskreplay.store.write.streams import NEXT_ID, Progress
+from diskreplay.store.write import slips
+from diskreplay.store.write.open_episodes import NEXT_ID, EpisodeProgress
 from diskreplay.store.write.validate import Leaves, admit, as_flag, cast, next_key, next_leaves_of
 from diskreplay.store.write.writer import Writer
 from diskreplay.tree import Key
@@ -33,7 +33,7 @@ _ANY = float("inf")
 _OPEN, _TERMINATED, _TRUNCATED = int(End.OPEN), int(End.TERMINATED), int(End.TRUNCATED)
 
 
-class _Plan(NamedTuple):
+class _StepTargets(NamedTuple):
     """Where in an arena the values of a call go. Its entries are plain tuples, which Python unpacks the quickest."""
 
     observations: list[tuple[Key, np.dtype, tuple[int, ...], np.ndarray]]
@@ -52,7 +52,7 @@ def add_step(
     truncated: Any,
     expert: bool,
     info: Any,
-    progress: Progress | None = None,
+    progress: EpisodeProgress | None = None,
 ) -> int:
     """Check a step, stage it, and return its id. `progress` is that of its source, if this is not `Store.add`."""
     if terminated is not None and type(terminated) is not bool:
@@ -80,7 +80,7 @@ def add_step(
             return step_id
 
 
-def _make_room(writer: Writer, expert: bool, leaves: Leaves, keys: tuple[Key, ...]) -> tuple[Buffer, _Plan]:
+def _make_room(writer: Writer, expert: bool, leaves: Leaves, keys: tuple[Key, ...]) -> tuple[Buffer, _StepTargets]:
     """Return a buffer with room for a step, and the plan for it. A commit that has failed is raised here."""
     buffer = writer.active.get(expert)
     planned = buffer is not None and keys in buffer.arena.step_plans
@@ -94,8 +94,8 @@ def _make_room(writer: Writer, expert: bool, leaves: Leaves, keys: tuple[Key, ..
     return buffer, plans[keys]
 
 
-def _make_plan(arena: Arena, leaves: Leaves) -> _Plan:
-    plan = _Plan([], [], [])
+def _make_plan(arena: Arena, leaves: Leaves) -> _StepTargets:
+    plan = _StepTargets([], [], [])
     for key, field in arena.fields.items():
         array = arena.arrays[key]
         if key[0] == "observation":
@@ -127,8 +127,8 @@ def _scalar_limits(field: Field) -> dict[type, float]:
 def _stage(
     writer: Writer,
     buffer: Buffer,
-    plan: _Plan,
-    progress: Progress,
+    plan: _StepTargets,
+    progress: EpisodeProgress,
     leaves: Leaves,
     nexts: Leaves,
     end: int,
@@ -224,6 +224,6 @@ def _stage(
     return None
 
 
-def _place_observation(plan: _Plan, observation: list[bytes], row: int) -> None:
+def _place_observation(plan: _StepTargets, observation: list[bytes], row: int) -> None:
     for (_, dtype, shape, array), content in zip(plan.observations, observation, strict=True):
         array[row] = np.ndarray(shape, dtype, content)

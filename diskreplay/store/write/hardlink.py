@@ -10,11 +10,11 @@ from diskreplay.storage.codecs.settings import suits_settings
 from diskreplay.storage.layers import Entry
 from diskreplay.storage.manifest import Manifest, Part, Span
 from diskreplay.storage.records import INDEX
+from diskreplay.store import claims
 from diskreplay.store.read.episode_edits import EpisodeEdits
 from diskreplay.store.read.episode_info import relabelled
 from diskreplay.store.schema import REQUIRED, check_fields
 from diskreplay.store.selection import Selection
-from diskreplay.store.write import claims
 from diskreplay.store.write.writer import Writer
 
 LEAST_BYTES = 16 << 20

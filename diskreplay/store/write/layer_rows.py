@@ -16,10 +16,10 @@ from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.layers import CHECK, COUNT, FIRST_ID, TARGET, Entry
 from diskreplay.storage.manifest import TEXT, Field, Manifest, Part
 from diskreplay.storage.records import EPISODE, RUNS
+from diskreplay.store.claims import claim_new_number
 from diskreplay.store.read.edits import EditedStrings, StagedEdit, StagedEntries, read_entries, read_gaps
 from diskreplay.store.read.episode_edits import EpisodeEdits
 from diskreplay.store.read.overlays import StagedValues, checked_batches, records_of
-from diskreplay.store.write.claims import claim_new_number
 
 LEAST_CLEANED_ROWS = 1 << 14
 _RUNS_AT_ONCE = 1 << 16

@@ -6,7 +6,7 @@ from diskreplay.block import End, ranges
 from diskreplay.storage import records as r
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.manifest import Field, space_of
-from diskreplay.store.write.buffer import Buffer
+from diskreplay.store.staging.buffer import Buffer
 from diskreplay.tree import Key
 
 

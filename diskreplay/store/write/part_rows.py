@@ -16,7 +16,7 @@ from diskreplay.storage.codecs.registry import RAW, is_lossy
 from diskreplay.storage.codecs.settings import choose_codec
 from diskreplay.storage.manifest import SPACES, TEXT, Field, Manifest, Part, space_of
 from diskreplay.store.schema import REWARD
-from diskreplay.store.write.buffer import DISTANCE, Buffer
+from diskreplay.store.staging.buffer import DISTANCE, Buffer
 from diskreplay.store.write.lossy_rows import encode_staged
 from diskreplay.tree import Key
 

@@ -11,9 +11,9 @@ from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.codecs.registry import RAW, is_lossy
 from diskreplay.storage.codecs.settings import named_codec, with_fields
 from diskreplay.storage.manifest import CodecSetting, Manifest, Part
-from diskreplay.store.write import claims
-from diskreplay.store.write.arena import Arena
-from diskreplay.store.write.buffer import Buffer
+from diskreplay.store import claims
+from diskreplay.store.staging.arena import Arena
+from diskreplay.store.staging.buffer import Buffer
 from diskreplay.store.write.writer import Writer
 from diskreplay.tree import Key, name_of
 

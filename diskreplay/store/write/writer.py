@@ -14,15 +14,16 @@ from diskreplay.errors import DiskReplayError, InvalidInput, ReadOnly, StorageEr
 from diskreplay.storage import disk
 from diskreplay.storage.layers import Entry
 from diskreplay.storage.manifest import Field, Manifest
+from diskreplay.store import claims
 from diskreplay.store.eviction import emptied
 from diskreplay.store.read.edits import StagedEdit, StagedEntries
 from diskreplay.store.read.overlays import StagedValues
 from diskreplay.store.read_state import ReadState
-from diskreplay.store.write import background, claims
-from diskreplay.store.write.arena import Arena
-from diskreplay.store.write.buffer import Buffer
-from diskreplay.store.write.commit import Commit, Draft, Troubles, edit
-from diskreplay.store.write.streams import NEXT_ID, STOP_ID, Streams
+from diskreplay.store.staging.arena import Arena
+from diskreplay.store.staging.buffer import Buffer
+from diskreplay.store.write import background
+from diskreplay.store.write.open_episodes import NEXT_ID, STOP_ID, OpenEpisodes
+from diskreplay.store.write.publishing import Commit, Draft, Troubles, edit
 from diskreplay.tree import Key
 
 COMMIT_SECONDS = 1.0
@@ -94,7 +95,7 @@ class Writer:
         self.active: dict[bool, Buffer] = {}
         self.edits: tuple[StagedEdit, ...] = ()
         self.job: Commit | None = None
-        self.streams = {False: Streams(), True: Streams()}
+        self.streams = {False: OpenEpisodes(), True: OpenEpisodes()}
         self.episode_ids = np.full(2, -1, np.int64)
         self.episode_numbers: Any = self.episode_ids.data
         """The same array as a memoryview, through which Python handles single numbers faster."""
@@ -539,7 +540,7 @@ class Writer:
         self.job = None
         self.draft = Draft()
         self.manifest = Manifest()  # the next add reads the real one
-        self.streams = {False: Streams(), True: Streams()}
+        self.streams = {False: OpenEpisodes(), True: OpenEpisodes()}
         self.episode_ids[:] = -1
         self.transaction_thread = None
         self._episode_lease = EPISODE_LEASE

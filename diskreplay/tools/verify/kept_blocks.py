@@ -17,7 +17,7 @@ from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.manifest import TEXT, Part, space_of
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.tools.verify.damage import RunTable
-from diskreplay.tools.verify.edits import StoredEdits
+from diskreplay.tools.verify.stored_edits import StoredEdits
 
 
 def kept_blocks(commit: StoredCommit, edits: StoredEdits, kept: RunTable) -> Iterator[Block]:

@@ -17,8 +17,8 @@ from diskreplay.storage.registry import backend_for
 from diskreplay.store.store import open
 from diskreplay.tools.output import Meter
 from diskreplay.tools.verify.damage import RunTable
-from diskreplay.tools.verify.edits import StoredEdits
 from diskreplay.tools.verify.kept_blocks import kept_blocks
+from diskreplay.tools.verify.stored_edits import StoredEdits
 from diskreplay.tools.verify.verdict import Verdict, examine
 
 

@@ -14,13 +14,13 @@ from diskreplay.storage import records as r
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.checking.checksums import check_part, commit_records_are_sound
 from diskreplay.storage.manifest import Manifest, Part
+from diskreplay.storage.opening import backend_to_read
 from diskreplay.storage.read.commit import Finding, StoredCommit
-from diskreplay.storage.registry import backend_to_read
 from diskreplay.text import counted, first_few
 from diskreplay.tools.output import Meter
 from diskreplay.tools.verify.damage import RunTable, assess
-from diskreplay.tools.verify.edits import StoredEdits
 from diskreplay.tools.verify.non_finite import NonFinite
+from diskreplay.tools.verify.stored_edits import StoredEdits
 
 
 @dataclass(frozen=True)

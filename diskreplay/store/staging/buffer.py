@@ -20,8 +20,8 @@ from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.codecs.lossy import Frames
 from diskreplay.storage.manifest import Part
 from diskreplay.storage.records import END, EPISODE, INFO_START, LENGTH, ORDER, PLACE, RUN_BITS, RUNS, WORDS
-from diskreplay.store.write.arena import Arena
-from diskreplay.store.write.staged_strings import StagedStrings
+from diskreplay.store.staging.arena import Arena
+from diskreplay.store.staging.staged_strings import StagedStrings
 from diskreplay.tree import Key
 
 LONGEST_RUN = 2048

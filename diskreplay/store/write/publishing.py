@@ -16,8 +16,8 @@ from diskreplay.storage.records import EPISODE
 from diskreplay.store.eviction import evict
 from diskreplay.store.read.edits import StagedEdit
 from diskreplay.store.schema import check_fields, enter_info_key
+from diskreplay.store.staging.buffer import Buffer
 from diskreplay.store.write import background
-from diskreplay.store.write.buffer import Buffer
 from diskreplay.store.write.layer_rows import write_edits
 from diskreplay.store.write.part_rows import InfoTexts, write_buffer
 from diskreplay.text import escape_controls

@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
+from diskreplay.store.staging.buffer import Buffer
 from diskreplay.store.write.block_links import BlockLinks
-from diskreplay.store.write.buffer import Buffer
 
 NEXT_ID, STOP_ID = range(2)
 """A writer's leased episode ids are two numbers: the next to hand out, and the first that is not its own."""
@@ -18,7 +18,7 @@ _CUT = np.array([[-1], [0]], np.int64)
 
 
 @dataclass(slots=True)
-class Progress:
+class EpisodeProgress:
     """How far one source of steps has come. It has an open episode while `step` is positive.
 
     Otherwise `episode` is the one that it has just ended, which its next will follow, or -1 after a cut.
@@ -38,7 +38,7 @@ class Progress:
 
 
 class EnvProgress:
-    """A `Progress` for each row of `add_batch`, as arrays with an entry for each env."""
+    """A `EpisodeProgress` for each row of `add_batch`, as arrays with an entry for each env."""
 
     def __init__(self) -> None:
         self.table = np.zeros((2, 0), np.int64)
@@ -58,18 +58,18 @@ class EnvProgress:
         self.table[:, np.isin(known, envs)] = _CUT
 
 
-class Streams:
+class OpenEpisodes:
     """The sources of steps in one segment. None continues or cuts another's episode."""
 
     def __init__(self) -> None:
-        self.single = Progress()
+        self.single = EpisodeProgress()
         """That of `Store.add`."""
-        self.blocks = Progress()
-        self.encoded = Progress()
+        self.blocks = EpisodeProgress()
+        self.encoded = EpisodeProgress()
         """The progress of blocks with `Encoded` fields, whose episodes are in another part than the rest."""
         self.encoded_buffer: Buffer | None = None
         """The buffer that the last such block went through."""
-        self.others: WeakKeyDictionary[object, Progress] = WeakKeyDictionary()
+        self.others: WeakKeyDictionary[object, EpisodeProgress] = WeakKeyDictionary()
         """The progress of each `Take` or `Stream` that adds as `Store.add` does."""
         self.envs = EnvProgress()
         self._rows: WeakKeyDictionary[object, np.ndarray] = WeakKeyDictionary()

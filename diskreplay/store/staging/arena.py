@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay.storage.manifest import Field, Manifest
 from diskreplay.storage.records import INDEX, ORDER, PLACE, RUNS, WORDS
-from diskreplay.store.write import claims
+from diskreplay.store import claims
 from diskreplay.tree import Key
 
 BUFFER_BYTES = 32 << 20
