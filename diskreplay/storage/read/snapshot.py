@@ -42,9 +42,11 @@ class Snapshot:
         if self._manifest is None:
             self._may_map = not mapping.is_on_network(self._backend.mapped_from)
         layouts = {space: self._layout(space, manifest) for space in SPACES[:-1]}
+        known = self._manifest.parts if self._manifest else {}
+        changed = [part for part in manifest.parts.values() if part != known.get(part.number)]
         columns = {}
         for key, (space, row) in _arrays_of(manifest).items():
-            columns[key] = self._column(key, row, layouts[space], manifest)
+            columns[key] = self._column(key, row, layouts[space], manifest, changed)
         if self._manifest is None:
             self._check_commits(manifest)
         if layouts != self._layouts:
@@ -63,19 +65,17 @@ class Snapshot:
             return old
         return Layout(space, manifest.parts.values())
 
-    def _column(self, key: Key | str, row: Field, layout: Layout, manifest: Manifest) -> Column:
+    def _column(self, key: Key | str, row: Field, layout: Layout, manifest: Manifest, changed: list[Part]) -> Column:
         column = self.columns.get(key)
-        known = self._manifest.parts if self._manifest else {}
         name = key if isinstance(key, str) else manifest.array_of(key)
         source = self._backend.source_of(manifest.parts.keys(), name) or self._files
         if column is not None and column.source is not source:
             self._files.close()  # a cache has taken its files away, or has come to hold them all
         if column is None or column.layout is not layout or column.name != name or column.source is not source:
             column = Column(name, row, layout, source, self._may_map)
-            known = {}
-        for part in manifest.parts.values():
-            if part != known.get(part.number):
-                column.extend(self._backend, part)
+            changed = list(manifest.parts.values())
+        for part in changed:
+            column.extend(self._backend, part)
         return column
 
     def _check_commits(self, manifest: Manifest) -> None:
