@@ -50,14 +50,13 @@ nav:
   - Start:
       - install.md
       - tutorial.md
-      - examples.md
+      - recipes.md
+      - limits.md
   - Record and sample:
       - recording.md
       - teleoperation.md
       - sampling.md
       - transforms.md
-      - recipes.md
-      - algorithms.md
   - Datasets:
       - importing.md
       - saved-objects.md

@@ -1,6 +1,6 @@
 """The snippets of docs/recipes.md and docs/transforms.md, run out of the pages."""
 
-import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,16 +22,16 @@ def run(*titles):
     return run_recipes(PAGE, *titles)
 
 
-def test_the_page_has_eight_recipes_and_links_to_each():
-    anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-").lower() for title in list(snippets_by_title(PAGE))[1:]]
-    assert len(anchors) == 8
-    assert re.findall(r"\]\(#(.*?)\)", (ROOT / PAGE).read_text()) == anchors
+def test_each_recipe_is_run_here():
+    titles = list(snippets_by_title(PAGE))[1:]
+    assert len(titles) == 8
+    assert [title for title in titles if f'"{title}")' not in Path(__file__).read_text()] == []
 
 
 def test_sac_from_demonstrations():
     names, demos = run("SAC from demonstrations"), dict(np.load("data/cartpole_expert.npz"))
     batch, count = names["batch"], len(demos["action"])
-    clean = names["sampler"].get(batch["id"])
+    clean = dr.Sampler(names["store"], 1).get(batch["id"])
     assert batch["expert"].tolist() == [True] * 16 + [False] * 48
     assert batch["reward"].tolist() == [100] * 64
     noise = batch["observation"] - clean["observation"]

@@ -17,10 +17,11 @@ def run_page(name):
 
 
 def snippets_by_title(name):
-    """The one snippet of each section of a page of recipes. The page's opening comes first."""
+    """The one snippet of each recipe of a page. The page's opening comes first."""
     snippets = {}
     for section in re.split(r"^## ", (ROOT / name).read_text(), flags=re.MULTILINE):
-        [snippets[section.split("\n")[0]]] = re.findall(r"^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
+        if found := re.findall(r"^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE):
+            [snippets[section.split("\n")[0]]] = found
     return snippets
 
 

@@ -83,7 +83,10 @@ class Record(_Recorder, gym.Wrapper):
 
     A `reset` or `close` inside an episode cuts it. So does an error in `step`; if the env raised it, the next step is
     left out too, since its start is unknown. A step after an episode's end is left out: under `Autoreset` it is the
-    reset. The seed of a reset goes into the new episode's info. `close` flushes the store and leaves it open.
+    reset. `close` flushes the store and leaves it open.
+
+    The seed of a reset goes into the new episode's info as `seed` or, from 2^63 on, as the text `long_seed`. The
+    `options` of a reset are not kept.
 
     The store gains the spaces and the env's spec as attributes, unless it has them. No spec is kept if the env was not
     made by `gym.make`, or if it or a wrapper has an argument that JSON cannot hold.
@@ -180,6 +183,10 @@ class Record(_Recorder, gym.Wrapper):
 
 class RecordVector(_Recorder, gym.vector.VectorWrapper):
     """`Record` for a vector env. Every autoreset mode gives the same episodes, and no step spans a reset.
+
+    With `NextStep`, the step that only resets is left out. With `SameStep`, an episode's last step takes its next
+    observation from `info["final_obs"]` and its extras from `info["final_info"]`. Outside `SyncVectorEnv` and
+    `AsyncVectorEnv` a seed need not give a single env the same episode, so it is kept as `vector_seed`.
 
     The store gains the spec of the first sub-environment, without vector wrappers. To read it from an `AsyncVectorEnv`
     with wrappers or functions of your own, one more copy of that env is made and closed. No spec is kept if a vector

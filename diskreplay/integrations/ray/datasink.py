@@ -45,7 +45,9 @@ def write_dataset(dataset: data.Dataset, store: Store, *, expert: bool = False) 
 
     Args:
         dataset: It needs `observation` and `action`. Unknown columns become extras. With `episode` and `step` the rows
-            may be in any order; without, they are taken in the dataset's.
+            may be in any order, since Ray sorts them, through an object store that spills to disk. Without, they are
+            taken in the dataset's order, and the flags end episodes. Without `next_observation`, each row has the next
+            one's, and an episode's last is unknown. Absent flags are false, and `has_next` true.
         store: A store opened with mode "a".
         expert: Mark all steps as demonstrations.
 

@@ -39,6 +39,9 @@ def read_dataset(source: View | str, *, fields: list[str] | None = None, **optio
     credentials in its own environment. If a ring evicts some of the steps before they are read, reading raises
     `StorageError`.
 
+    A dict's entry is the column `observation/pixels`, and a tuple's `action[0]`. In a key, `/`, `[` and `%` are spelled
+    `%2F`, `%5B` and `%25`. An `info/KEY` is null where an episode lacks the key.
+
     Args:
         source: A store, a view or a URL. For a cache or other settings, give `dr.open(URL, ...)`.
         fields: The stored fields to read. None: all.

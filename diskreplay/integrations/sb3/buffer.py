@@ -44,6 +44,13 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     `n_steps`, `gamma`, `expert_ratio`, `handle_timeout_termination` and `device` can be assigned, and hold from the
     next batch on. Assigning another setting raises `AttributeError`.
 
+    Batches have images with channels first. So does the store, unless it had them last before the model's first step.
+    Under `VecNormalize`, put `VecTransposeImage` inside it, as for the RAM buffers. Each reward is normalised before an
+    n-step sum.
+
+    Importing this class wraps `_setup_model`, `_setup_learn` and `load_replay_buffer` of `OffPolicyAlgorithm`, which
+    tells a custom buffer neither its `n_steps` nor that it is being replaced. Other buffers behave as before.
+
     Args:
         buffer_size: The store's capacity. An HDF5 store has none, and keeps every step.
         optimize_memory_usage: Makes no difference, since observations are stored once anyway.

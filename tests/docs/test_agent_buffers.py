@@ -1,16 +1,17 @@
-"""The snippets of docs/algorithms.md, run out of the page and compared with what the env gave."""
+"""The buffers of published agents in examples/buffers, compared with what the env gave."""
 
+import importlib
 import re
 import runpy
-from pathlib import Path
+import sys
 
 import numpy as np
 import pytest
-from pages import ROOT, episodes_of, run_recipes, snippets_by_title, steps_of
+from pages import ROOT, episodes_of, steps_of
 
 import diskreplay as dr
 
-PAGE = "docs/algorithms.md"
+BUFFERS = ROOT / "examples" / "buffers"
 
 gym = pytest.importorskip("gymnasium")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -20,6 +21,22 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 def checkout(tmp_path, monkeypatch):
     (tmp_path / "data").symlink_to(ROOT / "data")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(BUFFERS)
+
+
+def run(name):
+    """Run a script, and return its names, with "played": every step that `play` gave."""
+    sys.modules.pop("cartpole", None)  # so that each script starts from the same random state
+    cartpole = importlib.import_module("cartpole")
+    play, played = cartpole.play, []
+
+    def noting(steps):
+        for step in play(steps):
+            played.append(step)
+            yield step
+
+    cartpole.play = noting
+    return runpy.run_path(str(BUFFERS / name), run_name="__main__") | {"played": played}
 
 
 def row_set(*columns):
@@ -28,14 +45,14 @@ def row_set(*columns):
     return set(map(tuple, np.concatenate(flat, 1).tolist()))
 
 
-def test_the_page_links_to_each_recipe():
-    anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-").lower() for title in list(snippets_by_title(PAGE))[1:]]
-    assert len(anchors) == 9
-    assert re.findall(r"\]\(#(.*?)\)", (ROOT / PAGE).read_text()) == anchors
+def test_the_manual_lists_each_buffer():
+    listed = re.findall(r"^\| [^|]+ \| `(\w+\.py)`", (ROOT / "docs" / "recipes.md").read_text(), re.MULTILINE)
+    assert len(listed) == 9
+    assert {*listed, "cartpole.py"} == {script.name for script in BUFFERS.glob("*.py")}
 
 
 def test_dreamer():
-    names = run_recipes(PAGE, "DreamerV3")
+    names = run("dreamer.py")
     data = names["data"]
     stream = []  # the rows that Dreamer's own driver makes
     for episode in episodes_of(names["played"]):
@@ -74,7 +91,7 @@ def test_dreamer():
 
 def test_rlpd():
     jax = pytest.importorskip("jax")
-    names = run_recipes(PAGE, "RLPD in JAX")
+    names = run("rlpd.py")
     batches = names["batches"]
     assert all(isinstance(rows, jax.Array) and rows.shape[:2] == (20, 256) for rows in batches.values())
     keys = "observations", "actions", "rewards", "next_observations", "masks", "dones"
@@ -89,7 +106,7 @@ def test_rlpd():
 
 
 def test_hil_serl():
-    names = run_recipes(PAGE, "HIL-SERL")
+    names = run("hil_serl.py")
     demonstrations, robot = names["played"][:100], names["played"][100:]
     corrections = [step for step in robot if abs(step[0][2]) > 0.1]
     batches = names["sampler"].sample(batches=50)
@@ -109,7 +126,7 @@ def test_hil_serl_with_imported_demonstrations():
 
 
 def test_hiql():
-    names = run_recipes(PAGE, "HIQL")
+    names = run("hiql.py")
     batch, data = names["batch"], names["data"]
     paths = [[step[0] for step in own] + [own[-1][3]] for own in episodes_of(names["played"])]
     for row, (episode, step) in enumerate(zip(batch["episode"], batch["step"], strict=True)):
@@ -127,8 +144,7 @@ def test_hiql():
 
 
 def test_r2d2():
-    Path("r2d2.py").write_text(snippets_by_title(PAGE)["R2D2"])
-    names = runpy.run_path(str(Path("r2d2.py").resolve()), run_name="__main__")
+    names = run("r2d2.py")
     batch, store = names["batch"], dr.open("runs/r2d2.zarr")
     assert [process.exitcode for process in names["actors"]] == [0, 0]
     assert np.bincount(store.episodes["actor"]).tolist() == [40, 40]
@@ -158,7 +174,7 @@ def test_r2d2():
 
 def test_qmix():
     spread = pytest.importorskip("mpe2.simple_spread_v4")
-    data = run_recipes(PAGE, "QMIX")["data"]
+    data = run("qmix.py")["data"]
     shapes = {name: rows.shape[1:] for name, rows in data.items()}
     column = (25, 1)
     assert shapes == {"obs": (26, 3, 18), "state": (26, 54), "actions": (25, 3, 1)} | dict.fromkeys(
@@ -180,7 +196,7 @@ def test_qmix():
 
 
 def test_drq():
-    names = run_recipes(PAGE, "DrQ-v2")
+    names = run("drq.py")
     batch = names["batch"]
     assert names["store"].fields["observation",].shape == (3, 84, 84)
     assert names["reward"].shape == names["discount"].shape == (256, 1)
@@ -201,7 +217,7 @@ def test_drq():
 
 
 def test_decision_transformer():
-    names = run_recipes(PAGE, "Decision Transformer")
+    names = run("decision_transformer.py")
     batch, episodes = names["batch"], episodes_of(names["played"])
     seen = np.array([step[0] for step in names["played"]])
     assert names["returns_to_go"].shape == (64, 20, 1)
@@ -220,10 +236,10 @@ def test_decision_transformer():
 def test_cleanrl_gets_what_its_ram_buffer_gives():
     pytest.importorskip("gymnasium", "1.1")
     buffers = pytest.importorskip("stable_baselines3.common.buffers")
-    names = run_recipes(PAGE, "CleanRL's DQN")
-    in_ram = run_recipes(PAGE) | {"ReplayBuffer": buffers.ReplayBuffer}
-    snippet = snippets_by_title(PAGE)["CleanRL's DQN"]
-    exec(snippet.replace("= DiskReplayBuffer(", "= ReplayBuffer(").replace(', path="runs/dqn.zarr"', ""), in_ram)
+    names = run("cleanrl_dqn.py")
+    in_ram = {"ReplayBuffer": buffers.ReplayBuffer}
+    script = (BUFFERS / "cleanrl_dqn.py").read_text()
+    exec(script.replace("= DiskReplayBuffer(", "= ReplayBuffer(").replace(', path="runs/dqn.zarr"', ""), in_ram)
 
     assert type(in_ram["rb"]) is buffers.ReplayBuffer
     for ours, theirs in zip(names["data"][:5], in_ram["data"][:5], strict=True):
