@@ -343,3 +343,24 @@ def test_text_keeps_its_trailing_nuls_or_is_refused(store, way):
     with dr.open(out) as again:
         assert again.episode(0)["subtask"].tolist() == [text, ""]
         assert again.episode_info(0)["operator"] == text
+
+
+def test_only_a_copy_that_is_asked_to_takes_what_is_hidden(source, tmp_path):
+    add(source, FIELDS, label=TEXT)
+    label_and_delete(source)
+    source.flush()
+    dr.copy(source.path, tmp_path / "backup.zarr", with_hidden=True)
+    assert markers_in(tmp_path / "backup.zarr") == set(MARKERS)
+
+
+def test_a_run_that_is_longer_than_a_block_is_checked_before_any_of_it_is_given(store):
+    add(store, ["camera"], slice(5, 6))
+    store.close()
+    with dr.open(store.path) as sound:
+        blocks = list(sound.blocks(max_bytes=20_000))
+    assert list(map(len, blocks)) == [5, 5, 2] and (blocks[1].data["observation", "camera"][0] == GREY).all()
+    (chunk,) = store.path.glob("parts/*/cost/c.*")
+    with chunk.open("r+b") as file:
+        os.pwrite(file.fileno(), b"damage", 8 * (STEPS - 1))
+    with dr.open(store.path) as damaged, pytest.raises(dr.CorruptStore):
+        next(damaged.blocks(max_bytes=20_000))

@@ -1,6 +1,6 @@
 """Read episodes in order, in blocks of bounded size."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -27,6 +27,9 @@ from diskreplay.tree import Key, name_of
 _STEP_BYTES = 96
 """What a step's addresses and index rows take while a block is read."""
 _MOST_EPISODES = 1 << 15
+_WIDE_STEP = 1 << 10
+_RUN_BYTES = 32 << 20
+"""Steps of more than `_WIDE_STEP` bytes are read up to this far ahead. Few runs are longer."""
 
 
 class _Extracts(NamedTuple):
@@ -72,10 +75,12 @@ def scan(
     step_bytes = _STEP_BYTES + sum(fields[key].nbytes for key in keys)
     if encoded:
         step_bytes -= _number_encodings(handle, places, keys, extracts.encodings)
-    portions = _portions(extracts, max(2, max_bytes // step_bytes))
+    most_rows = max(2, max_bytes // step_bytes)
+    reach = _RUN_BYTES // step_bytes if check and step_bytes > _WIDE_STEP else 0
+    portions = _portions(extracts, most_rows, partial(_end_of_run, handle, reach))
     reading = _Reading(handle, keys, check, is_live, encoded)
     blocks = (handle.read(partial(reading.block, portion)) for portion in portions)
-    return (block for block in blocks if block is not None)
+    return (piece for block in blocks if block is not None for piece in _within(block, most_rows))
 
 
 class _Reading:
@@ -152,7 +157,7 @@ def _lossy_codecs(rows: Rows, part: Part, keys: list[Key]) -> dict[Key, str]:
     return {key: array.codec for key, array in arrays.items() if array and is_lossy(array.codec)}
 
 
-def _portions(extracts: _Extracts, most_rows: int) -> Iterator[_Extracts]:
+def _portions(extracts: _Extracts, most_rows: int, end_of_run: Callable[[_Extracts, int], int]) -> Iterator[_Extracts]:
     """Yield what each block holds: whole episodes of one segment, or the next piece of one that is too long."""
     done = 0
     while done < len(extracts.ids):
@@ -166,10 +171,38 @@ def _portions(extracts: _Extracts, most_rows: int) -> Iterator[_Extracts]:
             yield coming.only(slice(count))._replace(ends=np.where(ends == End.OPEN, End.CUT, ends))
         else:
             piece = coming.only(np.array([0]))
-            piece.stops[0] = piece.firsts[0] + most_rows - 1
-            piece.ends[0] = End.OPEN
-            coming.firsts[0] = piece.stops[0]
+            stop = end_of_run(piece, int(piece.firsts[0]) + most_rows - 1)
+            if stop < piece.stops[0]:
+                piece.stops[0] = coming.firsts[0] = stop
+                piece.ends[0] = End.OPEN
+            else:
+                done += 1
+                piece.ends[piece.ends == End.OPEN] = End.CUT
             yield piece
+
+
+def _end_of_run(handle: Handle, reach: int, piece: _Extracts, stop: int) -> int:
+    """Move a stop on to the end of its run, within `reach`. A run that is read whole is not read again for its sum."""
+
+    def find() -> int:
+        index = handle.index
+        index.sync()
+        places, known = index.places_of(piece.ids)
+        limit = min(int(piece.stops[0]), stop + reach)
+        if not (known[0] and index.first[places[0]] < stop and limit <= index.stop[places[0]]):
+            return stop  # reading it will say what became of the steps
+        return stop - 1 + int(index.stretches(places, np.array([stop - 1]), np.array([limit])).lengths[0])
+
+    return handle.read(find) if reach else stop
+
+
+def _within(block: Block, most_rows: int) -> Iterator[Block]:
+    """Split a block that was read to the end of a run."""
+    if len(block) < most_rows:
+        yield block
+        return
+    for start in range(0, len(block), most_rows - 1):
+        yield block.slice(start, min(start + most_rows - 1, len(block)))
 
 
 def _what_is_left(index: EpisodeIndex, extracts: _Extracts) -> _Extracts:

@@ -261,7 +261,7 @@ class Video(Camera):
             return []
         return [
             f"In {self.name}, {counted(self._lead_ins, 'episode')} cannot be decoded without the frames since the last "
-            "key frame, so the video has those too, unseen. To be rid of them, first convert the store with --codec."
+            "key frame, so the video has those too, unseen. To be rid of them, convert the store to another codec."
         ]
 
     def close(self) -> None:
