@@ -18,6 +18,7 @@ SUITES = (
     "edits",
     "costs",
     "files",
+    "import_checks",
     "bags",
     "kinds",
     "training",

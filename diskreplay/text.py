@@ -1,5 +1,6 @@
 """Spell things for people: counts, lists, URLs with no credentials, and text that must not drive a terminal."""
 
+import json
 import re
 from collections.abc import Sequence
 
@@ -37,3 +38,12 @@ def first_few(items: Sequence[object], most: int = 10) -> str:
     """Spell the start of a list: "1, 3 and 20 more"."""
     shown = ", ".join(map(str, items[:most]))
     return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
+
+
+def as_value(text: str) -> bool | int | float | str:
+    """Read text from a command line as a flag or a number, unless it is neither."""
+    try:
+        value = json.loads(text.lower())
+    except (ValueError, RecursionError):
+        return text
+    return value if isinstance(value, bool | int | float) else text

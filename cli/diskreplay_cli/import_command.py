@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from diskreplay.text import counted
+from diskreplay.text import as_value, counted
 from diskreplay_cli.common import codec_option, compress_option, split_pair
 from diskreplay_cli.terminal import printable, progress_bar
 
@@ -34,6 +34,16 @@ def read_tolerance(ctx: click.Context, param: click.Parameter, texts: Sequence[s
     return {topic: click.FLOAT(seconds, param, ctx) for topic, seconds in pairs} or None
 
 
+def read_length(ctx: click.Context, param: click.Parameter, text: str | None) -> int | str | None:
+    if text is not None and text != "all" and not (text.isdecimal() and int(text)):
+        raise click.BadParameter(f"{text!r} is not a positive number of steps, or all.")
+    return int(text) if text and text != "all" else text
+
+
+def read_info(ctx: click.Context, param: click.Parameter, texts: Sequence[str]) -> dict[str, Any]:
+    return {name: as_value(text) for name, text in map(split_pair, texts)}
+
+
 @click.command()
 @click.argument("paths", nargs=-1, required=True, metavar="SOURCE... STORE")
 @click.option("--expert", is_flag=True, help="Add the episodes as demonstrations, which are never evicted.")
@@ -43,7 +53,8 @@ def read_tolerance(ctx: click.Context, param: click.Parameter, texts: Sequence[s
     multiple=True,
     metavar="FIELD=KEY",
     callback=read_mapping,
-    help="Take a field from this key, or from several: observation=x,y. skip=KEY leaves a key out. Repeatable.",
+    help="Take a field from this key, from several (observation=x,y), or from columns ('action=pairs[3:5]', "
+    "'action=state[elbow,wrist]'). skip=KEY leaves a key out. Repeatable.",
 )
 @click.option(
     "--dtype",
@@ -61,10 +72,22 @@ def read_tolerance(ctx: click.Context, param: click.Parameter, texts: Sequence[s
 @click.option(
     "--layout",
     type=click.Choice(["aligned", "late-reward", "late-action-reward", "time-major", "batch-major", "per-agent"]),
+    multiple=True,
     metavar="LAYOUT",
-    help="How rows are arranged, where a file fits more than one way: aligned (as RLDS), late-reward (DreamerV3) or "
-    "late-action-reward (DreamerV2, DrQ); time-major (steps, envs), batch-major (episodes or envs, steps) or "
-    "per-agent (steps, agents).",
+    help="The order of the axes: time-major (steps, envs), batch-major (episodes or envs, steps) or per-agent (steps, "
+    "agents). Or what a row holds beside its observation: aligned, late-reward or late-action-reward. One of each "
+    "may be given.",
+)
+@click.option(
+    "--episode-length",
+    metavar="N|all",
+    callback=read_length,
+    help="Episodes have N steps; or each file is one episode, whatever it looks like.",
+)
+@click.option("--header/--no-header", default=True, help="Without one, a CSV's columns are called 0, 1, 2, ...")
+@click.option("--channels", type=click.Choice(["rgb", "bgr"]), help="The order of the colours inside encoded images.")
+@click.option(
+    "--info", multiple=True, metavar="KEY=VALUE", callback=read_info, help="Info for every episode. Repeatable."
 )
 @click.option("--clock", metavar="TOPIC|HZ", help="For ROS bags: the topic whose messages are the steps, or a rate.")
 @click.option(
@@ -85,7 +108,7 @@ def command(paths: tuple[str, ...], **options: Any) -> None:
 
     Reads .npz, HDF5 (D4RL, robomimic, ManiSkill, ALOHA, d3rlpy), Minari, LeRobot, RLDS, diffusion_policy's Zarr, CSV,
     Parquet, Arrow, JSON, pickles, .pt, TorchRL's dumps, ROS bags, MCAP and other stores. Everything is imported or
-    nothing is, and content that STORE has imported before is skipped.
+    nothing is, and content that STORE has imported before is skipped: a file that has grown adds only its new steps.
 
     The fields for --map are observation, next_observation, action, reward, terminated, truncated, done, not_done,
     episode_start and episode; any other name makes an extra field.
@@ -118,10 +141,12 @@ def print_report(report: "Imported", store: str, dry_run: bool) -> None:
     sections = {
         "Found": report.found,
         "Mapped": report.mapped,
+        "Evidence": report.evidence,
         "Assumed": report.assumed,
         "Skipped": skipped,
         "Fields": [f"{name} {spelled}" for name, spelled in report.fields.items()],
         "Ends": [", ".join(ends)] if ends else [],
+        "Options": [" ".join(report.options)] if dry_run and report.options else [],
     }
     for title, lines in sections.items():
         for number, line in enumerate(lines):

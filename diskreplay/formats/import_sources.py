@@ -2,19 +2,22 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+import re
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from diskreplay.block import Block
+from diskreplay.block import Info
 from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.formats.arrays.lazy import chunks_of
 from diskreplay.formats.ingest import pipeline
 from diskreplay.formats.ingest.blame import blaming
+from diskreplay.formats.ingest.pipeline import SOURCE_FILE, Streamed
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.new_store import PathLike
 from diskreplay.formats.objects.tables import tables_of
@@ -28,12 +31,15 @@ class OnDisk:
     """A file, or a folder that is one dataset."""
 
     name: Path
+    info: Info
+    """What its episodes are labelled with, unless they have those keys."""
 
+    @cached_property
     def fingerprint(self) -> bytes:
         return pipeline.fingerprint(self.name)
 
-    def blocks(self, job: Job) -> Iterator[Block]:
-        return pipeline.blocks_of(self.name, job)
+    def blocks(self, job: Job) -> Generator[Streamed, None, None]:
+        yield from pipeline.blocks_of(self.name, job, self.info)
 
 
 class InMemory:
@@ -46,6 +52,7 @@ class InMemory:
         with blaming(self.name, is_file=False):
             self.tables: list[Table] = list(tables_of(data, "Python objects", job))
 
+    @cached_property
     def fingerprint(self) -> bytes:
         digest = xxhash.xxh3_128()
         for table in self.tables:
@@ -58,8 +65,8 @@ class InMemory:
                     digest.update(chunk.tobytes() if is_numbers else repr(chunk.tolist()).encode())
         return digest.digest()
 
-    def blocks(self, job: Job) -> Iterator[Block]:
-        return pipeline.blocks_of_tables(self.tables, job, str(self.name))
+    def blocks(self, job: Job) -> Iterator[Streamed]:
+        return pipeline.blocks_of_tables(self.tables, job, str(self.name), {})
 
 
 Dataset = OnDisk | InMemory
@@ -109,10 +116,25 @@ def _is_collection(value: Any) -> bool:
 
 
 def _on_disk(sources: Iterable[PathLike], target: Path, job: Job) -> list[Dataset]:
-    paths: dict[str, Path] = {}
+    found: dict[str, OnDisk] = {}
     for source in map(local_path, sources):
         if source.resolve() == target.resolve():
             raise InvalidInput(f"{source} is both a source and the store. Name another store.")
         for path in registry.datasets(source, job, besides=target):
-            paths.setdefault(os.path.abspath(path), path)
-    return [OnDisk(path) for path in paths.values()]
+            name = Path(os.path.abspath(path)).name if path == source else path.relative_to(source).as_posix()
+            found.setdefault(os.path.abspath(path), OnDisk(path, {SOURCE_FILE: name}))
+    _label_splits(found, job)
+    return list(found.values())
+
+
+def _label_splits(datasets: dict[str, OnDisk], job: Job) -> None:
+    """Tell "cube-val.npz" from "cube.npz" or "cube-train.npz" beside it, as the splits of other formats are."""
+    for path, dataset in datasets.items():
+        match = re.fullmatch(r"(.*?)([-_.]?)(?<![a-z])(val|valid|validation|test)(\.\w+)", path)
+        if not match:
+            continue
+        stem, separator, split, suffix = match.groups()
+        for training in filter(None, map(datasets.get, (stem + suffix, f"{stem}{separator}train{suffix}"))):
+            training.info["split"] = "train"
+            dataset.info["split"] = split
+            job.assume(f'files named "{split}" are held out, so the info split is "{split}" there, and else "train"')

@@ -19,7 +19,7 @@ def replaced(path: Path) -> StorageError:
 def foreign(path: Path) -> InvalidInput:
     return InvalidInput(
         f"{path} is not a diskreplay store, and was left as it is. "
-        f"To make one from it, run: diskreplay import {path} STORE"
+        f"To make one from it, run: diskreplay import {path} STORE (with --dry-run, that only shows what it holds)"
     )
 
 

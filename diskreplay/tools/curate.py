@@ -1,6 +1,5 @@
 """What `diskreplay edit` needs beside the methods of `Store`: choosing episodes, reading values, finding pauses."""
 
-import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from diskreplay.formats.filters import check_columns, check_positions_hold, matc
 from diskreplay.progress import Progress
 from diskreplay.store.schema import REWARD
 from diskreplay.store.view import View, handle_of
+from diskreplay.text import as_value
 from diskreplay.tools.flags import rules
 from diskreplay.tools.flags.find import motion_keys
 from diskreplay.tools.flags.reading import blocks_of, real, whole_episodes
@@ -32,11 +32,7 @@ def info_value(view: View, name: str, text: str) -> Any:
     handle = handle_of(view)
     if handle.read(lambda: handle.rows.manifest.info_keys.get(name)) == "str":
         return text
-    try:
-        value = json.loads(text.lower())
-    except (ValueError, RecursionError):
-        return text
-    return value if isinstance(value, bool | int | float) else text
+    return as_value(text)
 
 
 def count_other_values(view: View, name: str, value: Any) -> int:

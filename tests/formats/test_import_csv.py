@@ -138,7 +138,7 @@ def test_other_encodings_are_named(write, encoding):
     refused(write("obs,act,task\n0,0,café\n", encoding), "UTF-8")
 
 
-@pytest.mark.parametrize("text", ["obs,act\n0,\"(1, 'cw')\"\n", "obs,act\n0,1\n1,?\n", "obs,act\n0,1\n?,1\n"])
+@pytest.mark.parametrize("text", ["obs,act\n0,go(left)\n", "obs,act\n0,1\n1,?\n", "obs,act\n0,1\n?,1\n"])
 def test_skipping_what_every_step_needs_is_never_advised(write, text):
     assert "skip" not in refused(write(text), "line ").rpartition("log.csv")[2]
 
@@ -166,7 +166,7 @@ class TestFinalRows:
 class TestTextActions:
     def test_words_keep_their_numbers_across_imports(self, write, tmp_path):
         dr.import_data(write("obs,action\n0,right\n1,left\n2,\n"), tmp_path / "a.zarr")
-        report = dr.import_data(write("obs,action\n0,down\n1,right\n"), tmp_path / "a.zarr")
+        report = dr.import_data(write("obs,action\n0,down\n1,right\n"), tmp_path / "a.zarr", again=True)
         assert "left = 0, right = 1, down = 2" in notes(report)
         with dr.open(tmp_path / "a.zarr") as store:
             assert [each["action"] for each in episodes(store)] == [[1, 0], [2, 1]]

@@ -259,11 +259,12 @@ class TestParquet:
     def test_encoded_images(self, tmp_path):
         pixels = np.arange(24, dtype=np.uint8).reshape(2, 2, 2, 3)
         files = [encoded(image, "PNG") for image in pixels]
-        columns = {"obs": [{"bytes": file, "path": ""} for file in files], "act": [0, 1], "blob": files}
+        columns = {"obs": [{"bytes": file, "path": ""} for file in files], "act": [0, 1], "blob": [b"a", b"bc"]}
         (found,), report = imported(parquet(tmp_path / "a.parquet", columns))
         assert found["observation"] == pixels.tolist()
         assert "blob: not numbers" in notes(report)
-        refused(parquet(tmp_path / "a.parquet", columns | {"obs": files}), "obs holds bytes")
+        assert imported(parquet(tmp_path / "a.parquet", columns | {"obs": files}))[0] == [found]
+        refused(parquet(tmp_path / "a.parquet", columns | {"obs": columns["blob"]}), "obs holds bytes")
 
     def test_an_export_that_was_saved_again_keeps_its_images(self, tmp_path):
         library, pixels = pytest.importorskip("pyarrow.parquet"), np.arange(36, dtype=np.uint8).reshape(3, 2, 2, 3)

@@ -626,7 +626,8 @@ class TestRefusals:
             ({"done": [0, np.nan, 0, 1]}, "done holds nan"),
             ({"done": np.ones((4, 2))}, "one number a step"),
             ({"next_state": np.ones((4, 2))}, "must be alike"),
-            ({"state": ["a.png"] * 4}, "holds text"),
+            ({"state": ["a.txt"] * 4}, "holds text"),
+            ({"state": ["a.png"] * 4}, "the image 'a.png', which state names in row 1"),
             ({name: [] for name in transitions()}, "holds no steps"),
         ],
     )

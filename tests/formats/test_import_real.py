@@ -21,7 +21,9 @@ ANSWERS = {
     "reacher_trajs.h5": (2650, 53, -207.829767, 53),
     "interleaved.hdf5": (40000, 200, -45493.745885, 0),
     "acrobot.csv": (9804, 30, -9787, 0),
-    "csv_per_field": (3997, 1, 0, 1),
+    "csv_per_field": (3997, 20, 0, 20),
+    "pendulum_no_ends.npz": (60000, 300, 0, 300),
+    "not_done.npz": (11000, 684, 0, 0),
 }
 """Steps, episodes, the sum of rewards, and episodes without a final observation."""
 
@@ -33,6 +35,25 @@ def test_counts(real, make_store, name):
     stored = len(store), store.num_episodes, store.episodes["return"].sum(), (~store.episodes["final"]).sum()
     assert stored == pytest.approx(ANSWERS[name], abs=1e-5)
     assert (report.steps, report.episodes, report.reward_sum, report.without_final) == pytest.approx(stored)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_clear"),
+    [
+        *((name, True) for name in ("gail_cartpole.npz", "cartpole.csv", "interleaved.hdf5", "reacher_trajs.h5")),
+        *((name, False) for name in ("acrobot.csv", "d4rl_maze2d.hdf5")),
+    ],
+)
+@pytest.mark.sweep
+def test_resets_without_the_files_own_ends(real, tmp_path, name, is_clear):
+    dr.import_data(real / name, tmp_path / "known.zarr")
+    known = dr.open(tmp_path / "known.zarr")
+    parts = [known.episode(number, ["observation", "action"]) for number in range(known.num_episodes)]
+    parts = [{key: rows[: len(part["action"])] for key, rows in part.items()} for part in parts]
+    dr.import_data({key: np.concatenate([part[key] for part in parts]) for key in parts[0]}, tmp_path / "found.zarr")
+    lengths = known.episodes["length"].tolist()
+    assert dr.open(tmp_path / "found.zarr").episodes["length"].tolist() == (lengths if is_clear else [sum(lengths)])
+    assert {dr.import_data(part, tmp_path / "one.zarr", dry_run=True).episodes for part in parts[:60]} == {1}
 
 
 def test_pusht_actions(real, make_store):

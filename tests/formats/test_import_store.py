@@ -30,7 +30,7 @@ def test_the_same_content_is_imported_once(demos, tmp_path, make_store):
     report = dr.import_data(npz(tmp_path / "renamed.npz", True, **transitions()), store, expert=True)
     assert (report.steps, report.repeats, len(store.expert)) == (0, 1, 4)
     assert "already imported" in notes(report)
-    assert dr.import_data(npz(demos, **transitions(reward=[1.0, 2, 3, 5])), store).steps == 4
+    assert dr.import_data(npz(tmp_path / "other.npz", **transitions(reward=[1.0, 2, 3, 5])), store).steps == 4
     assert dr.import_data(demos, store, again=True).steps == 4
     assert len(store) == 12
 
@@ -85,7 +85,7 @@ def test_a_growing_folder_adds_only_its_new_files(tmp_path, make_store):
         assert len(store) == 4 * count
     assert (report.datasets, report.repeats) == (1, 2)
     assert "progress.csv" in notes(report)
-    assert len(json.dumps(store.attrs["diskreplay_imported"])) <= 3 * 16
+    assert len(json.dumps(store.attrs["diskreplay_imported"])) <= 3 * 52  # a token, and how far its file was read
 
 
 def test_a_store_inside_its_source_folder_is_not_a_source(demos, tmp_path):
@@ -114,8 +114,8 @@ def test_a_dry_run_checks_everything_and_writes_nothing(demos, tmp_path):
     assert not store.exists()
     dr.import_data(demos, store)
     with pytest.raises(dr.InvalidType, match="--dtype action=int64"):
-        dr.import_data(npz(demos, **transitions(action=np.ones(4))), store, dry_run=True)
-    assert dr.import_data(demos, store, dry_run=True, dtypes={"action": "int64"}).steps == 4
+        dr.import_data(floats := npz(tmp_path / "b.npz", **transitions(action=np.ones(4))), store, dry_run=True)
+    assert dr.import_data(floats, store, dry_run=True, dtypes={"action": "int64"}).steps == 4
     assert outline(episodes(store)) == TRANSITIONS
 
 

@@ -259,7 +259,8 @@ class TestExport:
         assert "final observations" in said and "30 is written" in said
         assert codec_of(back, "observation/image") == codec_back
         np.testing.assert_array_equal(rows_of(back, ("observation", "image")), rows_of(out, ("observation",)))
-        assert dr.open(back).episode_info(1) == {"task": "drop", "seed": 5, "episode_index": 1}
+        info = {"task": "drop", "seed": 5, "episode_index": 1, "source_file": "lerobot"}
+        assert dr.open(back).episode_info(1) == info
 
     def test_an_episode_that_starts_between_key_frames_stays_a_video(self, tmp_path, out):
         dr.import_data(dataset(tmp_path / "robot"), out)

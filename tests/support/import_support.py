@@ -8,14 +8,18 @@ import diskreplay as dr
 
 
 def episodes(store):
-    """Each episode as lists, with its end and info. Observations have T+1 rows only where the final one is known."""
+    """Each episode as lists, with its end and its own info. Observations have T+1 rows where the final one is known."""
     if not isinstance(store, dr.View):
         with dr.open(store) as opened:
             return episodes(opened)
     return [
-        as_lists(store.episode(number)) | {"end": str(end), "info": store.episode_info(number)}
+        as_lists(store.episode(number)) | {"end": str(end), "info": without_source(store.episode_info(number))}
         for number, end in enumerate(store.episodes["end"])
     ]
+
+
+def without_source(info):
+    return {name: value for name, value in info.items() if name != "source_file"}
 
 
 def as_lists(value):

@@ -3,14 +3,16 @@
 import os
 import struct
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from math import prod
 from pathlib import Path
 from typing import IO
 
 import numpy as np
+from zlib_ng import gzip_ng
 from zlib_ng.zlib_ng import crc32
 
 from diskreplay.errors import InvalidInput
@@ -24,10 +26,11 @@ from diskreplay.formats.arrays.lazy import (
     spooled,
     streamed,
 )
-from diskreplay.formats.arrays.memory import check_fits
+from diskreplay.formats.arrays.memory import check_fits, is_gzip
 from diskreplay.formats.ingest.table import Job
 
 _PIECE_BYTES = 1 << 20
+_MAX_DEFLATION = 1032
 
 
 @contextmanager
@@ -68,8 +71,17 @@ def _refuse_other_archives(names: list[str]) -> None:
     raise InvalidInput("it is a zip archive of other files than NumPy arrays. Unzip it and import the folder.")
 
 
+def is_npy(head: bytes) -> bool:
+    """Whether these are the first bytes of a .npy file, or of one that is compressed with gzip."""
+    with suppress(zlib.error):
+        head = zlib.decompressobj(wbits=31).decompress(head, 6)
+    return head.startswith(b"\x93NUMPY")
+
+
 def read_npy(name: str, file: IO[bytes], job: Job) -> Array:
     size = os.fstat(file.fileno()).st_size
+    if is_gzip(Path(file.name)):  # Its content's size is known only at its end, so the most that it can be is given.
+        return _array(name, partial(gzip_ng.open, file.name), None, _MAX_DEFLATION * size, size, job)
     return _array(name, lambda: Path(file.name).open("rb"), _Raw(file, 0, size, None), size, size, job)
 
 

@@ -1,16 +1,17 @@
 """Put a table's arrays under their fields, and refuse a table whose observation or action is not settled."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.arrays.lazy import Array, is_real, side_by_side
-from diskreplay.formats.ingest import suggestions
+from diskreplay.formats.arrays.lazy import Array, is_real, row_bytes, side_by_side
+from diskreplay.formats.ingest import columns, suggestions
 from diskreplay.formats.ingest.field_choices import REQUIRED, Arrays, Choice, ambiguous, choose_fields, from_mapping
 from diskreplay.formats.ingest.key_roles import (
     FLAGS,
+    NESTED,
     PICKLE_ADVICE,
     ROLES,
     SKIP,
@@ -19,10 +20,13 @@ from diskreplay.formats.ingest.key_roles import (
     map_option,
     numbered,
     role_of,
+    words_of,
 )
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.sidecar.codec import PREFIX
 from diskreplay.tree import MAX_DEPTH, Key, name_of
+
+_SMALL_BYTES = 1 << 18
 
 
 @dataclass
@@ -38,7 +42,16 @@ class Named:
         return {key: array for key, array in self.arrays.items() if key[0] == role}
 
     def first(self, role: str) -> Array:
-        return next(iter(self.under(role).values()))
+        return next(array for key, array in self.arrays.items() if key[0] == role)
+
+    def with_small_arrays_read(self) -> "Named":
+        """Several checks look at the same rows, and a compressed array would be decoded for each."""
+        small = {
+            key: array[:]
+            for key, array in self.arrays.items()
+            if is_real(array) and 0 < len(array.shape) <= 2 and array.shape[0] * row_bytes(array) <= _SMALL_BYTES
+        }
+        return Named(self.table, self.arrays | small, self.names)
 
     def extras(self) -> Arrays:
         """Return the arrays that have no role, by the file's names."""
@@ -56,6 +69,8 @@ def assign(table: Table, job: Job) -> Named:
     if not arrays:
         raise InvalidInput("it holds no arrays. Check that whatever wrote it saved its data and finished.")
     arrays = _join_columns(arrays, job)
+    table = columns.select(replace(table, arrays=arrays), job)
+    arrays = table.arrays
     choices = choose_fields(arrays, table, job)
     unwanted = {choice.name for choice in from_mapping(arrays, job) if choice.field == SKIP}
     for choice in choices:
@@ -65,6 +80,11 @@ def assign(table: Table, job: Job) -> Named:
     _check_single_roles(named, arrays)
     _separate_arrays_from_groups(named)
     _check_required(named, arrays, job)
+    if job.mapping:
+        _pair_parts(named)
+    for key, name in named.names.items():
+        if len(key) == 1 and key[0] in (*NESTED, "reward") and name in arrays and table.is_plain:
+            job.chose(map_option(str(key[0]), name))
     return named
 
 
@@ -143,6 +163,22 @@ def _key(path: str) -> Key:
     return (parts[0], *inner)
 
 
+def _pair_parts(named: Named) -> None:
+    """Name each part of the next observation after its part of the observation: by its words, or else in order."""
+    now = [key for key in named.under("observation") if ("next_observation", *key[1:]) not in named.arrays]
+    then = [key for key in named.under("next_observation") if ("observation", *key[1:]) not in named.arrays]
+    if len(now) != len(then):
+        return
+
+    def stem(key: Key) -> set[str]:
+        return set(words_of(named.names[key])) - {"next", "new"}
+
+    by_words = [other for key in now for other in then if stem(other) == stem(key)]
+    for key, other in zip(now, by_words if sorted(by_words, key=then.index) == then else then, strict=True):
+        named.arrays[("next_observation", *key[1:])] = named.arrays.pop(other)
+        named.names[("next_observation", *key[1:])] = named.names.pop(other)
+
+
 def _check_single_roles(named: Named, arrays: Arrays) -> None:
     for role in ("reward", *FLAGS):
         rivals = {named.names[key]: array for key, array in named.under(role).items()}
@@ -167,8 +203,22 @@ def _separate_arrays_from_groups(named: Named) -> None:
         named.names[renamed] = named.names.pop(key)
 
 
+def _refuse_lone_array(name: str, array: Array) -> None:
+    if not array.shape or not is_real(array):
+        return
+    advice = "If each field has its own file, import their folder."
+    if len(array.shape) > 1 and array.shape[-1] > 1:
+        options = f"{map_option('observation', f'{name}[:N]')} {map_option('action', f'{name}[N:]')}"
+        advice += f" If it has the columns of both, say at which the action starts: {options}"
+    raise InvalidInput(
+        f"it is one array, {name} {array.shape}, which cannot be both the observation and the action. {advice}"
+    )
+
+
 def _check_required(named: Named, arrays: Arrays, job: Job) -> None:
     missing = [role for role in REQUIRED if not named.under(role)]
+    if len(arrays) == 1:
+        _refuse_lone_array(*next(iter(arrays.items())))
     if not missing:
         return
     for field, name in job.mapping:

@@ -38,19 +38,19 @@ def is_time_major(named: Named, grid: Grid, job: Job) -> bool:
     key, observation = next(iter(named.under("observation").items()))
     if observation.shape[:2] != grid:
         has_spare_row = observation.shape[0] > grid[0]
-        if job.layout == ("batch-major" if has_spare_row else "time-major"):
+        if job.axes == ("batch-major" if has_spare_row else "time-major"):
             raise InvalidInput(
                 f"{named.names[key]} {observation.shape} has its final observations along the other axis than "
-                f"--layout {job.layout} says. Leave the option out."
+                f"--layout {job.axes} says. Leave the option out."
             )
         return has_spare_row
-    if job.layout in ORDERS:
-        return job.layout == "time-major"
+    if job.axes in ORDERS:
+        return job.axes == "time-major"
     if grid[0] < 2 or not grid[1]:
         return False
     if has_episode_totals(named, grid) or any(map(lists_lengths, _names_along_first_axis(named, grid))):
         return False
-    for signs in (_by_next_observations, _by_flags, _by_resets):
+    for signs in (_by_next_observations, _by_gaps, _by_flags, _by_resets):
         down, across = signs(named, grid)
         if down != across:
             return down
@@ -76,6 +76,16 @@ def _by_next_observations(named: Named, grid: Grid) -> Signs:
         across += int(np.count_nonzero(~nonzero(then != now[1 : count + 1])))
         down += int(np.count_nonzero(~nonzero(then != now[width : width + count])))
     return down > across, across > down
+
+
+def _by_gaps(named: Named, grid: Grid) -> Signs:
+    """See along which axis all first or all last actions are NaN, as they are beside an episode's spare observation."""
+    action = named.first("action")
+    rows = min(grid[0], max(2, BLOCK_BYTES // max(1, row_bytes(action))))
+    if action.dtype.kind != "f":
+        return False, False
+    gaps = np.isnan(action[:rows]).reshape(rows, grid[1], -1).all(axis=2)
+    return bool(gaps[0].all() or gaps[-1].all()), bool(gaps[:, 0].all() or gaps[:, -1].all())
 
 
 def _by_flags(named: Named, grid: Grid) -> Signs:

@@ -1,5 +1,6 @@
 """Get blocks ready for the store: few and large, in its shapes, and in the dtypes that were asked for."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -28,11 +29,16 @@ _MAX_JOINED = 1024
 class Fitter:
     """Checks blocks against the store's fields and those of earlier blocks, so that a dry run finds misfits too."""
 
-    def __init__(self, held: Mapping[Key, Field], dtypes: Mapping[str, Any], expert: bool, job: Job):
+    def __init__(
+        self, held: Mapping[Key, Field], dtypes: Mapping[str, Any], expert: bool, info: Mapping[str, Any], job: Job
+    ):
         self.fields = dict(held)
         job.text_fields.update(name_of(key) for key, field in held.items() if field.dtype == schema.STRINGS)
         self.expert = expert
+        self.info = validate.as_info(info, {}, held) if info else {}
         self.job = job
+        self.nans: Counter[Key] = Counter()
+        """For each field, the steps in which it holds a NaN."""
         self.dtypes = {usual_field(name) or name: dtype for name, dtype in dtypes.items()}
         self.float_dtype = _float_dtype(self.dtypes.pop(FLOATS)) if FLOATS in dtypes else None
         self.seen: dict[Key, Field] = {}
@@ -59,7 +65,13 @@ class Fitter:
         for key, array in data.items():
             self.seen[key] = self.fields[key]
             self.given.setdefault(key, Field(array.dtype, array.shape[1:]))
-        return path, replace(block, data=fitted, expert=block.expert or self.expert)
+            self.nans += Counter({key: _steps_with_nan(block, key)})
+        infos = block.infos
+        if self.info:
+            infos = infos or [{}] * len(block.lengths)
+            merged = {which: info | self.info for which, info in {id(info): info for info in infos}.items()}
+            infos = [merged[id(info)] for info in infos]
+        return path, replace(block, data=fitted, infos=infos, expert=block.expert or self.expert)
 
     def _check_keys(self, data: Mapping[Key, np.ndarray]) -> None:
         held = {name_of(key) for key in self.fields if key[0] in SPACES}
@@ -96,6 +108,14 @@ class Fitter:
         if field.dtype.kind == "f" and not np.can_cast(array.dtype, field.dtype) and array.dtype.kind == "f":
             self.job.assume(f"{name} is rounded from {array.dtype} to the store's {field.dtype}")
         return result
+
+
+def _steps_with_nan(block: Block, key: Key) -> int:
+    array = block.data[key]
+    if array.dtype.kind != "f" or not array.size or not np.isnan(array.min()):
+        return 0
+    rows = array[block.observation_rows] if key[0] == "observation" else array
+    return int(np.isnan(rows).reshape(len(rows), -1).any(axis=1).sum())
 
 
 def _float_dtype(spelling: Any) -> np.dtype:

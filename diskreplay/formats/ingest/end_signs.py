@@ -4,9 +4,10 @@ from math import prod
 
 import numpy as np
 
+from diskreplay.block import ranges
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array, chunks_of, is_real, is_text, nonzero, reshaped, row_bytes
-from diskreplay.formats.ingest import suggestions
+from diskreplay.formats.ingest import resets, suggestions
 from diskreplay.formats.ingest.assignment import Named
 from diskreplay.formats.ingest.key_roles import (
     AGENTS,
@@ -19,8 +20,11 @@ from diskreplay.formats.ingest.key_roles import (
     plain,
 )
 from diskreplay.formats.ingest.steps import Steps
-from diskreplay.formats.ingest.table import Job
+from diskreplay.formats.ingest.table import VARYING_LENGTH, Job
 from diskreplay.tree import name_of
+
+_SEARCHED_ROWS = 1 << 15
+_SEARCHED_FILES = 20
 
 
 def interpret(steps: Steps, named: Named, job: Job) -> None:
@@ -28,12 +32,22 @@ def interpret(steps: Steps, named: Named, job: Job) -> None:
     if steps.lengths is None:
         _find_counters_and_environment(steps, named, job)
     _settle_flags(steps, named, job)
-    if steps.lengths is not None or not steps.count:
+    is_listed = named.table.episode is not None or named.table.lengths is not None
+    if job.episode_length or not steps.count:
+        return
+    if steps.lengths is not None:
+        if is_listed:
+            job.show("the file keeps its episodes apart")
+        elif not steps.flags:  # One spare observation closes the file, but need not show that it is one episode.
+            _look_for_resets(steps, named, job)
         return
     shows_ends = bool(steps.flags or steps.following or steps.labels or steps.counters or steps.environment is not None)
     extras = _unexplained_extras(steps, named, job)
     likely = _likely_roles(steps, extras, named)
     if shows_ends:
+        signs = [named.names[key] for key in named.arrays if key[0] in (*FLAGS, "episode")]
+        if signs:
+            job.show(f"episodes end where {' or '.join(signs)} says")
         for role, name in likely.items():
             job.assume(f"{name} is an extra field (if it is the {role}, pass {map_option(role, name)})")
         if not steps.flags and not likely.keys() & set(FLAGS):
@@ -56,8 +70,63 @@ def interpret(steps: Steps, named: Named, job: Job) -> None:
             "--map truncated=KEY. To keep a key as an extra field, map it to itself: --map KEY=KEY."
         )
     steps.lengths = np.array([steps.count])
-    job.assume("nothing says where episodes end, so each file is one episode")
+    _look_for_resets(steps, named, job)
     _note_unexplained_flags(extras, job)
+
+
+def divide(steps: Steps, job: Job) -> None:
+    """Follow --episode-length, within each environment and each episode that the container keeps apart."""
+    if not job.episode_length or not steps.count:
+        return
+    runs = np.cumsum([steps.count] if steps.lengths is None else steps.lengths)
+    if steps.environment is not None:
+        ids = steps.environment[:]
+        runs = np.union1d(runs, np.flatnonzero(ids[1:] != ids[:-1]) + 1)
+    steps.stops = runs
+    steps.inner_terminations = True
+    if isinstance(job.episode_length, int):
+        length = job.episode_length
+        starts = np.append(0, runs[:-1])
+        counts = (runs - starts) // length
+        whole = np.repeat(starts, counts) + length * ranges(np.ones_like(counts), counts)
+        steps.stops = np.union1d(whole, runs[:-1])
+        if ((runs - starts) % length).any():
+            job.assume(f"the steps that are left over from episodes of {length:,} are a shorter one")
+    job.show("--episode-length says where episodes end")
+
+
+def _look_for_resets(steps: Steps, named: Named, job: Job) -> None:
+    """Files of one episode each would all be searched in vain, so after a few, only a much longer one is."""
+    observations = {key: column.array for key, column in steps.observations().items()}
+    parts = {key: observations[key] for key in resets.telling_parts(observations)}
+    actions = [column.array for key, column in steps.fields.items() if key[0] == "action"]
+    unbroken = job.unbroken.setdefault(frozenset(named.table.arrays), [])
+    if parts and (len(unbroken) < _SEARCHED_FILES or steps.count > 1.5 * max(unbroken)):
+        rows = min(steps.count, resets.sample_rows([*parts.values(), *actions], _SEARCHED_ROWS))
+        steps.resets = (
+            resets.find({key: array[:rows] for key, array in parts.items()}, [a[:rows] for a in actions])
+            if rows > 1
+            else None
+        )
+        unbroken[:] = [] if steps.resets else [*unbroken, steps.count]
+    if steps.resets is None:
+        job.assume(
+            "nothing says where episodes end, and the observations show no reset, so each file is one episode "
+            "(otherwise pass --episode-length N)"
+        )
+        job.chose("--episode-length all")
+        return
+    period = steps.resets.period
+    job.show(
+        f"the observations jump every {period:,} steps, or sooner"
+        if period
+        else "the observations jump at some steps, far more than at any other"
+    )
+    job.assume(
+        "nothing says where episodes end, so they end where the observations jump "
+        "(otherwise pass --episode-length N, or --episode-length all)"
+    )
+    job.chose(f"--episode-length {period}" if period and not steps.count % period else VARYING_LENGTH)
 
 
 def _find_counters_and_environment(steps: Steps, named: Named, job: Job) -> None:
@@ -78,7 +147,7 @@ def _find_counters_and_environment(steps: Steps, named: Named, job: Job) -> None
             agent = key
         elif is_counter and not steps.following and np.ptp(array[:10_000]):
             steps.counters.append(reshaped(array, ()))
-            job.assume(f"an episode ends where {name} does not rise")
+            job.show(f"an episode ends where {name} does not rise")
             if np.mean(np.diff(steps.counters[-1][:10_000]) == 0) >= 0.4:
                 shared_counter = name
 

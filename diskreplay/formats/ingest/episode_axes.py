@@ -3,16 +3,26 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.arrays.lazy import Array, flattened, is_real, is_text, reshaped, spooled, window
+from diskreplay.formats.arrays.lazy import (
+    Array,
+    flattened,
+    is_real,
+    is_text,
+    nonzero,
+    reshaped,
+    row_bytes,
+    spooled,
+    window,
+)
 from diskreplay.formats.ingest import agents
 from diskreplay.formats.ingest.assignment import Named
 from diskreplay.formats.ingest.axis_order import ORDERS, Grid, has_episode_totals, is_time_major
 from diskreplay.formats.ingest.key_roles import END_FLAGS, is_wanted, lists_lengths, lists_stops, map_option
-from diskreplay.formats.ingest.reward_timing import LATE
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.tree import Key
 
@@ -44,16 +54,20 @@ def by_name(table: Table, job: Job) -> Iterator[Table]:
 
 def by_axis(named: Named, job: Job) -> Iterator[Named]:
     """Split arrays shaped (episodes, steps, ...) or (steps, environments, ...). Pass any other table through."""
-    if job.layout == agents.LAYOUT:
+    if job.axes == agents.LAYOUT:
         yield _with_listed_episodes(agents.with_shared_flags(named, job), job)
         return
     grid = _leading_axes(named, job)
-    _check_layout_applies(named, grid, job)
+    if grid is None and job.axes:
+        raise InvalidInput(
+            f"--layout {job.axes} is for arrays that share two leading axes, of steps and of episodes or "
+            "environments. Import this one without it."
+        )
     if grid is None:
         yield _with_listed_episodes(named, job)
         return
     gridded = {key: array for key, array in named.arrays.items() if _fits(array, grid) and is_real(array)}
-    if job.layout != "batch-major" and all(array.shape[1] == 1 for array in gridded.values()):
+    if job.axes != "batch-major" and all(array.shape[1] == 1 for array in gridded.values()):
         job.assume("the second axis, of length 1, counts environments; it is removed")
         squeezed = {key: reshaped(array, array.shape[2:]) for key, array in gridded.items()}
         yield replace(named, arrays=named.arrays | squeezed)
@@ -61,29 +75,15 @@ def by_axis(named: Named, job: Job) -> Iterator[Named]:
         job.assume(
             "arrays are shaped (steps, environments, ...) (to keep several agents in one step, pass --layout per-agent)"
         )
+        job.chose("--layout time-major")
         on_disk = {key: spooled(array) for key, array in gridded.items()}
         for env in range(grid[1]):
-            yield replace(named, arrays=named.arrays | {key: array[:, env] for key, array in on_disk.items()})
+            columns: dict[Key, Array] = {key: array[:, env] for key, array in on_disk.items()}
+            yield Named(replace(named.table, stream=env), named.arrays | columns, named.names)
     else:
         job.assume("arrays are shaped (episodes, steps, ...)")
+        job.chose("--layout batch-major")
         yield from _episodes(named, gridded, grid, job)
-
-
-def _check_layout_applies(named: Named, grid: Grid | None, job: Job) -> None:
-    if job.layout and LATE.get(job.layout) and not _has_late_reward(named):
-        raise InvalidInput(
-            f"--layout {job.layout} is for .npz files with Dreamer's keys (is_first, is_last, action, reward) or "
-            "DrQ's (observation, action, reward, discount). Import this one without it."
-        )
-    if grid is None and job.layout in ORDERS:
-        raise InvalidInput(
-            f"--layout {job.layout} is for arrays that share two leading axes, of steps and of episodes or "
-            "environments. Import this one without it."
-        )
-
-
-def _has_late_reward(named: Named) -> bool:
-    return "reward" in named.table.late or any(named.names[key] in named.table.late for key in named.under("reward"))
 
 
 def _fits(array: Array, grid: Grid) -> bool:
@@ -121,7 +121,7 @@ def _with_listed_episodes(named: Named, job: Job) -> Named:
                 f"{name} {array.shape} should give each episode's {meaning}, but the lengths do not match the "
                 f"{rows:,} steps. Correct it, or leave it out: {map_option('skip', name)}."
             )
-        job.assume(f"{name} gives each episode's {meaning}")
+        job.show(f"{name} gives each episode's {meaning}")
         rest = {other: each for other, each in named.arrays.items() if other != key}
         return Named(replace(named.table, lengths=lengths), rest, named.names)
     return named
@@ -143,7 +143,7 @@ def _leading_axes(named: Named, job: Job) -> Grid | None:
     singles = [array.shape for role in ("reward", *END_FLAGS, "not_done") for array in named.under(role).values()]
     if singles and not any(shape in (grid, (*grid, 1)) for shape in singles):
         return None
-    if job.layout in ORDERS or (singles and grid[1] != 1) or has_episode_totals(named, grid):
+    if job.axes in ORDERS or (singles and grid[1] != 1) or has_episode_totals(named, grid):
         return grid
 
     # The second axis may as well be a column's or a vector's, unless the arrays have a third.
@@ -211,8 +211,19 @@ def _unpadded(arrays: dict[Key, Array], width: int) -> int:
         if (role,) in arrays:
             ended |= arrays[role,][:].reshape(-1)[:width] != 0
     if not ended.any():
-        return width
+        return _written_rows(arrays, width)
     length = int(ended.argmax()) + 1
     outcomes = (array for key, array in arrays.items() if key[0] in ("action", "reward"))
     is_padding = ended[length:].all() or not any(array[:][length:].any() for array in outcomes)
     return length if is_padding else width
+
+
+def _written_rows(arrays: dict[Key, Array], width: int) -> int:
+    """Without flags, the last rows are padding if they hold only zeros or NaN, even in an observation of floats."""
+    actions = [array for key, array in arrays.items() if key[0] in ("action", "reward")]
+    if not width or any(nonzero(array)[-1] for array in actions):
+        return width
+    observations = [array for key, array in arrays.items() if key[0] == "observation" and row_bytes(array) <= 4096]
+    written = np.logical_or.reduce([nonzero(array)[-width:] for array in (*actions, *observations)])
+    is_continuous = any(array.dtype.kind == "f" and prod(array.shape[1:]) > 1 for array in observations)
+    return int(np.flatnonzero(written)[-1]) + 1 if is_continuous and written.any() else width

@@ -10,7 +10,7 @@ from diskreplay.block import Block, End, Info, ranges
 from diskreplay.formats.arrays.lazy import BLOCK_BYTES, Array, as_text, row_bytes
 from diskreplay.formats.ingest.encoded_rows import bytes_in_block
 from diskreplay.formats.ingest.steps import StepColumn, Steps
-from diskreplay.formats.ingest.table import Job
+from diskreplay.formats.ingest.table import VARYING_LENGTH, Job
 from diskreplay.formats.read_ahead import read_ahead
 from diskreplay.tree import Key
 
@@ -82,8 +82,9 @@ def _steps_in_block(steps: Steps) -> int:
 
 def are_ends(steps: Steps, span: StepRange, rows: np.ndarray, job: Job) -> np.ndarray:
     """Return whether an episode ends at each of these steps of the range. Observations are read only if need be."""
-    is_end = _marked_ends(steps, span, job)[0] != End.OPEN
-    if steps.following and not is_end[rows].all():
+    rows_read = _read_observations(steps, span)[0] | _read_actions(steps, span) if steps.resets else {}
+    is_end = _marked_ends(steps, span, rows_read, job)[0] != End.OPEN
+    if steps.following and steps.stops is None and not is_end[rows].all():
         is_end |= jumps(*_read_observations(steps, span))
         if steps.environment is not None:
             is_end |= span.changes(steps.environment)
@@ -109,10 +110,19 @@ def _blocks(steps: Steps, job: Job) -> Iterator[Block]:
 
 def _block(steps: Steps, span: StepRange, job: Job) -> Block:
     observed, following = _read_observations(steps, span)
-    step_ends, terminated = _marked_ends(steps, span, job)
+    acted = _read_actions(steps, span)
+    step_ends, terminated = _marked_ends(steps, span, observed | acted, job)
     is_unmarked_tail = span.stop == steps.count and step_ends[-1] == End.OPEN
+    is_reset = np.zeros(span.count, bool)
     if following:
-        is_cut = jumps(observed, following) & (step_ends == End.OPEN)
+        jumped = jumps(observed, following)
+        is_reset = ~jumped & (step_ends != End.OPEN) & steps.ends_in_resets
+        is_cut = jumped & (step_ends == End.OPEN)
+        if is_cut.any() and steps.stops is not None:
+            job.skip(
+                "the next observations inside an episode that are not the following row's, as --episode-length asks"
+            )
+            is_cut[:] = False
         if is_cut.any():
             job.assume(
                 "an episode is cut where the next observation is not the following row's, though no flag says so"
@@ -132,7 +142,9 @@ def _block(steps: Steps, span: StepRange, job: Job) -> Block:
 
     column = next(iter(steps.observations().values()))
     final = (ends == End.OPEN) | bool(following) | (column.closed & span.listed_ends[last_steps])
-    if is_unmarked_tail and column.array.shape[0] > steps.count:
+    final &= ~is_reset[last_steps]
+    is_stated_tail = span.stop == steps.count and steps.stops is not None
+    if (is_unmarked_tail or is_stated_tail) and column.array.shape[0] > steps.count:
         final[-1] = True  # After a flag, one spare row at the very end might be a reset's. Without one, it cannot be.
 
     # Each piece takes its steps' observations and one closing row, which repeats the last where it is not known.
@@ -143,14 +155,18 @@ def _block(steps: Steps, span: StepRange, job: Job) -> Block:
 
     data = {}
     for key, field in steps.fields.items():
-        if key not in observed:
+        if key in acted:
+            data[key] = acted[key]
+        elif key not in observed:
             data[key] = span.rows(field)
         elif is_laid_out and len(index) == len(observed[key]):
             data[key] = observed[key]
         else:
             data[key] = observed[key].take(index, axis=0)
             if following:
-                data[key][closing_rows] = following[key][last_steps]
+                data[key][closing_rows[final]] = following[key][last_steps[final]]
+                if ends[-1] == End.OPEN:  # The next block goes on from its own first observation.
+                    data[key][-1] = observed[key][-1]
     has_inner_terminations = np.count_nonzero(terminated) > np.count_nonzero(ends_terminated)
     return Block(data, lengths, ends, final, terminated if has_inner_terminations else None)
 
@@ -166,7 +182,11 @@ def _read_observations(steps: Steps, span: StepRange) -> tuple[Rows, Rows]:
     return observed, following
 
 
-def _marked_ends(steps: Steps, span: StepRange, job: Job) -> tuple[np.ndarray, np.ndarray]:
+def _read_actions(steps: Steps, span: StepRange) -> Rows:
+    return {key: span.rows(column) for key, column in steps.fields.items() if key[0] == "action"}
+
+
+def _marked_ends(steps: Steps, span: StepRange, rows_read: Rows, job: Job) -> tuple[np.ndarray, np.ndarray]:
     """Return `End.TRUNCATED` for each step at which flags or labels end an episode, and the `terminated` flags."""
     unset = np.zeros(span.count, bool)
     flags = {role: span.rows(column) for role, column in steps.flags.items() if role != "episode_start"}
@@ -180,8 +200,12 @@ def _marked_ends(steps: Steps, span: StepRange, job: Job) -> tuple[np.ndarray, n
         terminated = unset
     stopped = truncated | (done & ~terminated)
 
-    boundaries = _boundaries(steps, span)
-    if steps.inner_terminations and steps.lengths is not None:
+    boundaries = _boundaries(steps, span, rows_read)
+    if steps.resets and not steps.resets.is_regular:
+        job.chose(VARYING_LENGTH)
+    if steps.stops is not None:
+        stopped = stopped & boundaries
+    elif steps.inner_terminations and steps.lengths is not None:
         if (stopped & ~boundaries).any():
             job.skip("end flags other than terminations inside an episode: the file's own episodes are kept")
         stopped = stopped & boundaries
@@ -197,17 +221,23 @@ def _marked_ends(steps: Steps, span: StepRange, job: Job) -> tuple[np.ndarray, n
     ended = boundaries | stopped
     if not steps.inner_terminations:
         ended |= terminated
-    elif steps.lengths is None and "truncated" not in flags:
+    elif steps.lengths is None and steps.stops is None and "truncated" not in flags:
         ended |= done  # Nothing else marks the ends, so `done` marks them all.
     return np.where(ended, End.TRUNCATED, End.OPEN).astype(np.uint8), terminated
 
 
-def _boundaries(steps: Steps, span: StepRange) -> np.ndarray:
-    """Flag the steps after which another episode starts, by all signs but end flags and observations."""
+def _boundaries(steps: Steps, span: StepRange, rows_read: Rows) -> np.ndarray:
+    """Flag the steps after which another episode starts, by all signs but end flags and next observations."""
+    if steps.stops is not None:
+        first, last = np.searchsorted(steps.stops, [span.start, span.stop], "right")
+        return np.isin(np.arange(span.start + 1, span.stop + 1), steps.stops[first:last])
     labels = list(steps.labels)
     if steps.environment is not None and not steps.following:
         labels.append(steps.environment)
     boundaries = span.listed_ends.copy()
+    if steps.resets:
+        actions = [rows for key, rows in rows_read.items() if key[0] == "action"]
+        boundaries |= steps.resets.after(rows_read, actions, span.start)
     for array in labels:
         boundaries |= span.changes(array)
     for array in steps.counters:

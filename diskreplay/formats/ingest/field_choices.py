@@ -25,6 +25,7 @@ from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.store.schema import RESERVED
 
 REQUIRED = ("observation", "action")
+_OBSERVED = ("observation", "next_observation")
 _PART_OF_OBSERVATION = re.compile(
     r"(?P<before>next_|new_)?(?:obs|observations?|state)_(?P<after>next_)?(?P<part>\D.*)", re.IGNORECASE
 )
@@ -47,15 +48,38 @@ class Choice(NamedTuple):
 def choose_fields(arrays: Arrays, table: Table, job: Job) -> list[Choice]:
     """Return at least one choice for every array. Those that get no role are extras."""
     choices = from_mapping(arrays, job)
+    # To name one part of the observation leaves room for the others.
+    in_parts = {choice.role for choice in choices if choice.role in _OBSERVED and "/" in choice.field}
+    choices = [
+        Choice(f"{choice.field}/{choice.name}", choice.name) if choice.field in in_parts else choice
+        for choice in choices
+    ]
+    in_parts -= {usual_field(side) for pair in job.mapping for side in pair[:1]}
+    if "observation" in in_parts and not any(choice.role == "next_observation" for choice in choices):
+        in_parts.add("next_observation")
+    mapped = len(choices)
     # Each way of guessing sees the arrays that are left, and may fill only the roles that are still open.
     guesses = _from_format, _from_spelling, _from_suffix, _from_shared_words, _from_prefix, _from_twins, _from_rest
     for guess in guesses:
         taken = {choice.name for choice in choices}
-        settled = {choice.role for choice in choices} - {SKIP}
+        settled = {choice.role for choice in choices[:mapped]} - in_parts
+        settled = (settled | {choice.role for choice in choices[mapped:]}) - {SKIP}
         free = {name: array for name, array in arrays.items() if name not in taken}
         choices += [choice for choice in guess(free, table, settled) if choice.role not in settled]
+    choices[mapped:] = _beside_mapped_parts(choices[mapped:], choices[:mapped], in_parts, job)
     taken = {choice.name for choice in choices}
     return choices + [Choice(_extra(name), name) for name in arrays if name not in taken]
+
+
+def _beside_mapped_parts(guessed: list[Choice], mapped: list[Choice], roles: set[str], job: Job) -> Iterator[Choice]:
+    """Where the user has named parts of a role, what was guessed for it becomes further parts."""
+    fields = {choice.field for choice in mapped}
+    for choice in guessed:
+        if choice.role in roles and "/" not in choice.field:
+            choice = Choice(f"{choice.field}/{choice.name}", choice.name)
+            job.assume(f"{choice.name} is a part of the {choice.role} (otherwise pass {map_option(SKIP, choice.name)})")
+        if choice.role not in roles or choice.field not in fields:
+            yield choice
 
 
 def _choose(field: str, name: str, arrays: Collection[str]) -> list[Choice]:

@@ -19,7 +19,7 @@ _KEEP = "(to keep the file's order, pass --layout aligned)"
 def regroup(steps: Steps, job: Job) -> None:
     """Reorder the rows of `steps` so that episodes are whole, if the table shows how."""
     has_spare_row = any(column.array.shape[0] != steps.count for column in steps.fields.values())
-    if steps.lengths is not None or steps.count < 3 or has_spare_row or job.layout == "aligned":
+    if steps.lengths is not None or steps.count < 3 or has_spare_row or job.alignment == "aligned":
         return
     if steps.environment is not None:
         order = _by_environment(steps, steps.environment, job)

@@ -23,11 +23,23 @@ from diskreplay.formats.arrays.lazy import (
 )
 from diskreplay.formats.ingest import agents, suggestions, text_actions
 from diskreplay.formats.ingest.assignment import Named
-from diskreplay.formats.ingest.key_roles import FLAGS, NESTED, PICKLE_ADVICE, ROLES, map_option, role_of
+from diskreplay.formats.ingest.key_roles import (
+    COUNTERS,
+    FLAGS,
+    NESTED,
+    PICKLE_ADVICE,
+    ROLES,
+    map_option,
+    role_of,
+    words_of,
+)
 from diskreplay.formats.ingest.steps import StepColumn, Steps
 from diskreplay.formats.ingest.table import Job
 from diskreplay.store.schema import INDEX_COLUMNS, RESERVED
 from diskreplay.tree import Key, name_of
+
+_NO_REWARDS = {*COUNTERS, "time", "times", "timestamp", "timestamps", "stamp", "index", "idx", "id", "frame", "seed"}
+"""Words for columns that count or tell the time."""
 
 
 def align(named: Named, job: Job) -> Steps:
@@ -54,7 +66,13 @@ def _empty_steps(named: Named, job: Job) -> Steps:
     if lengths is not None:
         count = int(lengths.sum())
     inner_terminations = lengths is not None or table.inner_terminations
-    return Steps(count, lengths, job.done or table.done, inner_terminations=inner_terminations, is_cut=table.is_cut)
+    steps = Steps(count, lengths, job.done or table.done, inner_terminations=inner_terminations, is_cut=table.is_cut)
+    steps.ends_in_resets = table.ends_in_resets
+    if lengths is None and isinstance(job.episode_length, int):
+        stated = np.diff(np.append(np.arange(0, count, job.episode_length), count))
+        if named.first("observation").shape[:1] == (count + len(stated),):  # Each has its final observation.
+            steps.lengths = stated
+    return steps
 
 
 def info_name(key: Key) -> str:
@@ -83,9 +101,14 @@ def _add(steps: Steps, named: Named, key: Key, job: Job) -> None:
 def _mismatch(steps: Steps, named: Named, key: Key) -> InvalidInput:
     shape = named.arrays[key].shape
     rows = f"{shape[0]:,}" if shape else "no"
+    extra = shape[0] - steps.count if shape and key[0] == "observation" and not steps.flags else 0
+    advice = ""
+    if extra > 1 and not steps.count % extra:
+        advice = f" If it holds {extra:,} episodes of one length, pass --episode-length {steps.count // extra}."
     return InvalidInput(
         f"the lengths do not match: {named.names[key]} has {rows} rows for {steps.count:,} steps. "
         f"It has {named.listing()}. Save one row a step in each array; observations may have one more an episode."
+        + advice
     )
 
 
@@ -123,7 +146,7 @@ def _reward(named: Named, key: Key, job: Job) -> Array:
     action = named.first("action")
     lists_episodes = named.table.episode is not None or named.table.lengths is not None
     may_count_steps = len(action.shape) > 1 and abs(array.shape[1] - action.shape[1]) <= 1
-    if may_count_steps and not lists_episodes and job.layout != agents.LAYOUT:
+    if may_count_steps and not lists_episodes and job.axes != agents.LAYOUT:
         raise InvalidInput(
             f"{name} has the shape {array.shape}. It has {named.listing()}. If a step has a reward for each agent or "
             "objective, pass --layout per-agent. If the second axis counts steps or environments, save every array "
@@ -216,8 +239,7 @@ def _not_numbers(name: str, array: Array, job: Job) -> InvalidInput:
     if array.dtype.kind != "O":
         content = f"text such as {_telling_text(array)!r}" if is_text(array) else array.dtype
         return InvalidInput(
-            f"{name} holds {content}, not numbers. Convert it to numbers "
-            "(if it lists image files, load them), or choose another array with --map."
+            f"{name} holds {content}, not numbers. Convert it to numbers, or choose another array with --map."
         )
     if job.allow_pickle:
         return InvalidInput(f"{name} is {_why_not(array, job)}. Save it as numbers.")
@@ -325,6 +347,7 @@ def _note_missing_reward(named: Named, job: Job) -> None:
         for name, array in named.extras().items()
         if array.shape in (rows, (*rows, 1)) and array.dtype.kind in "iuf" and not job.mentions(name)
     }
+    columns = {name: array for name, array in columns.items() if _NO_REWARDS.isdisjoint(words_of(name))}
     likely = suggestions.by_names(columns, named.names.values(), ["reward"]).get("reward")
     advice = ""
     groups = {name.partition("/")[0] for name in named.extras() if "/" in name and not job.mentions(name)}

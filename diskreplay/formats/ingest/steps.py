@@ -6,6 +6,7 @@ import numpy as np
 
 from diskreplay.block import Info
 from diskreplay.formats.arrays.lazy import Array
+from diskreplay.formats.ingest.resets import Resets
 from diskreplay.tree import Key
 
 
@@ -44,6 +45,12 @@ class Steps:
     """Terminations do not end episodes."""
     all_truncated: bool = False
     """The user says that the only end flag marks time limits, whatever its name."""
+    ends_in_resets: bool = False
+    """A flagged step's next observation is no final one if it is the following row's."""
+    stops: np.ndarray | None = None
+    """Where the user has given the episodes' length: the step after each one's last. Nothing else then ends one."""
+    resets: Resets | None = None
+    """Tells the ends from the observations, in a table that says nothing of them."""
     is_cut: bool = False
     """The last episode is cut, unless a flag ends it."""
     info: Info = field(default_factory=dict)

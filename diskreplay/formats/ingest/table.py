@@ -1,22 +1,28 @@
 """The two objects that a reader deals in: it is given a `Job`, and it yields `Table`s."""
 
 import base64
+import shlex
 from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Container, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from diskreplay.errors import InvalidInput
 from diskreplay.formats.align import Tolerance
 from diskreplay.formats.arrays.lazy import Array
 from diskreplay.storage.manifest import CodecSetting, Field
 from diskreplay.tree import Key
 
 MAX_NOTES = 200
-LAYOUTS = ("aligned", "late-reward", "late-action-reward", "time-major", "batch-major", "per-agent")
+VARYING_LENGTH = "--episode-length"
+"""In a dataset's reading, this stands for ends that no value of the option gives."""
+ALIGNMENTS = ("aligned", "late-reward", "late-action-reward")
+AXES = ("time-major", "batch-major", "per-agent")
+LAYOUTS = (*ALIGNMENTS, *AXES)
 
 
 @dataclass
@@ -33,6 +39,12 @@ class Table:
     """Set when the table is exactly one episode: its name, for messages."""
     lengths: np.ndarray | None = None
     """The steps in each episode, when the format lists them. An array may have one more row an episode."""
+    alignment: str | None = None
+    """Which step a row's action and reward belong to, where episodes have a row for their final observation."""
+    channels: str = "rgb"
+    """The order of the colours inside encoded images."""
+    stream: int = 0
+    """Where a file has several environments, each of which may gain steps at its end: the number of this one."""
     late: Collection[str] = ()
     """Arrays whose spare row is each episode's first, not its last."""
     done: str = "terminated"
@@ -49,8 +61,15 @@ class Table:
     """Store attributes with a value for each field, such as "names", given by the array's name in this table."""
     is_mapped: bool = False
     """The reader has followed `--map` itself, and `roles` has every array's field."""
+    ends_in_resets: bool = False
+    """Where a flagged step's next observation is the following row's, it is the next episode's first."""
     is_cut: bool = False
     """The episode stops because the recording does, and not because it was over."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its format leaves the meaning of its keys to their names."""
+        return not set(self.roles.values()) - {"skip"}
 
 
 @dataclass
@@ -74,7 +93,11 @@ class Job:
     done: str | None = None
     allow_pickle: bool = False
     partial: bool = False
-    layout: str | None = None
+    axes: str | None = None
+    alignment: str | None = None
+    episode_length: int | str | None = None
+    header: bool = True
+    channels: str | None = None
     clock: str | float | None = None
     tolerance: Tolerance = None
     dry_run: bool = False
@@ -87,12 +110,14 @@ class Job:
     updated_attrs: dict[str, Any] = field(default_factory=dict)
     """Attributes that extend the store's own, and so replace them."""
 
-    imported: Collection[str] = ()
+    imported: Container[str] = ()
     """The tokens of the content that the store has imported before."""
-    tokens: dict[str, None] = field(default_factory=dict)
-    """The tokens of the datasets and episodes that this import adds, in order."""
+    tokens: dict[str, str] = field(default_factory=dict)
+    """The tokens of the datasets and episodes that this import adds, in order, each with its progress if it has one."""
     repeated_episodes: int = 0
     """Episodes that were passed over because the store has them."""
+    admitted_episodes: int = 0
+    """Episodes that were asked about, whether the store has them or not."""
     episode_copies: Counter[bytes] = field(default_factory=Counter)
 
     text_fields: set[str] = field(default_factory=set)
@@ -101,15 +126,37 @@ class Job:
     """For each topic of the bags so far, how many messages were used, stale and so on."""
     listed_steps: int = 0
     """The steps in the whole-file tables met so far, from which a progress bar's total is estimated."""
+    folder: Path | None = None
+    """The folder of the dataset that is being read, in which the files that it names are looked for."""
+    reading: dict[str, None] = field(default_factory=dict)
+    """The options that spell out what has been chosen for that dataset."""
+    decodes_images: bool = False
+    """Some table had encoded images."""
+    findings: dict[frozenset[str], Any] = field(default_factory=dict)
+    """For each set of keys, what the data of earlier files showed. It holds for later ones too short to show it."""
+    unbroken: dict[frozenset[str], list[int]] = field(default_factory=dict)
+    """For each set of keys, the lengths of the latest tables in which no reset was found."""
     fitting: dict[frozenset[str], list[str]] = field(default_factory=dict)
     """For each set of keys, the layouts of rows that fit every file so far."""
     notes: dict[str, dict[str, None]] = field(
-        default_factory=lambda: {"found": {}, "mapped": {}, "assumed": {}, "skipped": {}}
+        default_factory=lambda: {kind: {} for kind in ("found", "mapped", "evidence", "assumed", "skipped")}
     )
 
-    def __post_init__(self) -> None:
-        if self.layout not in (None, *LAYOUTS):
-            raise InvalidInput(f"layout is {self.layout!r}. Give one of {', '.join(LAYOUTS)}.")
+    def options(self) -> list[str]:
+        """Spell the user's options that change how a file is read."""
+        values: list[tuple[str, object]] = [("--map", f"{field}={name}") for field, name in self.mapping]
+        values += [("--layout", self.axes), ("--layout", self.alignment), ("--episode-length", self.episode_length)]
+        values += [("--done", self.done), ("--channels", self.channels)]
+        spelled = [f"{option} {shlex.quote(str(value))}" for option, value in values if value]
+        return spelled if self.header else [*spelled, "--no-header"]
+
+    def afresh(self) -> "Job":
+        """Return a job with the same options, for a reading that is to leave no trace in this one."""
+        collected = ("attrs", "updated_attrs", "tokens", "episode_copies", "text_fields", "topic_counts", "reading")
+        copies = {
+            name: deepcopy(getattr(self, name)) for name in (*collected, "findings", "unbroken", "fitting", "notes")
+        }
+        return replace(self, **copies)
 
     def mentions(self, name: str) -> bool:
         """Whether the user named this key in a `--map`, which overrules any guess about it."""
@@ -125,6 +172,12 @@ class Job:
     def assume(self, text: str) -> None:
         self.note("assumed", text)
 
+    def show(self, evidence: str) -> None:
+        self.note("evidence", evidence)
+
+    def chose(self, option: str) -> None:
+        self.reading[option] = None
+
     def skip(self, text: str) -> None:
         self.note("skipped", text)
 
@@ -133,13 +186,14 @@ class Job:
 
         A deterministic policy records identical episodes, so the copies within one import are numbered.
         """
+        self.admitted_episodes += 1
         self.episode_copies[fingerprint] += 1
         token = token_of(fingerprint, self.episode_copies[fingerprint])
         if token in self.imported:
             self.repeated_episodes += 1
             self.skip("the episodes that this store has imported before (to add them once more, pass --again)")
             return False
-        self.tokens[token] = None
+        self.tokens[token] = ""
         return True
 
 

@@ -12,6 +12,7 @@ from diskreplay.formats.ingest.table import Job
 LABELS = "action_labels"
 """The store attribute that lists the words, in the order of their numbers."""
 MAX_LABELS = 1000
+_LABEL = re.compile(r"""[^\W\d][\w +-]*|[(\[].*['"][^\W\d][^'"]*['"].*[)\]]""")
 
 
 def _normal(text: str) -> str:
@@ -20,11 +21,11 @@ def _normal(text: str) -> str:
 
 
 def is_label(text: str) -> bool:
-    """Whether this is a word or a few words, and not a number, a file name, an array or a mark for a gap."""
+    """Whether this is a few words, or a tuple with a word in it: not a number, a file name, an array or a gap."""
     text = _normal(text)
     if text.lower() in ("n/a", "na", "nan", "null", "inf"):
         return False
-    return len(text) <= 100 and bool(re.fullmatch(r"[^\W\d][\w +-]*", text))
+    return len(text) <= 100 and bool(_LABEL.fullmatch(text))
 
 
 def numbered(name: str, array: Array, job: Job) -> Array | None:

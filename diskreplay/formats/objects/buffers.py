@@ -29,7 +29,7 @@ def tables_of_library(attributes: dict[str, Any], container: str, job: Job) -> I
     """Return the tables of a buffer of one of the libraries, or None if these are not the attributes of one."""
     if {"observations", "actions", "dones", "pos", "full", "n_envs"} <= attributes.keys():
         return _stable_baselines(attributes, f"Stable-Baselines3 buffer ({container})", job)
-    if {"_meta", "_size", "maxsize"} <= attributes.keys():
+    if {"_meta", "maxsize"} <= attributes.keys() and attributes.keys() & {"_size", "buffers"}:
         return _tianshou(attributes, f"Tianshou buffer ({container})", job)
     if {"_storage", "_sampler", "_writer"} <= attributes.keys():
         return _torchrl(attributes, f"TorchRL buffer ({container})", job)
@@ -55,9 +55,9 @@ def _stable_baselines(attributes: dict[str, Any], format: str, job: Job) -> Iter
             column = _column(grid, env)
             arrays[name] = reshaped(column, ()) if name in discrete else column
         if "next_observations" in names:
-            yield Table(format, ring_buffers.oldest_first(arrays, job, size=size, head=head))
+            yield Table(format, ring_buffers.oldest_first(arrays, job, size=size, head=head), stream=env)
         else:
-            yield Table(format, _without_next_observations(arrays, size, head, job))
+            yield Table(format, _without_next_observations(arrays, size, head, job), stream=env)
 
 
 def _in_environment_units(actions: Array, size: int, space: Any, job: Job) -> Array:
@@ -107,11 +107,12 @@ def _tianshou(attributes: dict[str, Any], format: str, job: Job) -> Iterator[Tab
     if "buffers" in attributes:
         rings = [attributes_of(ring) or {} for ring in simplified(attributes["buffers"])]
     start = 0
-    for ring in rings:
+    for env, ring in enumerate(rings):
         stop = start + int(ring["maxsize"])
         arrays = {name: array[start:stop] for name, array in whole.items()}
         head = ring["_insertion_idx"] if "_insertion_idx" in ring else ring["_index"]  # the name before version 1.2
-        yield Table(format, ring_buffers.oldest_first(dict(arrays), job, size=int(ring["_size"]), head=int(head)))
+        in_order = ring_buffers.oldest_first(dict(arrays), job, size=int(ring["_size"]), head=int(head))
+        yield Table(format, in_order, stream=env)
         start = stop
 
 
@@ -148,7 +149,7 @@ def torchrl_tables(
         return
     for env in range(envs):
         columns = {name: _column(array, env) for name, array in arrays.items()}
-        yield Table(format, ring_buffers.oldest_first(columns, job, size=length // envs, head=cursor or 0))
+        yield Table(format, ring_buffers.oldest_first(columns, job, size=length // envs, head=cursor or 0), stream=env)
 
 
 def _column(grid: Array, env: int) -> Array:

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.arrays.lazy import Array
+from diskreplay.formats.arrays import media
+from diskreplay.formats.arrays.lazy import Array, text_array
 from diskreplay.formats.ingest.key_roles import map_option, usual_field
 from diskreplay.formats.ingest.table import Job
 from diskreplay.formats.objects.values import why_not_numbers
@@ -39,16 +40,29 @@ def without_objects(arrays: dict[str, Array], job: Job, where: str = "") -> dict
     """Leave out the extras that are not numbers or text, with a note. Refuse if any other array is not."""
     kept = {}
     for name, array in arrays.items():
-        if array.dtype.kind != "O":
+        role = role_of(name, job) if array.dtype.kind == "O" else None
+        if role is None or media.holds_files(array):
             kept[name] = array
-        elif role_of(name, job) in ("", "skip", "episode"):
+        elif role == "action" and (labels := _tuples_of_words(array)):
+            kept[name] = text_array(labels)
+        elif role in ("", "skip", "episode"):
             job.skip(f"{name}: missing in some rows, or not numbers of one shape")
         else:
+            # Without a flag, the episodes that it parts would run together.
+            can_go = role in ("reward", "next_observation")
+            advice = f", or leave it out: {map_option('skip', name)}" if can_go else ""
             raise InvalidInput(
-                f"{where}{why_not_numbers(name, array)}. Give it numbers of one shape in every row"
-                + ("." if has_data([name], job) else f", or leave it out: {map_option('skip', name)}.")
+                f"{where}{why_not_numbers(name, array)}. Give it numbers of one shape in every row{advice}."
             )
     return kept
+
+
+def _tuples_of_words(array: Array) -> list[str]:
+    """Spell actions such as (1, "clockwise") as Python prints them, if all are of that kind."""
+    rows = array[:].tolist() if len(array.shape) == 1 else []
+    if all(isinstance(row, tuple | list) and any(isinstance(part, str) for part in row) for row in rows):
+        return [repr(tuple(row)) for row in rows]
+    return []
 
 
 def equal_rows(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -362,7 +362,7 @@ def _may_be_vector_steps(episodes: list[dict[str, Array]], job: Job) -> bool:
     shapes = {name: array.shape for name, array in first.items()}
     if any(shapes != {name: array.shape for name, array in episode.items()} for episode in episodes):
         return False
-    if job.layout in ORDERS:
+    if job.axes in ORDERS:
         return True
     by_role = {role_of(name, job): name for name in sorted(shapes, reverse=True)}
     observation = by_role.get("observation")

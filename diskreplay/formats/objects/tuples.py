@@ -47,8 +47,6 @@ def roles_by_position(arrays: dict[str, Array], width: int, job: Job) -> dict[st
             "--map done=N."
         )
     order = fitting[0]
-    if "done" in order and _is_mask(order, positions):
-        order = tuple("not_done" if role == "done" else role for role in order)
     job.assume(f"a step is ({', '.join(order)}) (otherwise name every position, as in --map observation=0)")
     return {str(position): role for position, role in enumerate(order)}
 
@@ -96,19 +94,3 @@ def _continues(order: tuple[str, ...], positions: list[Parts]) -> np.ndarray:
 
 def _mostly(flags: np.ndarray) -> bool:
     return bool(2 * np.count_nonzero(flags) > len(flags))
-
-
-def _is_mask(order: tuple[str, ...], positions: list[Parts]) -> bool:
-    """Whether the flag is 1 while an episode goes on, as in code that multiplies the next value by it."""
-    position = order.index("done")
-    flags = positions[position][""][:].reshape(-1)
-    continues = _continues(order, positions)
-    if continues.any():
-        return _mostly(flags[: len(continues)][continues])
-    if _mostly(flags) and flags.dtype.kind != "b":
-        raise InvalidInput(
-            f"its steps are tuples whose position {position} is mostly 1, so it may flag the ends of episodes or the "
-            f"steps that are not ends. Name every position, with {map_option('done', str(position))} or "
-            f"{map_option('not_done', str(position))}, and --map observation=0 and so on."
-        )
-    return False

@@ -214,7 +214,8 @@ def _stack(name: str, rows: Sequence[Any]) -> np.ndarray:
     try:
         array = host_array(np.array(rows))
     except (ValueError, TypeError, RuntimeError):  # the rows differ in shape, or hold tensors that do not convert
-        return _objects(rows)
+        are_single = all(isinstance(row, int | float | np.generic | np.ndarray) and np.size(row) == 1 for row in rows)
+        return np.concatenate([np.ravel(row) for row in rows]) if are_single else _objects(rows)
     return _objects(rows) if array.dtype.kind == "O" else array
 
 
@@ -231,6 +232,9 @@ def why_not_numbers(name: str, array: Array) -> str:
             return f"{where} is missing"
         if not isinstance(row, (*_SCALARS, list, tuple)) and not is_array(row):
             return f"{where} is a {type(row).__name__} object"
+        for part in row if isinstance(row, list | tuple) else ():
+            if part is None or isinstance(part, str):
+                return f"{where} holds {str(part)[:40]!r} among its numbers"
         if shape_of(row) != shape_of(rows[0]):
             return f"{where} has the shape {shape_of(row)}, and in row 0 it has {shape_of(rows[0])}"
         if isinstance(row, str) != isinstance(rows[0], str):

@@ -49,7 +49,7 @@ def tables(source: Source, format: str, job: Job) -> Iterator[Table]:
 
 
 def _with_images(arrays: dict[str, Array], job: Job) -> dict[str, Array]:
-    """Decode the images, which Hugging Face saves as structs of `bytes` and `path`. Leave out any other objects."""
+    """Keep the images, which Hugging Face saves as structs of `bytes` and `path`. Leave out any other objects."""
     for camera in [name.removesuffix("/path") for name in arrays if name.endswith("/path")]:
         if arrays.pop(f"{camera}/timestamp", None) is not None:
             del arrays[f"{camera}/path"]
@@ -58,7 +58,9 @@ def _with_images(arrays: dict[str, Array], job: Job) -> dict[str, Array]:
         array = arrays.pop(name)
         group = name.removesuffix("/bytes")
         if name != group and arrays.pop(f"{group}/path", None) is not None:
-            arrays[group] = media.decoded(array)
+            arrays[group] = array
+        elif media.holds_files(array):
+            arrays[name] = array
         elif is_wanted(name, job):
             raise InvalidInput(f"{name} holds bytes or objects. Save it as numbers, or choose another with --map.")
         else:

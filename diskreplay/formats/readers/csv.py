@@ -18,6 +18,7 @@ from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.readers import csv_rows
 from diskreplay.formats.readers.csv_columns import Column
 from diskreplay.formats.readers.csv_rows import Row, Sheet
+from diskreplay.store.meaning import NAMES
 
 _SUFFIXES = (".csv", ".tsv")
 _ARRAY_SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf", ".parquet")
@@ -46,7 +47,7 @@ def _open(path: Path) -> IO[str]:
 
 def _one_table(path: Path, spool: IO[bytes], job: Job) -> Table:
     with _open(path) as file:
-        sheet = csv_rows.with_header(file, job)
+        sheet = csv_rows.with_header(file, job) if job.header else csv_rows.without_header(file, job)
         columns = _columns(sheet, assignment.roles_of_columns(sheet.header, job), spool, job)
     table = Table("CSV", {column.name: column.array() for column in columns})
     _explain_gaps(table, columns)
@@ -93,7 +94,7 @@ def _explain_gaps(table: Table, columns: list[Column]) -> None:
 
     for column in columns:
         if final_rows and column.role == "reward" and column.gaps.keys() == first_rows:
-            table.late = (column.name,)  # Each reward is beside the observation that it came with.
+            table.alignment = "late-reward"  # Each reward is beside the observation that it came with.
             continue
         unexplained = column.gaps.keys() - final_rows
         if unexplained:
@@ -118,18 +119,22 @@ def _file_for_each_field(folder: Path, spool: IO[bytes], job: Job) -> Table:
     roles = assignment.roles_of_columns([file.stem for file in files], job)
     for other in sorted(set(folder.glob("[!.]*")) - set(files)):
         job.skip(f"{other.name}: not a CSV file")
-    numbered_headers = _have_numbered_headers([file for file in files if _role_of_file(file)])
+    numbered_headers = job.header and _have_numbered_headers([file for file in files if _role_of_file(file)])
     if numbered_headers:
         job.assume("each file's first line, 0,1,2,..., numbers its columns, as pandas writes it")
 
     arrays: dict[str, Array] = {}
+    names: dict[str, list[str]] = {}
     delimited: dict[str, str] = {}  # a file with each delimiter
     for file in files:
         role = roles.get(file.stem) or (None if job.mentions(file.stem) else _role_of_file(file))
         try:
             with _rows_of(file) as (delimiter, rows):
                 sheet = _with_optional_header(file.stem, delimiter, rows, numbered_headers, job)
-                arrays |= _field(file.stem, role, sheet, spool, job)
+                found, columns = _field(file.stem, role, sheet, spool, job)
+            arrays |= found
+            if any(text.startswith(f"{file.stem}[") for _, text in job.mapping):
+                names[file.stem] = columns
             if role:
                 delimited[delimiter] = file.name
         except InvalidInput as error:
@@ -141,7 +146,7 @@ def _file_for_each_field(folder: Path, spool: IO[bytes], job: Job) -> Table:
             f"{delimited[';']} has semicolons between its cells, so the commas in {delimited[',']} may be decimal "
             "marks or delimiters. Save all the files with one delimiter and with decimal points."
         )
-    return Table("CSV, a file for each field", arrays)
+    return Table("CSV, a file for each field", arrays, field_attrs={NAMES: names} if names else {})
 
 
 @contextmanager
@@ -183,6 +188,7 @@ def _with_optional_header(name: str, delimiter: str, rows: Iterator[Row], number
     else:
         has_index = len(first) > 1 and not first[0] and _counts_columns(first[1:])
         has_header = has_index or (numbered_header and _counts_columns(first))
+    has_header &= job.header
     if not has_header:
         first = [str(number) for number in range(len(first))]
     header = [f"column {int(cell) + 1}" if cell.isdecimal() else cell for cell in csv_rows.checked_header(first)]
@@ -194,8 +200,8 @@ def _is_words(cells: list[str]) -> bool:
     return all(csv_rows.is_name(cell.strip()) and not _SPELLED_VALUE.fullmatch(cell.strip()) for cell in cells)
 
 
-def _field(name: str, role: str | None, sheet: Sheet, spool: IO[bytes], job: Job) -> dict[str, Array]:
-    """Make one array of a file's columns. Those that count episodes, steps or environments stay apart."""
+def _field(name: str, role: str | None, sheet: Sheet, spool: IO[bytes], job: Job) -> tuple[dict[str, Array], list[str]]:
+    """Make one array of a file's columns, and list them. Those that count episodes, steps or envs stay apart."""
     apart = {cell for cell in sheet.header if role_of(cell) == "episode" or plain(cell) in (*COUNTERS, *ENVIRONMENTS)}
     if not role or len(apart) == len(sheet.header):
         apart = set()
@@ -209,4 +215,4 @@ def _field(name: str, role: str | None, sheet: Sheet, spool: IO[bytes], job: Job
     if not parts or len(parts) < len(own) or (len(parts) > 1 and not are_numbers):
         raise InvalidInput("its columns do not make one vector of numbers. Keep one field in each file.")
     arrays = {column.name: column.array() for column in columns if column.name in apart}
-    return arrays | {name: parts[0] if len(parts) == 1 else side_by_side(parts)}
+    return arrays | {name: parts[0] if len(parts) == 1 else side_by_side(parts)}, own

@@ -11,6 +11,7 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import TEXT, Array, Shape, streamed, text_array
+from diskreplay.formats.arrays.media import is_image_name
 from diskreplay.formats.ingest.key_roles import END_FLAGS, NESTED, map_option
 from diskreplay.formats.ingest.text_actions import is_label
 
@@ -92,7 +93,8 @@ class Column:
         except (ValueError, OverflowError):
             has_numbers = self.count or any(map(self._parses, islice(filter(str.strip, cells), 100)))
             are_labels = self.role == "action" and all(is_label(cell) for cell in filled)
-            if not has_numbers and (not self.role or are_labels):
+            are_images = self.role in NESTED and self.role != "action" and is_image_name(filled[0])
+            if not has_numbers and (not self.role or are_labels or are_images):
                 self.is_text = True
             elif self.role:
                 raise self._blame(filled, list(compress(lines, is_filled)), bool(has_numbers)) from None
@@ -153,8 +155,10 @@ class Column:
         shown = repr(cell[:80]) if cell.strip() else "empty"
         has_words = re.search(r"[^\W\d_]{2}|^\s*[^\W\d_]", _WRAPPERS.sub("", cell))
         if has_words and not has_numbers and self.role in NESTED:
-            allowed = "numbers, or with one word a cell" if self.role == "action" else "numbers"
-            return InvalidInput(f"line {lines[row]}: {self.name} is {shown}. Replace the column's text with {allowed}.")
+            allowed = "one word a cell" if self.role == "action" else "the names of image files"
+            return InvalidInput(
+                f"line {lines[row]}: {self.name} is {shown}. Replace the column's text with numbers, or with {allowed}."
+            )
         if "..." in cell:
             cause = "which NumPy shortened when it printed it"
         elif self._shape:

@@ -5,11 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import IO
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import MAX_ARRAYS
+from diskreplay.formats.arrays.media import is_image_name
 from diskreplay.formats.ingest.key_roles import is_wanted
 from diskreplay.formats.ingest.table import Job
 
@@ -30,12 +31,13 @@ class Sheet:
     delimiter: str
     header: list[str]
     rows: Iterator[Row]
+    is_header_written: bool = True
 
 
 def with_header(file: IO[str], job: Job) -> Sheet:
     """Find the header: the first line with the most names of fields, under whichever delimiter gives the most."""
     lines = _lines(file)
-    head = _head(lines)
+    head = ["\n" if line.startswith("sep=") else line for line in _head(lines)]  # Excel's hint at the delimiter
     best_score = (0, 0)
     header_line = 0
     delimiter = ""
@@ -48,10 +50,11 @@ def with_header(file: IO[str], job: Job) -> Sheet:
                 best_score = score
                 header_line = number
                 delimiter = candidate if len(cells) > 1 else " "  # numpy.savetxt writes spaces by default.
-    if not delimiter:
+    if not delimiter or (not best_score[0] and _looks_like_a_step(head[header_line].split(delimiter))):
         raise InvalidInput(
-            "it has no header. Add a first line that names the columns: observation,action,reward,... Or, if each "
-            "field has its own file, call those observations.csv, actions.csv and so on, and import their folder."
+            "it has no header. Pass --no-header, which calls the columns 0, 1, 2 and so on, and say which is which, as "
+            "in --map observation=N,N --map action=N. Or, if each field has its own file, call those observations.csv, "
+            "actions.csv and so on, and import their folder."
         )
     if any(line.strip(" \r\n,;\t") for line in head[:header_line]):
         job.skip("the lines above the header")
@@ -61,9 +64,32 @@ def with_header(file: IO[str], job: Job) -> Sheet:
     return Sheet(delimiter, checked_header(next(rows)[1]), rows)
 
 
+def _looks_like_a_step(cells: list[str]) -> bool:
+    """A header may number some columns, but holds no fractions, no negative numbers and no number twice."""
+    cells = [cell.strip().strip('"') for cell in cells]
+    numbers = [cell for cell in cells if re.fullmatch(r"-?\d*[.,]?\d+([eE][-+]?\d+)?", cell)]
+    are_values = not all(map(str.isdecimal, numbers)) or len(set(numbers)) < len(numbers)
+    return are_values or any(map(is_image_name, cells))
+
+
+def without_header(file: IO[str], job: Job) -> Sheet:
+    """Call the columns 0, 1, 2 and so on."""
+    delimiter, rows = all_rows(file)
+    head = list(islice(rows, _HEAD_LINES))
+    if not head:
+        raise InvalidInput("it is empty. Check that whatever wrote it finished.")
+    # A delimiter at the end of every line makes no column.
+    width = max(position for _, cells in head for position, cell in enumerate(cells, 1) if cell.strip())
+    header = checked_header([str(number) for number in range(width)])
+    if len(header) > 3 and head[0][1] == header:
+        job.skip("the first line, which numbers the columns as pandas does")
+        del head[0]
+    return Sheet(delimiter, header, chain(head, rows), is_header_written=False)
+
+
 def all_rows(file: IO[str]) -> tuple[str, Iterator[Row]]:
-    """Return the delimiter and the rows of a file that may have no header. It may have NumPy's comments."""
-    lines = ("\n" if line.startswith("# ") else line for line in _lines(file))
+    """Return the delimiter and the rows of a file that may have no header. NumPy's and Excel's remarks are left out."""
+    lines = ("\n" if line.startswith(("# ", "sep=")) else line for line in _lines(file))
     head = _head(lines)
     sample = next((line for line in reversed(head) if line.strip()), "")  # The first line may be a title.
     unquoted = re.sub(r'"[^"]*"', "", sample)
@@ -103,7 +129,7 @@ def batches(sheet: Sheet) -> Iterator[list[Row]]:
                     "step or was cut short, and put quotes around cells that contain the delimiter."
                 )
             cells = [*cells, *[""] * width][:width]
-        if cells == header:  # Files that were joined with cat repeat it.
+        if cells == header and sheet.is_header_written:  # Files that were joined with cat repeat it.
             continue
         batch.append((line, cells))
         size += sum(map(len, cells)) + 8 * width

@@ -113,7 +113,7 @@ def _array(name: str, dataset: Any) -> Array:
     import h5py
 
     check_claim(name, dataset, dataset.id.get_storage_size())
-    if h5py.check_string_dtype(dataset.dtype):
+    if h5py.check_string_dtype(dataset.dtype) and not media.holds_files(dataset):
         text = dataset.asstr("utf-8", "replace")
         if not dataset.shape:
             return np.array(text[()])
@@ -157,9 +157,10 @@ def _tianshou(file: Any, job: Job) -> Iterator[Table]:
         sizes = [file.attrs["_size"]]
         heads = [file.attrs.get("_insertion_idx", file.attrs.get("_index"))]  # It was _index before version 1.2.
     stops = [*starts[1:], file.attrs["maxsize"]]
-    for start, stop, size, head in zip(starts, stops, sizes, heads, strict=True):
+    for env, (start, stop, size, head) in enumerate(zip(starts, stops, sizes, heads, strict=True)):
         ring = {name: window(array, int(start), int(stop)) for name, array in arrays.items()}
-        yield Table("Tianshou HDF5", ring_buffers.oldest_first(ring, job, size=int(size), head=int(head)), roles)
+        in_order = ring_buffers.oldest_first(ring, job, size=int(size), head=int(head))
+        yield Table("Tianshou HDF5", in_order, roles, stream=env)
 
 
 def _d3rlpy(file: Any, job: Job) -> Iterator[Table]:
@@ -191,9 +192,10 @@ def _robomimic(file: Any, names: list[str], job: Job) -> Iterator[Table]:
     if others:
         job.skip(f"the attributes {', '.join(others)} of data: they describe the file, not an episode")
     masks = _masks(file, job)
-    if "problem_info" in about:
+    if "problem_info" in about and not job.alignment:
         job.assume(
-            "each LIBERO observation is kept in its row, though it may have been recorded after that row's action"
+            "rows are kept as LIBERO's trainers read them, with each observation from after its row's action "
+            "(to pair it with the next action, pass --layout late-action-reward)"
         )
     for name in names:
         group = file["data"][name]
@@ -241,9 +243,7 @@ def _grouped(path: Path, file: Any, names: list[str], job: Job) -> Iterator[Tabl
 def _aloha(file: Any, job: Job) -> Table:
     arrays = arrays_in(file, job)
     info = info_of(file, job)
-    if info.pop("compress", False):
-        arrays.pop("compress_len", None)
-        for name in [name for name in arrays if name.startswith("observations/images/")]:
-            # OpenCV took the RGB frames for BGR when it encoded them, so other decoders return them reversed.
-            arrays[name] = media.decoded(arrays[name], reverse_channels=True)
-    return Table("ALOHA HDF5", arrays, episode="the episode", info=info)
+    # With `compress`, OpenCV took the RGB frames for BGR when it encoded them, so other decoders return them reversed.
+    channels = "bgr" if info.pop("compress", False) else "rgb"
+    arrays.pop("compress_len", None)
+    return Table("ALOHA HDF5", arrays, episode="the episode", info=info, channels=channels)

@@ -1,7 +1,7 @@
 """RLDS datasets as TensorFlow Datasets stores them: a folder of TFRecord shards, with a record for each episode."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,6 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array, is_text
 from diskreplay.formats.arrays.whole_files import read_json, refuse_lfs_pointer
 from diskreplay.formats.ingest.key_roles import map_option
-from diskreplay.formats.ingest.step_markers import marked_table
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.objects.fields import role_of
 from diskreplay.formats.readers import tfds_features, tfrecord
@@ -131,7 +130,7 @@ def _episode(
         elif values.shape == (1,):
             info_name = key.removeprefix("episode_metadata/")
             info["source_split" if info_name == "split" else info_name] = np.asarray(values).item()
-    table = marked_table("RLDS", steps, "aligned", job, episode=name)
+    roles = {"discount": "source_discount"}
     # Any later episode's instruction may change midway, so every episode has it for each step.
     instructions = [key for key, values in steps.items() if "instruction" in key and is_text(values)]
-    return replace(table, info=table.info | info, step_text=instructions)
+    return Table("RLDS", steps, roles, episode=name, info=info, alignment="aligned", step_text=instructions)

@@ -106,7 +106,8 @@ def _images(name: str, feature: Feature, files: list[bytes]) -> Array:
 
 
 def _pixels(name: str, feature: Feature, content: bytes) -> np.ndarray:
-    pixels = media.decode(content)
+    channels = feature.shape[2] if feature.dtype == "uint8" and len(feature.shape) == 3 else None
+    pixels = media.decode(content, channels)
     pixels = pixels.reshape(*pixels.shape[:2], -1)
     if feature.dtype == "float32":  # TFDS keeps a float's four bytes as the four channels of a PNG
         return np.ascontiguousarray(pixels).view("<f4")

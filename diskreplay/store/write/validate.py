@@ -79,7 +79,9 @@ def admit(
     if nexts:
         nexts = _conform_nexts(fields, nexts, batched)
     info_keys = dict(manifest.info_keys)
-    plain_infos = [{} if info is None else as_info(info, info_keys, fields) for info in infos]
+    distinct = {id(info): info for info in infos}  # All the episodes of a file may share one.
+    plain = {which: {} if info is None else as_info(info, info_keys, fields) for which, info in distinct.items()}
+    plain_infos = [plain[id(info)] for info in infos]
     if new_fields or info_keys != manifest.info_keys:
         writer.declare(new_fields, info_keys, {})
     return leaves, nexts, plain_infos
