@@ -21,6 +21,7 @@ CORE_TESTS := \
 	tests/store/test_store.py \
 	tests/store/test_stats.py \
 	tests/store/test_edits.py \
+	tests/store/test_versions.py \
 	tests/sampling/test_algorithms.py \
 	tests/sampling/test_sampling_shapes.py \
 	tests/sampling/test_where.py \

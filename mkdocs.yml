@@ -64,7 +64,8 @@ nav:
       - rlds.md
       - ros-bags.md
       - exporting.md
-      - curating.md
+      - editing.md
+      - versions.md
       - inspecting.md
       - merging.md
       - viewer.md

@@ -16,6 +16,7 @@ SUITES = (
     "beyond",
     "growth",
     "edits",
+    "versions",
     "costs",
     "files",
     "import_checks",

@@ -247,6 +247,91 @@ def test_what_an_edit_has_hidden_is_gone_from_a_compacted_store_and_from_links_t
     assert not markers_in(leave(WAYS["merge, linked"], source))
 
 
+@pytest.mark.parametrize("edit", EDITS)
+def test_what_only_a_tag_holds_is_copied_only_on_request_and_goes_with_the_tag(source, edit, tmp_path):
+    marks, hide = EDITS[edit]
+    source.tag("before")
+    add(source, **marks)
+    source.tag("marked")
+    hide(source)
+    source.tag("hidden")
+    assert {"marked", "hidden"} & set(source.compact()) or not markers_in(source.path) - {"text"}
+    with pytest.raises(dr.InvalidInput, match=r"under the tags .*'hidden'"):
+        dr.copy(source.path, tmp_path / "public")
+    dr.copy(source.path, tmp_path / "backup", with_hidden=True)
+    assert dr.open(tmp_path / "backup").tags == source.tags
+    assert not markers_in(leave(WAYS["merge, linked"], source))
+
+    source.untag("hidden")
+    if marks:
+        with pytest.raises(dr.InvalidInput, match="'marked'"):
+            dr.copy(source.path, tmp_path / "public")
+    source.untag("marked")
+    source.compact()
+    assert not markers_in(source.path)
+    assert dr.verify(source.path)
+    assert dr.open(source.path, at="before").num_episodes == 2
+
+
+def revert(store):
+    store.tag("before")
+    add(store, FIELDS, label=TEXT)
+    store.revert("before")
+
+
+def undo_labels(store):
+    store.set_info([0], note=TEXT)
+    store.set_info([0], checked=True)
+    store.undo()
+    store.undo()
+
+
+def undo_import(store):
+    with dr.open(store.path.with_name("other.zarr"), "a") as other:
+        add(other, FIELDS, label=TEXT)
+    dr.import_data(other.path, store)
+    store.undo()
+
+
+def derive_twice(store):
+    store.derive("score", lambda batch: np.full(len(batch["id"]), NUMBER), ["id"])
+    store.derive("score", lambda batch: np.zeros(len(batch["id"])), ["id"])
+
+
+@pytest.mark.parametrize("way", ["copy", "merge, linked"])
+@pytest.mark.parametrize("edit", [revert, undo_labels, undo_import, derive_twice])
+def test_what_only_the_history_holds_stays_behind(source, way, edit):
+    edit(source)
+    assert markers_in(source.path)
+    assert not markers_in(leave(WAYS[way], source))
+    source.close()
+    with dr.open(source.path, "a") as again:
+        again.compact()
+    assert not markers_in(source.path)
+
+
+def test_the_history_of_an_output_forgets_a_label_that_is_removed(source, tmp_path):
+    add(source, label=TEXT)
+    dr.resample(source, tmp_path / "out.zarr", where={"operator": TEXT})
+    with dr.open(tmp_path / "out.zarr", "a") as out:
+        assert out.history()[0]["details"]["options"]["where"] == {"operator": TEXT}
+        out.set_info([0], operator=None)
+        out.compact()
+    assert not markers_in(out.path)
+
+
+def test_a_copy_has_no_rows_from_between_a_tag_and_the_rest_of_a_ring(tmp_path):
+    with dr.open(tmp_path / "ring", "a", capacity=STEPS, compress=True) as ring:
+        for marked in (), FIELDS, (), ():
+            add(ring, marked, expert=False)
+            ring.flush()
+            if not ring.tags:
+                ring.tag("first")
+    dr.copy(ring.path, tmp_path / "out.zarr")
+    assert not markers_in(tmp_path / "out.zarr")
+    assert dr.verify(tmp_path / "out.zarr")
+
+
 @each_way()
 def test_what_another_handle_has_deleted_stays_behind(source, way):
     add(source, FIELDS, label=TEXT)

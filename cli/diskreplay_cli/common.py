@@ -1,7 +1,9 @@
 """Options and messages that several commands share."""
 
+import json
+import shlex
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -9,6 +11,7 @@ from diskreplay.text import counted
 from diskreplay_cli.terminal import print_notes, printable
 
 if TYPE_CHECKING:
+    from diskreplay import Store
     from diskreplay.tools.output import Written
 
 
@@ -41,6 +44,7 @@ def read_codecs(ctx: click.Context, param: click.Parameter, texts: Sequence[str]
     return by_field or None
 
 
+at_option = click.option("--at", metavar="NAME", help="Read the store as it was at this tag.")
 codec_option = click.option(
     "--codec",
     "codecs",
@@ -66,6 +70,34 @@ dtype_option = click.option(
 out_option = click.option(
     "-o", "--out", required=True, metavar="OUT", help="The new store: HDF5 if it ends in .h5 or .hdf5, else Zarr."
 )
+
+
+def open_to_edit(store: str) -> "Store":
+    import diskreplay as dr
+
+    dr.open(store).close()  # mode "a" would make a store where a name is mistyped
+    return dr.open(store, "a")
+
+
+def at_tag(store: str, at: str | None) -> "Store | str":
+    """A source for a call that takes a store or its path. It is closed when the command ends."""
+    import diskreplay as dr
+
+    return store if at is None else click.get_current_context().with_resource(dr.open(store, at=at))
+
+
+def spell_command(*words: str) -> str:
+    return printable(shlex.join(["diskreplay", *words]))
+
+
+def spell_entry(entry: dict[str, Any]) -> str:
+    """An entry of a store's history, on one line."""
+    details = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in entry["details"].items())
+    return printable(" ".join([entry["action"], *details]))
+
+
+def print_way_back(store: str) -> None:
+    click.echo(f"To take it back: {spell_command('undo', store)}")
 
 
 def print_written(written: "Written") -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from diskreplay_cli.common import codec_option, compress_option, print_written
+from diskreplay_cli.common import at_option, at_tag, codec_option, compress_option, print_written
 from diskreplay_cli.terminal import progress_bar
 
 
@@ -13,7 +13,8 @@ from diskreplay_cli.terminal import progress_bar
 @click.argument("out")
 @compress_option
 @codec_option
-def command(store: str, out: str, **options: Any) -> None:
+@at_option
+def command(store: str, at: str | None, out: str, **options: Any) -> None:
     """Rewrite a store as Zarr or HDF5, or with other codecs.
 
     OUT is an HDF5 store if it ends in .h5 or .hdf5, and otherwise a Zarr store, compressed if STORE is. It must not
@@ -32,5 +33,5 @@ def command(store: str, out: str, **options: Any) -> None:
     import diskreplay as dr
 
     with progress_bar("Converting") as progress:
-        written = dr.convert(store, out, progress=progress, **options)
+        written = dr.convert(at_tag(store, at), out, progress=progress, **options)
     print_written(written)

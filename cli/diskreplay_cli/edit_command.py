@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from diskreplay.text import counted, first_few
-from diskreplay_cli.common import read_choices, read_pairs, split_pair
+from diskreplay_cli.common import print_way_back, read_choices, read_pairs, split_pair
 from diskreplay_cli.terminal import printable, progress_bar
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def read_slice(ctx: click.Context, param: click.Parameter, text: str | None) -> 
 @click.option("--mark-expert", is_flag=True, help="Move the chosen episodes to the demonstrations.")
 @click.option("--restore", type=int, multiple=True, metavar="ID", help="Bring a deleted episode back. Repeatable.")
 @click.option("--rename", metavar="OLD=NEW", help="Rename a field.")
-@click.option("--drop-field", "drop", multiple=True, metavar="FIELD", help="Remove a field for good. Repeatable.")
+@click.option("--drop-field", "drop", multiple=True, metavar="FIELD", help="Remove a field. Repeatable.")
 @click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
 def command(
     store: str, positions: tuple[int, ...], where: dict[str, list[str]], everything: bool, dry_run: bool, **edits: Any
@@ -51,7 +51,7 @@ def command(
     Give one edit. It applies to the episodes that both --episode and --where choose, or with --all to every one.
     --trim-idle needs no choice, and neither does a --set that replaces no value. --where id=ID chooses by id.
 
-    Each edit is atomic, and others may record and sample meanwhile. Trims and dropped fields cannot be brought back.
+    Each edit is atomic, and others may record and sample meanwhile. `diskreplay undo` takes it back, until
     `diskreplay compact` returns the space.
 
     \b
@@ -62,6 +62,7 @@ def command(
       diskreplay edit robot.zarr --rename observation/cam0=observation/wrist
     """
     import diskreplay as dr
+    from diskreplay.store.view import handle_of
     from diskreplay.tools.curate import choose
 
     flags = {"labels": "--set", "drop": "--drop-field"}
@@ -78,20 +79,27 @@ def command(
 
     dr.open(store).close()  # mode "a" would make a store where a name is mistyped
     with dr.open(store, "r" if dry_run else "a") as opened:
+        entries = handle_of(opened).rows.manifest.entries
         if given.isdisjoint(OF_EPISODES):
             edit_store(opened, edits["restore"], edits["rename"], edits["drop"])
-            return
-        chosen = choose(opened, positions, where)
-        if not chosen.num_episodes:
-            raise click.ClickException(f"no episode of {store} is chosen. `diskreplay info --episodes` lists them.")
-        if edits["trim"] or edits["trim_idle"]:
-            trim_episodes(opened, chosen, edits["trim"])
-        elif edits["delete"]:
-            delete_episodes(opened, chosen)
-        elif edits["mark_expert"]:
-            mark_episodes(opened, chosen.online)
         else:
-            label_episodes(opened, chosen, edits["labels"], edits["unset"], may_replace=has_choice)
+            chosen = choose(opened, positions, where)
+            if not chosen.num_episodes:
+                raise click.ClickException(f"no episode of {store} is chosen. `diskreplay info --episodes` lists them.")
+            edit_episodes(opened, chosen, edits, has_choice)
+        if opened.writable and handle_of(opened).rows.manifest.entries > entries:
+            print_way_back(store)
+
+
+def edit_episodes(store: "Store", chosen: "View", edits: dict[str, Any], has_choice: bool) -> None:
+    if edits["trim"] or edits["trim_idle"]:
+        trim_episodes(store, chosen, edits["trim"])
+    elif edits["delete"]:
+        delete_episodes(store, chosen)
+    elif edits["mark_expert"]:
+        mark_episodes(store, chosen.online)
+    else:
+        label_episodes(store, chosen, edits["labels"], edits["unset"], may_replace=has_choice)
 
 
 def label_episodes(

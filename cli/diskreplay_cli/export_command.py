@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from diskreplay.text import counted
+from diskreplay_cli.common import at_option
 from diskreplay_cli.filter_options import filter_options, with_filters
 from diskreplay_cli.terminal import print_notes, printable, progress_bar
 
@@ -19,7 +20,8 @@ from diskreplay_cli.terminal import print_notes, printable, progress_bar
 @click.option("--camera", metavar="FIELD", help="The images that an mp4 shows.")
 @click.option("--fps", type=float, help="The frame rate of lerobot and mp4. By default the store's, or else 30.")
 @click.option("--force", is_flag=True, help="Replace OUT if it is a file or an earlier export.")
-def command(store: str, out: Path, format_: str | None, **options: Any) -> None:
+@at_option
+def command(store: str, at: str | None, out: Path, format_: str | None, **options: Any) -> None:
     """Write STORE in a layout that other programs read.
 
     OUT appears whole or not at all, and holds the steps that STORE had when the export began. Notes say what the
@@ -50,7 +52,7 @@ def command(store: str, out: Path, format_: str | None, **options: Any) -> None:
     """
     import diskreplay as dr
 
-    with dr.open(store) as source, progress_bar(f"Exporting {source.path.name}") as progress:
+    with dr.open(store, at=at) as source, progress_bar(f"Exporting {source.path.name}") as progress:
         done = dr.export(source, out, format=format_, progress=progress, **with_filters(options))
     amount = f"{counted(done.steps, 'step')} in {counted(done.episodes, 'episode')}"
     click.echo(f"Wrote {amount} to {printable(str(out))} ({done.format}).")

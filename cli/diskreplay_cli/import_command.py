@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from diskreplay.text import as_value, counted
-from diskreplay_cli.common import codec_option, compress_option, split_pair
+from diskreplay_cli.common import codec_option, compress_option, print_way_back, split_pair
 from diskreplay_cli.terminal import printable, progress_bar
 
 if TYPE_CHECKING:
@@ -125,10 +125,13 @@ def command(paths: tuple[str, ...], **options: Any) -> None:
         raise click.UsageError(f"Name the store as well: diskreplay import {printable(store)} STORE")
 
     from diskreplay.formats.import_data import import_data
+    from diskreplay.storage.registry import backend_class
 
     with progress_bar("Importing") as progress:
         report = import_data(sources, store, progress=progress, **options)
     print_report(report, store, options["dry_run"])
+    if report.steps and not options["dry_run"] and backend_class(store).is_editable:
+        print_way_back(store)
 
 
 def print_report(report: "Imported", store: str, dry_run: bool) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from diskreplay.text import first_few
+from diskreplay_cli.common import at_option
 from diskreplay_cli.terminal import print_table, printable
 
 MOMENTS = ("mean", "std", "min", "max")
@@ -19,7 +21,8 @@ KIND_NAMES = {"zarr": "Zarr", "hdf5": "HDF5"}
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with null for NaN and infinities.")
 @click.option("--stats", is_flag=True, help="Add each field's mean, std, min and max. Reads every step.")
 @click.option("--episodes", is_flag=True, help="List each episode's position, id, length, return, end and info.")
-def command(store: str, as_json: bool, stats: bool, episodes: bool) -> None:
+@at_option
+def command(store: str, as_json: bool, stats: bool, episodes: bool, at: str | None) -> None:
     """Show what a store holds.
 
     STORE is a path or a URL. No step data is read, except with --stats.
@@ -35,7 +38,7 @@ def command(store: str, as_json: bool, stats: bool, episodes: bool) -> None:
     import diskreplay as dr
     from diskreplay.tools.describe import listing
 
-    with dr.open(store, cache_size=0) as view:
+    with dr.open(store, at=at, cache_size=0) as view:
         show(dr.describe(view, stats=stats), listing(view) if episodes else None, as_json)
 
 
@@ -92,6 +95,9 @@ def print_summary(summary: dict[str, Any]) -> None:
         "capacity": f"{summary['capacity']:,} online steps" if summary["capacity"] else "",
         "episode info": ", ".join(summary["info"]),
         "attributes": ", ".join(summary["attrs"]),
+        "fingerprint": summary["fingerprint"],
+        "tags": first_few(summary["tags"]),
+        "versions": f"{naturalsize(summary['held_bytes'])} held only by tags and undo" if summary["held_bytes"] else "",
     }
     for name, text in lines.items():
         if text:

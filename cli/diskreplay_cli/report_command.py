@@ -2,6 +2,7 @@
 
 import click
 
+from diskreplay_cli.common import at_option, at_tag
 from diskreplay_cli.terminal import print_notes, printable
 
 
@@ -10,7 +11,8 @@ from diskreplay_cli.terminal import print_notes, printable
 @click.option(
     "-o", "--out", default="report.html", show_default=True, metavar="PAGE", help="The page to write or replace."
 )
-def command(store: str, out: str) -> None:
+@at_option
+def command(store: str, at: str | None, out: str) -> None:
     """Write one HTML page of charts and warnings.
 
     It shows returns, lengths, each dimension's range, and a few episodes with their images. The page needs no other
@@ -27,5 +29,5 @@ def command(store: str, out: str) -> None:
     """
     import diskreplay as dr
 
-    print_notes(dr.report(store, out), "Warning")
+    print_notes(dr.report(at_tag(store, at), out), "Warning")
     click.echo(f"Wrote {printable(out)}.")

@@ -5,7 +5,15 @@ from typing import Any
 
 import click
 
-from diskreplay_cli.common import codec_option, compress_option, dtype_option, out_option, print_written
+from diskreplay_cli.common import (
+    at_option,
+    at_tag,
+    codec_option,
+    compress_option,
+    dtype_option,
+    out_option,
+    print_written,
+)
 from diskreplay_cli.filter_options import filter_options, with_filters
 from diskreplay_cli.terminal import progress_bar
 
@@ -56,7 +64,8 @@ def read_sizes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...
 @click.option("--mark-expert", is_flag=True, help="Write the chosen episodes as expert.")
 @compress_option
 @codec_option
-def command(store: str, out: str, **options: Any) -> None:
+@at_option
+def command(store: str, at: str | None, out: str, **options: Any) -> None:
     """Write chosen episodes, steps and fields to a new store.
 
     The options combine, and apply in the order listed. A SHARE is a number from 0 to 1. Random choices keep expert and
@@ -78,6 +87,6 @@ def command(store: str, out: str, **options: Any) -> None:
     import diskreplay as dr
 
     with progress_bar("Resampling") as progress:
-        results = dr.resample(store, out, progress=progress, **with_filters(options))
+        results = dr.resample(at_tag(store, at), out, progress=progress, **with_filters(options))
     for written in results:
         print_written(written)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from diskreplay_cli.common import at_option
 from diskreplay_cli.terminal import print_table
 
 if TYPE_CHECKING:
@@ -24,8 +25,10 @@ POSITIVE = click.IntRange(1, 10**9)
 @click.option("--field", "fields", multiple=True, metavar="NAME", help="Read only this field. Repeatable.")
 @click.option("--seconds", type=click.FloatRange(0, 86400), default=1.0, metavar="S", help="How long to sample.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Seed of the draws.")
+@at_option
 def command(
     store: str,
+    at: str | None,
     batch_size: int,
     expert_ratio: float | None,
     n_step: int,
@@ -55,7 +58,7 @@ def command(
     import diskreplay as dr
     from diskreplay.tree import flatten, name_of
 
-    with dr.open(store) as source:
+    with dr.open(store, at=at) as source:
         sampler = dr.Sampler(
             source,
             batch_size=batch_size,

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import click
 
 from diskreplay.text import without_credentials
+from diskreplay_cli.common import at_option
 from diskreplay_cli.terminal import printable
 
 
@@ -17,7 +18,8 @@ from diskreplay_cli.terminal import printable
     "--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="Listen on this port, not on any free one."
 )
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
-def command(store: str, edit: bool, port: int, no_browser: bool) -> None:
+@at_option
+def command(store: str, at: str | None, edit: bool, port: int, no_browser: bool) -> None:
     """Watch and label episodes in a browser.
 
     It serves a page with a table of episodes to search and sort, and a player for their cameras, plots and text. STORE
@@ -45,4 +47,4 @@ def command(store: str, edit: bool, port: int, no_browser: bool) -> None:
             threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
 
     with ExitStack() as cleanup:
-        serve(store, announce, edit=edit, port=port)
+        serve(store, announce, edit=edit, at=at, port=port)

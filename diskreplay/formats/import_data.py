@@ -27,9 +27,11 @@ from diskreplay.formats.readers import registry
 from diskreplay.progress import Progress, silent
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.codecs.settings import as_codecs
+from diskreplay.store.edit.actions import MOST_NAMES, one_action
 from diskreplay.store.meaning import Meaning
 from diskreplay.store.schema import dtype_name
 from diskreplay.store.store import Store
+from diskreplay.store.view import handle_of
 from diskreplay.text import counted
 from diskreplay.tree import name_of
 
@@ -197,6 +199,9 @@ def import_data(
     report = Imported()
     with ExitStack() as stack:
         opened = open_target(target, stack, compress=compress, codecs=setting, dry_run=dry_run)
+        if opened is not None and not dry_run:
+            details = {"sources": [dataset.name.name for dataset in datasets[:MOST_NAMES]], "count": len(datasets)}
+            stack.enter_context(one_action(handle_of(opened).writing(), "import", details | {"expert": expert}))
         attrs = {} if opened is None else opened.attrs
         fields = {} if opened is None else opened.fields
         job.store_attrs = attrs if fields else None

@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from diskreplay.storage.codecs.encoded import Encoded
+from diskreplay.storage.held_chunks import Ranges
 from diskreplay.storage.inspection import Inspection
 from diskreplay.storage.layout import plan_array
 from diskreplay.storage.manifest import Array, Field, Manifest, Part
@@ -127,8 +128,8 @@ class Backend(Reader):
         """Make everything written so far durable."""
 
     @abstractmethod
-    def evict(self, before: Part, after: Part) -> None:
-        """Free the space of rows that a published manifest no longer keeps."""
+    def evict(self, number: int, kept: dict[str, Ranges]) -> None:
+        """Free the other chunks of these arrays of a group, which a published manifest no longer keeps."""
 
     @abstractmethod
     def tidy(self, part: Part) -> None:
@@ -136,7 +137,7 @@ class Backend(Reader):
 
     @abstractmethod
     def sweep(self, manifest: Manifest) -> None:
-        """Remove the parts that `manifest` does not list and nobody has claimed."""
+        """Remove the parts that `manifest` neither lists nor holds, and that nobody has claimed."""
 
     @abstractmethod
     def close(self) -> None:
@@ -146,6 +147,10 @@ class Backend(Reader):
         """Whether `graft` can take parts from that store."""
         return False
 
-    def graft(self, source: Reader, part: Part, number: int) -> None:
-        """Make the claimed, empty part `number` hold the rows of another store's `part`, without reading them."""
+    def has_more_than(self, part: Part) -> bool:
+        """Whether the files of an idle group have rows past these, or other arrays."""
+        return False
+
+    def graft(self, source: Reader, part: Part, number: int, only: dict[str, Ranges] | None = None) -> None:
+        """Make the claimed, empty group `number` hold the rows of `part`, or `only` some chunks of them."""
         raise NotImplementedError

@@ -80,7 +80,7 @@ def continues(commit: StoredCommit, marks: Marks) -> dict[int, bool | None]:
         elif part is None:
             found[number] = None if number < commit.manifest.next_part else False
         elif part.stop["runs"] < stop:
-            found[number] = False
+            found[number] = None if part.sealed and commit.manifest.rewinds else False  # a revert shortens parts
         elif not part.visible or first // part.arrays[RUNS].chunk < part.start["runs"] // part.arrays[RUNS].chunk:
             found[number] = None
         else:

@@ -7,6 +7,7 @@ A layer is stored as a part is, in a group of append-only arrays. The manifest l
     updated/ARRAY    the same, from `update`. Later values win, and all of them win over derived ones.
     strings          a line of JSON for each string whose hash is among those values
     gaps             the ids of steps that `compact` has moved closer together
+    history, tags    see history.py and tags.py
 """
 
 import json
@@ -16,13 +17,14 @@ import numpy as np
 import xxhash
 
 from diskreplay.storage.manifest import TEXT as TEXT_DTYPE
-from diskreplay.storage.manifest import Manifest
+from diskreplay.storage.manifest import VERSION_LAYERS, Manifest
 from diskreplay.storage.records import record_sums, row_sums
 from diskreplay.storage.run_text import hash_of
 
 LOG = "log"
 STRINGS = "strings"
 GAPS = "gaps"
+HISTORY, TAGS = VERSION_LAYERS
 
 TEXT = "_text"
 """The bytes of the log or of the strings, counted in the space "info"."""
@@ -45,7 +47,9 @@ NO_LIMIT = (1 << 63) - 1
 """The "stop" of an episode that keeps its tail."""
 
 Entry = dict[str, Any]
-"""A line of the log. It has "episodes", and "info", "deleted", or "start" and "stop" with a number for each."""
+"""A line of the log: "episodes", and "info", "deleted", "reset", or "start" and "stop" with a number for each."""
+CHECKSUM_DIGITS = 16
+_MOST_IDS_SHOWN = 20
 
 
 def derived(array: str) -> str:
@@ -64,6 +68,16 @@ def array_under(layer: str) -> str | None:
 def text_arrays(manifest: Manifest) -> set[str]:
     """The arrays of the text extras."""
     return {manifest.array_of(key) for key, row in manifest.fields.items() if row.dtype == TEXT_DTYPE}
+
+
+def described(entry: Entry) -> tuple[str, dict[str, Any]]:
+    """The action and the details that the history gives for a line of the log. They hold no label's value."""
+    details = {"episodes": len(entry["episodes"]), "ids": entry["episodes"][:_MOST_IDS_SHOWN]}
+    if "info" in entry:
+        return "set_info", details | {"keys": list(entry["info"])}
+    if "deleted" in entry:
+        return "delete" if entry["deleted"] else "restore", details
+    return "trim", details
 
 
 def encode_entries(entries: list[Entry]) -> bytes:
@@ -113,7 +127,9 @@ def drop_unused(manifest: Manifest) -> None:
     arrays = {None, *map(manifest.array_of, manifest.fields)}
     lowest_id = min((part.lowest_id for part in manifest.parts.values() if part.visible), default=manifest.next_id)
     for name, layer in list(manifest.layers.items()):
-        if name not in (LOG, STRINGS) and (array_under(name) not in arrays or layer.lease <= lowest_id):
+        if name not in (LOG, STRINGS, *VERSION_LAYERS) and (
+            array_under(name) not in arrays or layer.lease <= lowest_id
+        ):
             del manifest.layers[name]
     if STRINGS in manifest.layers and text_arrays(manifest).isdisjoint(map(array_under, manifest.layers)):
         del manifest.layers[STRINGS]

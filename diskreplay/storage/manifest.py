@@ -37,6 +37,12 @@ CodecSetting = str | dict[str, str] | None
 """The `codecs` argument of `open`: one codec for the images, or codecs by field name."""
 
 
+Holds = dict[str, dict[str, list[list[int]]]]
+"""For each group's number and each of its arrays, ranges of chunks."""
+VERSION_LAYERS = ("history", "tags")
+"""These layers are about all states of a store, and belong to none. They are stored under the key "versions"."""
+
+
 class NewerFormat(InvalidInput):
     """A later release wrote the store."""
 
@@ -109,13 +115,13 @@ class Part:
     open: tuple[int, ...] = ()
     """The episodes which that writer may still continue."""
     sealed: bool = False
-    """Linked from another store, whose numbers it keeps, so nothing is appended."""
+    """Nothing is appended: it was linked from another store, or it is an earlier state of files that have gone on."""
     episode_offset: int = 0
     ticket_offset: int = 0
     codecs: CodecSetting = optional(None)
     """Like `compress`, the store's setting when the part was made. It decides the codecs of the part's new arrays."""
     clean_at: int = optional(0)
-    """For a layer of updates, or a ring's log: once it keeps this many rows, those that are out of date are freed."""
+    """For a layer that is cleaned: once it keeps this many rows, those that are out of date are freed."""
 
     @property
     def visible(self) -> int:
@@ -161,6 +167,32 @@ class Manifest:
     """The array of each field that is not under its usual name, by that name. See `array_of`."""
     edit_marks: list[list[Any]] = optional([])
     """For the latest turns at editing: a random name for the editor, and how many edits the store had by its end."""
+    entries: int = optional(0)
+    """Counts the entries of the history."""
+    recent_entries: list[dict[str, Any]] = optional([])
+    """The newest of them. storage/history.py says where the others are."""
+    has_older_edits: bool = optional(False)
+    """Whether it has edits from before format version 3, which have no entries yet."""
+    undo_next: int = optional(0)
+    """The number of the entry that `undo` takes next, or 0."""
+    undo_floor: int = optional(0)
+    """No entry up to this one can be undone."""
+    undos: int = optional(0)
+    """Counts undos and reverts. A long edit that began before one must not be published."""
+    rewinds: int = optional(0)
+    """Counts those of them that took parts back to an earlier state. Readers then start afresh."""
+    tags_made: int = optional(0)
+    """Counts tags. In a kept manifest, it is that tag's number."""
+    tag: str | None = optional(None)
+    """In a kept manifest, the name of its tag."""
+    held_by_tags: Holds = optional({})
+    """The chunks that tags need of parts and of layers of updates, which free their oldest rows."""
+    held_whole: list[list[int]] = optional([])
+    """Ranges of the numbers of the other layers that tags need."""
+    held_for_undo: list[dict[str, Any]] = optional([])
+    """For each entry that holds files: its number as "entry", the field that it "derives" if any, and the "chunks"."""
+    removals: list[list[Any]] = optional([])
+    """What has been taken from view since tags were made: the first and last tag, and see `note_removal`."""
     stamp: Any = field(default=None, compare=False)
     """Whatever the back end needs to tell whether this is still the latest. It is not stored."""
 
@@ -200,6 +232,16 @@ class Manifest:
         """Return an empty part that its writer holds, and that encodes rows as the store is now set to."""
         return Part(number, expert, self.compress, writing=True, codecs=self.codecs)
 
+    def at_rest(self) -> "Manifest":
+        """The manifest as it would be if its writers had stopped at this commit."""
+        parts = {
+            number: replace(part, writing=False, open=(), lease=0) if part.writing else part
+            for number, part in self.parts.items()
+            if part.visible
+        }
+        layers = {name: replace(layer, writing=False) for name, layer in self.layers.items()}
+        return replace(self, parts=parts, layers=layers, next_episode=self.episodes)
+
     def copy(self) -> "Manifest":
         """Parts, and the values of attributes, are replaced and never changed, so they are shared."""
         own: Any = {name: value.copy() for name, value in vars(self).items() if isinstance(value, dict | list)}
@@ -208,12 +250,11 @@ class Manifest:
     def to_json(self) -> dict[str, Any]:
         content = {"format_version": FORMAT_VERSION, **_stored_attributes(self)}
         del content["stamp"]
-        content["fields"] = [
-            {"key": key, "array": self.array_of(key), **_row_to_json(row)} for key, row in self.fields.items()
-        ]
-        content["parts"] = [_part_to_json(part) for part in self.parts.values()]
-        if self.layers:
-            content["layers"] = {name: _part_to_json(layer) for name, layer in self.layers.items()}
+        content["fields"] = fields_to_json(self)
+        content["parts"] = [part_to_json(part) for part in self.parts.values()]
+        content.pop("layers", None)
+        for name, layer in self.layers.items():
+            content.setdefault("versions" if name in VERSION_LAYERS else "layers", {})[name] = part_to_json(layer)
         return {**content, "checksum": _checksum(content)}
 
     @classmethod
@@ -235,12 +276,14 @@ class Manifest:
                 raise damaged_manifest(path, "its checksum does not match")
         except (KeyError, TypeError) as error:
             raise damaged_manifest(path, f"it lacks {error}") from error
-        del content["format_version"]
+        if content.pop("format_version") < 3 and content.get("edit_marks"):
+            content["has_older_edits"] = True
         content.pop("try_lz4", None)  # a key of version 2
         try:
-            content["fields"] = {tuple(entry["key"]): _row_from_json(entry) for entry in content["fields"]}
-            content["parts"] = {entry["number"]: _part_from_json(entry) for entry in content["parts"]}
-            content["layers"] = {name: _part_from_json(entry) for name, entry in content.get("layers", {}).items()}
+            content["fields"] = {tuple(entry["key"]): row_from_json(entry) for entry in content["fields"]}
+            content["parts"] = {entry["number"]: part_from_json(entry) for entry in content["parts"]}
+            layers = content.get("layers", {}) | content.pop("versions", {})
+            content["layers"] = {name: part_from_json(entry) for name, entry in layers.items()}
             return cls(**content)
         except TypeError as error:
             raise NewerFormat(
@@ -295,7 +338,11 @@ def _row_to_json(row: Field) -> dict[str, Any]:
     return {"dtype": "text" if row.dtype == TEXT else row.dtype.name, "shape": row.shape}
 
 
-def _row_from_json(entry: dict[str, Any]) -> Field:
+def fields_to_json(manifest: Manifest) -> list[dict[str, Any]]:
+    return [{"key": key, "array": manifest.array_of(key), **_row_to_json(row)} for key, row in manifest.fields.items()]
+
+
+def row_from_json(entry: dict[str, Any]) -> Field:
     return Field(TEXT if entry["dtype"] == "text" else np.dtype(entry["dtype"]), tuple(entry["shape"]))
 
 
@@ -307,15 +354,15 @@ def _array_to_json(array: Array) -> dict[str, Any]:
 
 def _array_from_json(entry: dict[str, Any]) -> Array:
     others = {name: value for name, value in entry.items() if name not in ("dtype", "shape")}
-    return Array(row=_row_from_json(entry), **others)
+    return Array(row=row_from_json(entry), **others)
 
 
-def _part_to_json(part: Part) -> dict[str, Any]:
+def part_to_json(part: Part) -> dict[str, Any]:
     arrays = {name: _array_to_json(array) for name, array in part.arrays.items()}
     return _stored_attributes(part) | {"arrays": arrays}
 
 
-def _part_from_json(entry: dict[str, Any]) -> Part:
+def part_from_json(entry: dict[str, Any]) -> Part:
     arrays = {name: _array_from_json(array) for name, array in entry["arrays"].items()}
     spans = tuple(Span(*span) for span in entry["spans"])
     return Part(**{**entry, "arrays": arrays, "spans": spans, "open": tuple(entry["open"])})

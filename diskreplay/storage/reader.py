@@ -6,11 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from diskreplay.errors import CorruptStore, UnknownKey
+from diskreplay.storage.layers import TAGS
 from diskreplay.storage.layout import Extent
 from diskreplay.storage.manifest import Manifest, Part
 from diskreplay.storage.messages import replaced
 from diskreplay.storage.read.array_reader import read_extent
 from diskreplay.storage.read.source import ByteSource, LocalFiles
+from diskreplay.storage.tags import as_opened, require_tag
 
 
 class Reader(ABC):
@@ -24,6 +27,11 @@ class Reader(ABC):
     def __init__(self, path: Path):
         self.path = path
         self._uid: str | None = None
+        self.tag: str | None = None
+        """If this is set, it reads the store as that tag shows it."""
+        self.tag_number: int | None = None
+        """That of the tag which had the name when it was first read."""
+        self._tagged: tuple[Part | None, Manifest] | None = None
 
     def read(self) -> Manifest:
         """Return the latest published manifest, unless the path has come to hold another store."""
@@ -31,7 +39,24 @@ class Reader(ABC):
         self._uid = self._uid or manifest.uid
         if manifest.uid != self._uid:
             raise replaced(self.path)
-        return manifest
+        return manifest if self.tag is None else self._at_tag(manifest)
+
+    def _at_tag(self, latest: Manifest) -> Manifest:
+        kept = latest
+        if latest.tag is None:
+            try:
+                if self._tagged is None or self._tagged[0] != latest.layers.get(TAGS):
+                    self._tagged = latest.layers.get(TAGS), require_tag(self, latest, self.tag)
+            except CorruptStore:
+                if self.is_current(latest):
+                    raise
+                return self.read()  # the list of tags has just been written anew
+            kept = as_opened(self._tagged[1], latest)
+            kept.stamp = latest.stamp
+        self.tag_number = self.tag_number or kept.tags_made
+        if kept.tags_made != self.tag_number:
+            raise UnknownKey(f"{self.path}: the tag {self.tag!r} has been removed and made anew. Open it again.")
+        return kept
 
     @abstractmethod
     def _read(self) -> Manifest: ...

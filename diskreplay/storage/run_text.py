@@ -2,8 +2,7 @@
 
 It is the episode's info, as JSON. Two things may stand around that:
 
-- Before it, how far back the episode's predecessor is, as a binary number spelled in blanks. JSON ignores those, so
-  a store that records predecessors is still one of version 1.
+- Before it, how far back the episode's predecessor is, as a binary number spelled in blanks. JSON ignores those.
 - After it, on a line of its own, the strings that the run's text extras hold, by rising hash.
 """
 

@@ -26,6 +26,7 @@ from diskreplay.store.write.writer import CLOSED, Writer
 T = TypeVar("T")
 
 _OPENED_TO_READ = 'is open for reading. Open it with mode "a" to write.'
+AT_A_TAG = 'is frozen at a tag. To go on from there, open it with mode "a" and no tag, and call revert.'
 _FORKED = 'came through a fork, so it only reads. Open it here with mode "a".'
 _UNPICKLED = 'came through a pickle, so it only reads. Open it here with mode "a".'
 
@@ -59,13 +60,15 @@ class Handle:
         self._writer = Writer(self._reads, self.lock, by_flags) if writes else None
         if backend.is_remote:
             refusal = AT_A_URL
+        elif backend.tag is not None:
+            refusal = AT_A_TAG
         self._refusal = CLOSED if writes else refusal
         """Why it does not write, if that is so."""
         lifecycle.watch(self, self._writer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.share()
-        return reopen, (self.backend.for_pickle(), self.uid)
+        return reopen, (self.backend.for_pickle(), self.uid, self.backend.tag, self.backend.tag_number)
 
     @property
     def writer(self) -> Writer | None:
@@ -233,9 +236,10 @@ def read_together(handles: Sequence[Handle], job: Callable[[], T], refresh: bool
     return holding([handle.lock for handle in handles], job)
 
 
-def reopen(place: str | Backend, uid: str | None = None) -> Handle:
+def reopen(place: str | Backend, uid: str | None = None, tag: str | None = None, number: int | None = None) -> Handle:
     """Open for reading what a back end's `for_pickle` gave. Pickles of the first release give no `uid`."""
     backend = place if isinstance(place, Backend) else backend_for(place)
+    backend.tag, backend.tag_number = tag, number
     path = backend.path
     handle = Handle(backend, writes=False, refusal=_UNPICKLED)
     if uid is not None and uid != handle.uid:

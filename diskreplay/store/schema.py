@@ -1,12 +1,13 @@
 """What a store can hold: the names and types of fields and of episode info, and which may stand beside which."""
 
+import uuid
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from diskreplay.errors import InvalidInput, InvalidType, UnknownKey
-from diskreplay.storage.manifest import TEXT, Field
+from diskreplay.storage.manifest import TEXT, Field, Manifest, array_name
 from diskreplay.tree import Key, name_of, spelled_out
 
 OBSERVATION = ("observation",)
@@ -110,6 +111,12 @@ def check_fields(fields: Mapping[Key, Field], new: Mapping[Key, Field], info_key
                 f"{name_of(key)} does not fit the store's {key[0]}, which is: {held}. "
                 "Nest it the same way, or use another store."
             )
+
+
+def retire_arrays(manifest: Manifest, keys: Iterable[Key]) -> None:
+    """Part these keys from their arrays. A field that has one of the keys from now on starts with no rows."""
+    for key in keys:
+        manifest.renamed[array_name(key)] = f"{array_name(key)}-{uuid.uuid4().hex[:12]}"
 
 
 def check_tuples(fields: Collection[Key], given: Collection[Key]) -> None:

@@ -17,9 +17,11 @@ from diskreplay.storage.codecs.settings import apply_settings, as_codecs, needs_
 from diskreplay.storage.manifest import CodecSetting, Manifest
 from diskreplay.storage.messages import AT_A_URL
 from diskreplay.storage.opening import backend_to_read
+from diskreplay.storage.tags import tag_names
 from diskreplay.store import claims
-from diskreplay.store.edit import compact, derive, episodes, fields, update
-from diskreplay.store.handle import Handle
+from diskreplay.store.edit import compact, derive, episodes, fields, tagging, undo, update
+from diskreplay.store.handle import AT_A_TAG, Handle
+from diskreplay.store.read import versions
 from diskreplay.store.read.episode_columns import DeletedEpisodes, Episodes
 from diskreplay.store.selection import Selection
 from diskreplay.store.stream import Stream
@@ -39,6 +41,7 @@ def open(
     path: str | os.PathLike[str],
     mode: str = "r",
     *,
+    at: str | None = None,
     capacity: int | None = None,
     compress: bool | None = None,
     codecs: str | Mapping[str, Any] | None = None,
@@ -57,6 +60,7 @@ def open(
         path: One HDF5 file if it ends in .h5 or .hdf5, else a Zarr folder. It may also be a URL (s3://, gs://,
             hf://, https://), which only reads.
         mode: "r" reads. "a" also appends, and makes the store if it is not there. No mode erases.
+        at: A tag. The store then only reads, and stays as it was when it was tagged.
         capacity: Keep only the newest so many online steps. Expert steps are never evicted. A capacity can be raised
             or lowered later, but not removed.
         compress: Compress each image that is added from now on, losslessly, with LZ4 or zstd as suits it. False also
@@ -82,6 +86,7 @@ def open(
     Raises:
         NotFound: In mode "r", there is no store at `path`.
         InvalidInput: `path` holds something else, or a setting cannot be used.
+        UnknownKey: It has no tag `at`.
         StorageError: The file system refused, or an HDF5 store already has a writer.
 
     Example:
@@ -95,6 +100,9 @@ def open(
         path = backend.path  # messages must not show credentials
         if mode == "a":
             raise ReadOnly(f"{path} {AT_A_URL}")
+    if at is not None and mode == "a":
+        raise ReadOnly(f"{path} at {at!r} {AT_A_TAG}")
+    backend.tag = at
     if mode not in ("r", "a"):
         raise InvalidInput(f'mode {mode!r} is not one of "r" (read) and "a" (append). To start afresh, use a new path.')
     if mode == "r" and (capacity, compress, codecs, dtypes) != (None, None, None, None):
@@ -405,7 +413,7 @@ class Store(View):
             raise InvalidType(f"attributes must be plain JSON ({error}). Convert them.") from error
         self._handle.write(Writer.declare, {}, {}, plain)
 
-    # Edits in place. Each is atomic. An HDF5 store refuses them.
+    # Edits in place. Each is atomic, and all but `update` can be undone. An HDF5 store refuses them.
 
     def set_info(self, which: Any, /, **info: Any) -> None:
         """Durably merge strings and numbers into the info of episodes.
@@ -457,7 +465,7 @@ class Store(View):
         episodes.restore(self._handle, episode_ids)
 
     def trim(self, position: int, start: int | None = None, stop: int | None = None) -> None:
-        """Durably keep just the steps `start:stop` of an episode. This cannot be undone.
+        """Durably keep just the steps `start:stop` of an episode.
 
         The steps keep their ids, and are numbered from 0 again. An episode that loses its tail ends as truncated.
 
@@ -567,7 +575,7 @@ class Store(View):
         fields.rename(self._handle, old, new)
 
     def drop(self, *names: Key | str) -> None:
-        """Durably remove fields, or groups of them. This cannot be undone. `compact` returns their space.
+        """Durably remove fields, or groups of them. `compact` returns their space.
 
         Dropping part of the observation or the action cuts this handle's open episodes.
 
@@ -583,23 +591,96 @@ class Store(View):
         """
         fields.drop(self._handle, names)
 
-    def compact(self, *, progress: Progress = silent) -> None:
+    def compact(self, *, progress: Progress = silent) -> list[str]:
         """Return the space of deleted and trimmed steps and of dropped fields, and fold small runs and parts together.
 
-        Deleted episodes can no longer be restored, and this handle's open episodes are cut. Everything else reads as
-        before, under the same ids, and JPEG and video keep their bytes. Others may sample and record meanwhile. What
-        another writer is still recording into is left for a later call.
+        Earlier edits can no longer be undone, and this handle's open episodes are cut. Everything else reads as before,
+        under the same ids, and JPEG and video keep their bytes. Others may sample and record meanwhile. What another
+        writer is still recording into is left for a later call, and what a tag shows stays.
 
         The parts that change are written anew before the old ones go, so the disk needs room for both.
 
         Args:
             progress: Called with the steps done and their total.
 
+        Returns:
+            The tags that still hold steps or values which the store itself no longer has.
+
         Raises:
             CorruptStore: Some steps fail their checksum. Nothing was changed.
             StorageError: There is no room, or another writer has restored or evicted steps meanwhile.
         """
-        compact.compact(self._handle, progress)
+        return compact.compact(self._handle, progress)
+
+    # Versions. An HDF5 store has a history of its imports, and refuses the rest.
+
+    @property
+    def tags(self) -> list[str]:
+        """The names of the tags, oldest first."""
+        handle = self._handle
+        return handle.read(lambda: tag_names(handle.backend, handle.rows.manifest), refresh=True)
+
+    def tag(self, name: str) -> None:
+        """Durably keep the store as it is now, for `open(path, at=name)`. It takes one commit, and copies no step.
+
+        What a tag shows outlasts edits, eviction, `clear` and `compact`, and so keeps its room on the disk.
+
+        Raises:
+            AlreadyExists: There is a tag of that name.
+            InvalidInput: The name is empty, very long, or has control characters.
+
+        Example:
+            ```python
+            store.tag("paper-v1")
+            ```
+        """
+        tagging.tag(self._handle, name)
+
+    def untag(self, name: str) -> None:
+        """Remove a tag for good, and free the files that only it held.
+
+        Raises:
+            UnknownKey: There is no such tag.
+        """
+        tagging.untag(self._handle, name)
+
+    def history(self) -> list[dict[str, Any]]:
+        """Return an entry for each import and each edit but `update`, oldest first. A ring keeps only its newest.
+
+        Returns:
+            Dicts with "number", "time" (ISO 8601, or None if unknown), "action", "details", "undone", and "undoable":
+            whether calls of `undo` would get to it.
+        """
+        handle = self._handle
+        return handle.read(lambda: versions.history(handle.backend, handle.rows.manifest), refresh=True)
+
+    def undo(self, *, number: int | None = None) -> dict[str, Any]:
+        """Durably take back the latest edit or import that is not undone yet. Steps that were added since stay.
+
+        It reaches back to the last `compact` or `clear`, and through the last two `derive`s of a field. Bringing back a
+        field or a reverted state cuts this handle's open episodes, and is refused while another records.
+
+        Args:
+            number: Refuse unless the entry has this "number", as where others edit too.
+
+        Returns:
+            Its entry, as `history` gives it.
+
+        Raises:
+            InvalidInput: There is nothing to undo, or it cannot be undone. The message says why.
+        """
+        return undo.undo(self._handle, number)
+
+    def revert(self, name: str) -> None:
+        """Durably make the whole store what it was at a tag. `undo` takes that back, until `compact`.
+
+        Later steps go from view, and their ids are not used again. This handle's open episodes are cut.
+
+        Raises:
+            UnknownKey: There is no such tag.
+            StorageError: Another writer is recording.
+        """
+        tagging.revert(self._handle, name)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -687,7 +768,8 @@ def _prepare_to_write(
                 backend.extents(part, name, part.rows(array))
         claims.recover(backend, manifest)
         for layer in manifest.layers.values():
-            backend.tidy(layer)
+            if not layer.sealed:
+                backend.tidy(layer)
         backend.sweep(manifest)
 
     edit(backend, change)

@@ -104,7 +104,7 @@ class Take:
         if self._undo:
             self._undo()
         elif self._episodes:
-            episodes.delete(self._store, self._store.select_ids(sorted(self._episodes)))
+            episodes.delete(self._store, self._store.select_ids(sorted(self._episodes)), is_edit=False)
         self._episodes = set()
 
     def finish(self, end: End = End.TRUNCATED) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from diskreplay.block import Block, Info
 from diskreplay.errors import InvalidInput, InvalidType, NotEnoughData, OutOfRange, warn
@@ -17,6 +18,7 @@ from diskreplay.store.handle import Handle
 from diskreplay.store.read.episode_columns import Episodes
 from diskreplay.store.read.episode_info import read_infos
 from diskreplay.store.read.scan import scan
+from diskreplay.store.read.versions import fingerprint
 from diskreplay.store.schema import NO_REWARD, REWARD, as_shown, keys_listed, keys_named
 from diskreplay.store.selection import Selection
 from diskreplay.store.stats import Summary, as_quantiles, statistics
@@ -243,6 +245,26 @@ class View:
         name = spelled_out(name)
         quantiles = as_quantiles(quantiles)
         return statistics(name, [(summarise(self, name, quantiles is not None), 1.0)], quantiles)
+
+    def fingerprint(self) -> str:
+        """Return a name for the data as it is now: equal strings mean equal steps, ids, info and attributes.
+
+        Like a sampler it picks up other processes' commits. It reads the index and no steps. A copy has its source's,
+        and a tag keeps the one that the store had. `compact` may change it. A view's also covers its selection.
+
+        Raises:
+            InvalidInput: A transaction is open.
+        """
+        handle = self._handle
+        own = self._selection
+        ids = None if own.ids is None else xxhash.xxh3_128_hexdigest(own.ids.tobytes())
+        with handle.lock:
+            if handle.writer and handle.writer.in_transaction:
+                raise InvalidInput(f"{self.path} has no fingerprint inside a transaction. Ask before or after it.")
+            handle.flush()
+            return handle.read(
+                lambda: fingerprint(handle.rows, (sorted(own.segments), ids, own.conditions)), refresh=True
+            )
 
     def refresh(self) -> None:
         """Pick up what other processes have committed. Samplers do this by themselves, except at a URL."""

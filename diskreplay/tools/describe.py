@@ -13,6 +13,8 @@ import numpy as np
 from diskreplay.block import End
 from diskreplay.formats.dtypes import dtype_name
 from diskreplay.formats.new_store import PathLike
+from diskreplay.storage.tags import tag_names
+from diskreplay.store.read.versions import held_bytes
 from diskreplay.store.view import View, field_codecs, handle_of
 from diskreplay.tools.output import reading
 from diskreplay.tree import Key, name_of
@@ -39,6 +41,7 @@ def describe(source: View | PathLike, *, stats: bool = False) -> dict[str, Any]:
     - `info`, `attrs`: the keys of episode info, and the store's attributes.
     - `path`, `kind`, `compress`, `capacity`, `bytes`: where and how it is stored. `bytes` is None for a URL
       whose files cannot be listed.
+    - `fingerprint`, `tags`, `held_bytes`: its versions, and about how many of the `bytes` only tags and undo hold.
     - `stats`, if asked for: the `mean`, `std`, `min` and `max` of each field that is not complex, over all its
       elements, and under `elements` for each of them if it has from 2 to 1,024.
 
@@ -70,11 +73,24 @@ def describe(source: View | PathLike, *, stats: bool = False) -> dict[str, Any]:
             "compress": bool(view.compress),
             "bytes": backend.size() if backend.is_remote else _size_on_disk(view.path),
             "attrs": view.attrs,
+            **_versions(view),
         }
         if stats:
             keys = [key for key, each in view.fields.items() if each.dtype.kind not in "cO"] if len(view) else []
             summary["stats"] = {name_of(key): _statistics(view, key) for key in keys}
     return _plain(summary)
+
+
+def _versions(view: View) -> dict[str, Any]:
+    handle = handle_of(view)
+    is_unfinished = handle.writer and handle.writer.in_transaction
+
+    def read() -> dict[str, Any]:
+        manifest = handle.rows.manifest
+        held = 0 if manifest.tag else held_bytes(handle.backend, manifest)
+        return {"tags": tag_names(handle.backend, manifest), "held_bytes": held}
+
+    return {"fingerprint": None if is_unfinished else view.fingerprint(), **handle.read(read)}
 
 
 def listing(view: View) -> Iterator[dict[str, Any]]:

@@ -16,7 +16,7 @@ from diskreplay.store.store import Store
 from diskreplay.tools.encoding import Encoding
 from diskreplay.tools.merge_conflicts import all_keys, merged_attrs, merged_dtypes
 from diskreplay.tools.merge_inputs import Input, Source, examine_all, examine_store
-from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, reading
+from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, described_input, note_origin, reading
 from diskreplay.tree import Key, name_of
 
 
@@ -76,6 +76,8 @@ def merge(
     inherited = next((each.codecs for each in inputs if each.codecs), None)
     encoding = Encoding(out, fields, compress, codecs, any(each.compress for each in inputs), inherited)
     with new_stores([(out, encoding.options())]) as (store,):
+        named = [described_input(each.source) | ({"expert": True} if each.expert else {}) for each in inputs]
+        note_origin(store, "merge", named, {"dtypes": dtypes, "compress": compress, "codecs": codecs})
         for each in inputs:
             if each.file is None:
                 _append_store(store, each, targets, encoding, meter)
@@ -132,6 +134,7 @@ def convert(
         elif view.capacity:
             notes.append(f"HDF5 has no capacity, so {out} grows without limit.")
         with new_stores([(out, options)]) as (store,):
+            note_origin(store, "convert", [described_input(view)], {"compress": compress, "codecs": codecs})
             _append_store(store, only, {}, encoding, Meter(progress, only.steps))
             store.update_attrs(only.attrs)
             encoding.finish(store)

@@ -1,15 +1,23 @@
 """What the jobs that build a new store share: their source, progress and result."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from diskreplay.block import Block
 from diskreplay.formats.new_store import PathLike
 from diskreplay.progress import Progress
-from diskreplay.store.store import open
-from diskreplay.store.view import View
+from diskreplay.storage.history import Action
+from diskreplay.storage.registry import is_store
+from diskreplay.storage.url import is_url, local_path
+from diskreplay.store.store import Store, open
+from diskreplay.store.view import View, handle_of
+from diskreplay.tree import spelled_out
 
 BLOCK_BYTES = 4 << 20
 """Small, because a cast can widen a block eightfold and skipping frames indexes each of its steps."""
@@ -57,6 +65,37 @@ class Meter:
         for block in blocks:
             yield block
             self.add(len(block))
+
+
+def described_input(source: View | PathLike) -> dict[str, Any]:
+    """How the history of an output names a store or a dataset file that it was made from."""
+    if not isinstance(source, View) and not is_url(source) and not is_store(source):
+        from diskreplay.formats.ingest import pipeline
+
+        path = local_path(source)
+        return {"name": path.name, "fingerprint": pipeline.fingerprint(path).hex()}
+    with reading(source) as view:
+        handle = handle_of(view)
+        at = {"at": handle.backend.tag} if handle.backend.tag else {}
+        is_unfinished = handle.writer and handle.writer.in_transaction
+        return {"name": Path(view.path).name, **at, "fingerprint": None if is_unfinished else view.fingerprint()}
+
+
+def note_origin(store: Store, action: str, inputs: list[dict[str, Any]], options: Mapping[str, Any]) -> None:
+    """Give a new store the first entry of its history. Options that were left out are not listed."""
+    given = {name: plain for name, value in options.items() if (plain := _plain(value)) not in (None, [], {})}
+    handle_of(store).writing().stage_entries([], Action(action, {"inputs": inputs, "options": given}, undo=None))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {spelled_out(name): _plain(own) for name, own in value.items()}
+    if isinstance(value, list | tuple | set | frozenset | range):
+        return [_plain(own) for own in value]
+    is_json = isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_json else getattr(value, "__name__", str(value))
 
 
 @contextmanager

@@ -66,6 +66,7 @@ class Machine(RuleBasedStateMachine):
         self.reader = dr.open(self.model.path)
         self.samplers = {}
         self.views = {}
+        self.tagged = {}
         self.export = None
 
     def teardown(self):
@@ -147,6 +148,51 @@ class Machine(RuleBasedStateMachine):
     def rename_or_drop_image(self, drop):
         self.model.rename_image(None if drop else "wrist" if self.model.state.image == "image" else "image")
 
+    @rule(name=st.sampled_from(["one", "two", "../three"]))
+    def tag_or_untag(self, name):
+        self.tagged.pop(name, None)
+        if name in self.model.tags:
+            self.model.untag(name)
+        else:
+            self.model.tag(name)
+            self.tagged[name] = dr.open(self.model.path, at=name), self.model.store.fingerprint()
+        assert self.model.store.tags == list(self.model.tags)
+
+    @precondition(lambda self: self.model.tags)
+    @rule(pick=st.integers(0, 9))
+    def revert(self, pick):
+        name = list(self.model.tags)[pick % len(self.model.tags)]
+        self.model.revert(name)
+        assert self.model.store.fingerprint() == self.tagged[name][1]
+
+    @precondition(lambda self: self.model.before_edits)
+    @rule(count=st.integers(1, 3))
+    def undo(self, count):
+        for _ in self.model.before_edits[:count]:
+            undoable = [entry["number"] for entry in self.model.store.history() if entry["undoable"]]
+            if not undoable:  # a third derive of one field has made the first final
+                with pytest.raises(dr.InvalidInput, match="last 2 derives"):
+                    self.model.store.undo()
+                return
+            self.model.undo()
+            assert self.model.store.history()[-1]["details"]["entry"] == undoable[-1]
+            self.matches()
+            self.sample(own=False)
+
+    @precondition(lambda self: self.model.tags)
+    @rule(copied=st.booleans())
+    def read_tags(self, copied):
+        if copied:
+            self.model.store.flush()
+            dr.copy(self.model.path, self.folder / "copy", with_hidden=True)
+            verdict = dr.verify(self.folder / "copy")
+            assert verdict, verdict.problems
+        for name, (stays_open, fingerprint) in self.tagged.items():
+            with dr.open(self.folder / ("copy" if copied else "store"), at=name) as opened:
+                for view in opened, stays_open:
+                    check(view, self.model.tags[name])
+                    assert view.fingerprint() == fingerprint
+
     @rule()
     def compact(self):
         self.model.compact()
@@ -175,6 +221,7 @@ class Machine(RuleBasedStateMachine):
             check(self.reader, before)
             if fails:
                 raise Undo
+        model.before_edits = []
         if fails:
             model.state = before
             model.cut()

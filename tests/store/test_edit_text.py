@@ -158,7 +158,7 @@ def test_strings_are_stored_once_and_go_with_the_last_edited_text(edited):
     edited.rename("note", "remark")
     assert column(dr.open(edited.path), "remark")[:4] == ["grasp", "theirs"] * 2
     edited.drop("remark")
-    assert not manifest_of(edited.path).layers
+    assert manifest_of(edited.path).layers.keys() <= {"history"}
     edited.update(ids[:1], note=["grasp"])
     edited.flush()
     assert column(dr.open(edited.path), "note")[:2] == ["grasp", ""]

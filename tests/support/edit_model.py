@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
+from functools import wraps
 from itertools import count
 
 import numpy as np
@@ -82,6 +83,20 @@ class State:
         return observation | ({self.image: image} if self.image else {})
 
 
+def undoable(edit):
+    """Remember the state before an edit. The model goes back to it only while nothing has been added or updated."""
+
+    @wraps(edit)
+    def remembered(model, *arguments, **keywords):
+        before = model.snapshot()
+        entries = len(model.store.history())
+        edit(model, *arguments, **keywords)
+        if len(model.store.history()) > entries:
+            model.before_edits = [*model.before_edits, before]
+
+    return remembered
+
+
 class Editor:
     """Each method makes one call of the store, and then the same change to `state`."""
 
@@ -90,6 +105,8 @@ class Editor:
         self.capacity = capacity
         self.options = options
         self.state = State()
+        self.tags = {}
+        self.before_edits = []
         self._numbers = count(1)
         self.open()
 
@@ -137,12 +154,14 @@ class Editor:
             episode.end = "truncated" if ends[env] else "open"
             self._envs[env] = None if ends[env] else (episode, int(nexts[env]))
 
+    @undoable
     def set_info(self, positions, **labels):
         chosen = self._at(positions)
         self.store.set_info(positions, **labels)
         for episode in chosen:
             episode.labels |= labels
 
+    @undoable
     def delete(self, positions):
         chosen = self._at(positions)
         ids = self.store.episodes["id"][positions].tolist()
@@ -152,6 +171,7 @@ class Editor:
             episode.id = id
             self._end(episode)
 
+    @undoable
     def restore(self, positions):
         """These count among the deleted episodes."""
         chosen = [self.state.deleted[position] for position in positions]
@@ -159,6 +179,7 @@ class Editor:
         for episode in chosen:
             episode.deleted = False
 
+    @undoable
     def trim(self, position, start, stop):
         (episode,) = self._at([position])
         before = episode.kept
@@ -172,6 +193,7 @@ class Editor:
         for step in before:
             step.trimmed = step not in kept
 
+    @undoable
     def mark_expert(self, positions):
         chosen = [episode for episode in self._at(sorted(set(positions))) if not episode.expert]
         ids = self.store.mark_expert(positions)
@@ -186,6 +208,7 @@ class Editor:
             for step in episode.steps:
                 step.trimmed = True
 
+    @undoable
     def derive(self, name, factor, batch_size=None):
         def function(batch):
             return as_given(name, batch["action"] * float(factor) + batch["next_observation"]["state"][:, 0])
@@ -197,6 +220,7 @@ class Editor:
 
     def update(self, name, picks, value):
         """`picks` choose among all steps that were ever added, so some may be gone."""
+        self.before_edits = []
         steps = self._steps()
         chosen = [steps[pick % len(steps)] for pick in picks]
         values = as_given(name, value + np.arange(len(chosen), dtype=float))
@@ -205,18 +229,21 @@ class Editor:
         for step, own in zip(chosen, values.tolist(), strict=True):
             step.values[name] = own
 
+    @undoable
     def rename_extra(self, old, new):
         self.store.rename(old, new)
         self.state.extras = self.state.extras - {old} | {new}
         for step in self._steps():
             step.values[new] = step.values.pop(old, 0)
 
+    @undoable
     def drop_extra(self, name):
         self.store.drop(name)
         self.state.extras -= {name}
         for step in self._steps():
             step.values.pop(name, None)
 
+    @undoable
     def rename_image(self, new):
         """None drops it."""
         old = f"observation/{self.state.image}"
@@ -226,11 +253,33 @@ class Editor:
 
     def compact(self):
         self.store.compact()
+        self.before_edits = []
         self.cut()
         for episode in self.state.episodes:
             for step in episode.steps if episode.deleted else ():
                 step.trimmed = True
         self.state.ring = [step for step in self.state.ring if not step.trimmed]
+
+    def tag(self, name):
+        self.store.tag(name)
+        self.tags = self.tags | {name: self.snapshot()}
+
+    def untag(self, name):
+        self.store.untag(name)
+        self.tags = {own: kept for own, kept in self.tags.items() if own != name}
+
+    @undoable
+    def revert(self, name):
+        self.store.revert(name)
+        self.state = copy.deepcopy(self.tags[name])
+        self.cut()
+
+    def undo(self):
+        self.store.undo()
+        *self.before_edits, state = self.before_edits
+        self.state = copy.deepcopy(state)
+        self.store.cut()
+        self.cut()
 
     def _at(self, positions):
         return [self.state.visible[position] for position in positions]
@@ -242,6 +291,7 @@ class Editor:
         values = {"reward": number / 4} | ({extra: number * 3} if extra else {})
         step = Step(number, following, id, values, trimmed=episode.lost_tail)
         episode.steps.append(step)
+        self.before_edits = []
         self.state.extras |= {extra} - {None}
         if not episode.expert:
             self.state.ring.append(step)

@@ -18,7 +18,7 @@ from diskreplay.formats.new_store import FOREIGN_SUFFIXES
 from diskreplay.integrations.remote.copy_hdf5 import copy_file
 from diskreplay.integrations.remote.copy_shard import copy_share
 from diskreplay.integrations.remote.copy_zarr import copy_folder
-from diskreplay.integrations.remote.hidden import hidden_in, hidden_steps
+from diskreplay.integrations.remote.hidden import hidden_in, hidden_steps, kept_for_undo, revealing_tags
 from diskreplay.integrations.remote.hub_repository import HubRepository
 from diskreplay.integrations.remote.places import Local, Place, Remote
 from diskreplay.progress import Progress, silent
@@ -30,6 +30,7 @@ from diskreplay.storage.registry import backend_class, is_store, latest_commit
 from diskreplay.storage.remote.hub import HubPath
 from diskreplay.storage.url import Address, is_url, local_path
 from diskreplay.storage.zarr.commit import ZarrCommit
+from diskreplay.text import first_few
 
 __all__ = ["Copied", "copy"]
 
@@ -76,7 +77,8 @@ def copy(
         target: The same.
         shard: (rank, world). Pull only the episodes whose id modulo `world` is `rank`, into a local store of any kind.
         with_hidden: Also copy what edits have deleted, trimmed, dropped or replaced, as for a backup. Without this, a
-            source that has any is refused, unless it is being downloaded. A share never has any.
+            source that has any, if only under a tag or for `undo`, is refused, unless it is being downloaded. A share
+            never has any, and has no tags.
         storage_options: Settings for the URL's service, as in {"endpoint_url": ..., "profile": ...}.
         progress: Called with the work done so far, and its total.
 
@@ -155,13 +157,16 @@ def _visible_steps(commit: StoredCommit) -> int:
 
 
 def _refuse_hidden(commit: StoredCommit) -> None:
-    hidden = hidden_in(commit)
+    hidden = hidden_in(commit) + kept_for_undo(commit)
+    tags = revealing_tags(commit)
+    if tags:
+        hidden.append(f"data that has been removed or replaced, under the tags {first_few(list(map(repr, tags)))}")
     if not hidden:
         return
-    if isinstance(commit.source, Local):
-        remedy = f"close its writers and run: diskreplay compact {shlex.quote(commit.source.name)}"
-    else:
-        remedy = "download the store, run `diskreplay compact` on it, and copy that"
+    store = shlex.quote(commit.source.name) if isinstance(commit.source, Local) else "STORE"
+    commands = [f"diskreplay tag {store} {shlex.quote(tag)} --delete" for tag in tags[:10]]
+    remedy = "close its writers and run" if isinstance(commit.source, Local) else "download the store, and first run"
+    remedy += ": " + " && ".join([*commands, f"diskreplay compact {store}"])
     raise InvalidInput(
         f"{commit.source} still holds {', '.join(hidden)}. Whoever has the copy could read them, so nothing was "
         f"copied. To remove them for good, {remedy}\n"

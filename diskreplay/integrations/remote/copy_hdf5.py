@@ -20,7 +20,7 @@ _HEAD_BYTES = 16 << 10
 def copy_file(source: Hdf5Commit, target: Place, progress: Progress) -> None:
     head, documents = source.head, source.overwritten
     if not head.current:
-        head, documents = as_closed(source, lineage.at_rest(source.manifest))
+        head, documents = as_closed(source, source.manifest.at_rest())
     pieces = _pieces(source, documents, head.end, target, progress)
     if isinstance(target, Local):
         _copy_to_disk(source, target, pieces, head.end)
@@ -52,8 +52,8 @@ def _is_due(source: Hdf5Commit, target: Place) -> bool:
             raise lineage.occupied(target)
         return True
     lineage.shared_parts(source, old)  # This raises if the target has steps that the source lacks.
-    ours = replace(lineage.at_rest(source.manifest), next_id=0)
-    theirs = replace(lineage.at_rest(old.manifest), next_id=0)
+    ours = replace(source.manifest.at_rest(), next_id=0)
+    theirs = replace(old.manifest.at_rest(), next_id=0)
     is_cut_short = target.sizes().get("", 0) < old.head.end
     return ours != theirs or not old.head.current or is_cut_short
 

@@ -20,6 +20,7 @@ from diskreplay.integrations.remote.ancestry import ancestry_of, keep_ancestry
 from diskreplay.integrations.remote.places import Local, Place, in_threads, make_folders, overlaid
 from diskreplay.progress import Progress
 from diskreplay.storage.descent import continues, descends, marks_of
+from diskreplay.storage.held_chunks import envelope
 from diskreplay.storage.manifest import Manifest
 from diskreplay.storage.records import INDEX, INFO
 from diskreplay.storage.roster import PREFIX
@@ -54,7 +55,7 @@ class _Update:
     def __init__(self, source: ZarrCommit, target: Place):
         self._source = source
         self._target = target
-        self._manifest = lineage.at_rest(source.manifest)
+        self._manifest = source.manifest.at_rest()
         self._ancestry = ancestry_of(source)
         self._chunks = source.chunks()
 
@@ -83,7 +84,7 @@ class _Update:
     def run(self, progress: Progress) -> None:
         target = self._target
         root = _root_document(self._manifest, {"copied": True, "ancestry": self._ancestry})
-        documents = _documents(self._manifest)
+        documents = _documents(self._source)
         target.check_room([*self._chunks, *documents])
         changed = self._outdated(documents)
         if root != self._old_root and isinstance(target, Local) and SPARE not in changed:
@@ -149,16 +150,17 @@ class _Update:
         return stop == chunk.stop and file in self._sizes and chunk.size in (None, self._sizes[file])
 
     def _outdated(self, documents: dict[str, bytes]) -> list[str]:
-        held = _documents(self._old.manifest) if self._old and self._is_tidy else {SPARE: documents[SPARE]}
+        held = _documents(self._old) if self._old and self._is_tidy else {SPARE: documents[SPARE]}
         return [file for file, content in documents.items() if file not in self._sizes or held.get(file) != content]
 
     def _begin(self) -> dict[str, Any]:
         """Prepare the target, and return what its journal is to say."""
         if self._old and isinstance(self._target, Local):
             # Look like a crashed writer, so that a real one who comes before the next copy clears away our rows.
-            parts = {number: replace(part, writing=True) for number, part in self._old.manifest.parts.items()}
-            layers = {name: replace(layer, writing=True) for name, layer in self._old.manifest.layers.items()}
-            crashed = replace(self._old.manifest, parts=parts, layers=layers)
+            old = self._old.manifest
+            parts = {number: replace(part, writing=not part.sealed) for number, part in old.parts.items()}
+            layers = {name: replace(layer, writing=not layer.sealed) for name, layer in old.layers.items()}
+            crashed = replace(old, parts=parts, layers=layers)
             notes = {"copied": True, "ancestry": self._old.ancestry} if self._old.copied else {}
             self._old_root = _root_document(crashed, notes)
             self._target.put(METADATA, self._old_root)
@@ -178,7 +180,8 @@ class _Update:
     def _send(self, file: str) -> None:
         chunk = self._chunks[file]
         target = self._target
-        is_patched = isinstance(target, Local) and file in self._sizes
+        shrinks = self._committed.get(file, chunk).stop > chunk.stop
+        is_patched = isinstance(target, Local) and file in self._sizes and not shrinks
         first = self._first_missing_row(file, chunk) if is_patched else chunk.base
         pieces, size = self._source.committed_bytes(file, chunk, first)
         pieces = self._without_evicted_rows(file, chunk, pieces)
@@ -189,12 +192,13 @@ class _Update:
 
     def _without_evicted_rows(self, file: str, chunk: ChunkFile, pieces: Pieces) -> Pieces:
         """Put zeros for them, since they may have been deleted or cleared. The target's readers keep those it has."""
-        evicted = range(0) if file.split("/")[2] in _BOOKKEEPING else self._source.evicted_bytes(file, chunk)
-        if not evicted:
+        blank = {}
+        for evicted in () if file.split("/")[2] in _BOOKKEEPING else self._source.evicted_bytes(file, chunk):
+            is_held = file in self._committed and evicted and evicted.start < self._sizes.get(file, 0)
+            held = self._target.fetch(file, evicted.start, min(evicted.stop, self._sizes[file])) if is_held else b""
+            blank[evicted.start] = held.ljust(len(evicted), b"\0")
+        if not blank:
             return pieces
-        is_held = file in self._committed and file in self._sizes
-        held = self._target.fetch(file, evicted.start, evicted.stop) if is_held else b""
-        blank = {evicted.start: held.ljust(len(evicted), b"\0")}
         return [(offset, overlaid(content, offset, blank)) for offset, content in pieces]
 
     def _first_missing_row(self, file: str, chunk: ChunkFile) -> int:
@@ -204,11 +208,11 @@ class _Update:
         return chunk.base
 
 
-def _documents(manifest: Manifest) -> dict[str, bytes]:
+def _documents(commit: ZarrCommit) -> dict[str, bytes]:
     """All the metadata but the root's, for other programs."""
     documents = {SPARE: GROUP}
-    for group in manifest.groups():
-        documents |= part_documents(group)
+    for states in commit.states.values():
+        documents |= part_documents(envelope(states))
     return {file: encode(document) for file, document in documents.items()}
 
 

@@ -7,10 +7,12 @@ import numpy as np
 
 from diskreplay.storage import layers, run_text
 from diskreplay.storage import records as r
+from diskreplay.storage.history import labels_for_undo, read_history
 from diskreplay.storage.layers import Entry
 from diskreplay.storage.manifest import Manifest, Part
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.read.commit import StoredCommit
+from diskreplay.storage.tags import read_tags
 from diskreplay.store.read.episode_edits import EpisodeEdits
 from diskreplay.text import counted, first_few
 from diskreplay.tree import name_of
@@ -34,6 +36,43 @@ def hidden_in(commit: StoredCommit) -> list[str]:
         labels and f"labels that were removed or changed ({first_few(labels)})",
     ]
     return [str(phrase) for phrase in phrases if phrase]
+
+
+def kept_for_undo(commit: StoredCommit) -> list[str]:
+    """The same for the history, which has what it takes to bring data back."""
+    manifest = commit.manifest
+    if not manifest.entries:
+        return []
+    entries = read_history(commit, manifest)
+    holding = {hold["entry"] for hold in manifest.held_for_undo}
+    actions = {entry["action"] for entry in entries if entry["number"] in holding}
+    lines = [line for entry in entries for line in labels_for_undo(entry)]
+    labels = EpisodeEdits(_log_of(commit)).labels if lines else {}
+    for line in lines:
+        shown = [dict.fromkeys(line["info"]) | labels.get(episode, {}) for episode in line["episodes"]]
+        if any(_replaced_keys(line["info"], own) for own in shown):
+            actions.add("set_info")
+    return [f"what undo needs to take back {', '.join(sorted(actions))}"] if actions else []
+
+
+def revealing_tags(commit: StoredCommit) -> list[str]:
+    """The tags that show, or hold in their files, what has been taken from view. What a ring evicts does not count."""
+    latest = commit.manifest
+    arrays = set(map(latest.array_of, latest.fields))
+    names = []
+    for kept in read_tags(commit, latest):
+        own_arrays = set(map(kept.array_of, kept.fields))
+        has_removed = any(
+            first <= kept.tags_made <= last and (array in own_arrays if array else episode < kept.episodes)
+            for first, last, array, episode, _ in latest.removals
+        )
+        has_old_attrs = any(
+            name not in latest.attrs or (isinstance(value, str) and latest.attrs[name] != value)
+            for name, value in kept.attrs.items()
+        )
+        if has_removed or has_old_attrs or own_arrays - arrays or hidden_in(commit.showing(kept)):
+            names.append(str(kept.tag))
+    return names
 
 
 def hidden_steps(commit: StoredCommit) -> int:
@@ -134,11 +173,16 @@ def _labels_with_old_values(commit: StoredCommit, entries: list[Entry]) -> set[s
     """The keys of which the log, or the info that an episode was stored with, has a value that is not in force."""
     keys = set()
     labels: dict[int, dict[str, Any]] = {}
+    undone = []
     for entry in entries:
+        for episode in entry["episodes"] if entry.get("reset") == "info" else ():
+            undone.append((episode, labels.pop(episode, {})))
         for episode in entry["episodes"] if "info" in entry else ():
             earlier = labels.get(episode, {})
             keys |= _replaced_keys(earlier, entry["info"])
             labels[episode] = earlier | entry["info"]
+    for episode, earlier in undone:
+        keys |= _replaced_keys(earlier, dict.fromkeys(earlier) | labels.get(episode, {}))
 
     for part, records in _runs_of(commit, np.array(list(labels), np.int64)):
         records = records[records[:, r.INFO_SIZE] > 0]

@@ -10,7 +10,8 @@ from diskreplay.errors import AlreadyExists, CorruptStore, InvalidInput, Storage
 from diskreplay.integrations.remote.ancestry import ancestry_of
 from diskreplay.integrations.remote.places import Local
 from diskreplay.storage.descent import continues, descends, marks_of
-from diskreplay.storage.manifest import Manifest, NewerFormat, Part
+from diskreplay.storage.held_chunks import held_numbers
+from diskreplay.storage.manifest import NewerFormat, Part
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
 from diskreplay.storage.records import RUNS
@@ -69,20 +70,15 @@ def shared_parts(source: StoredCommit, target: StoredCommit) -> set[int]:
             "written from somewhere else, and the source has since evicted or compacted what would tell. "
             "Choose another name, or remove it first if nothing in it is needed."
         )
-    return shared
+    # What versions hold is not compared, so it is sent again unless the target is known to have it from here.
+    held = held_numbers(ours) | held_numbers(theirs)
+    return shared | held if is_ancestor else shared - held
 
 
 def check_unreplaced(commit: StoredCommit) -> None:
     """Call after reading: the files of another store would have had the same names."""
     if latest_commit(commit.source).manifest.uid != commit.manifest.uid:
         raise StorageError(f"{commit.source} was replaced by another store while it was read. Copy it to a new name.")
-
-
-def at_rest(manifest: Manifest) -> Manifest:
-    """The manifest as it would be if its writers had stopped at this commit."""
-    parts = {number: _let_go(part) for number, part in manifest.parts.items() if part.visible}
-    layers = {name: replace(layer, writing=False) for name, layer in manifest.layers.items()}
-    return replace(manifest, parts=parts, layers=layers, next_episode=manifest.episodes)
 
 
 def occupied(target: ByteSource) -> AlreadyExists:
@@ -101,10 +97,6 @@ def keeping_writers_out(target: Local) -> Iterator[None]:
         except StorageError as error:
             raise StorageError(f"{target} may be being written, and is not overwritten. {error}") from error
         yield
-
-
-def _let_go(part: Part) -> Part:
-    return replace(part, writing=False, open=(), lease=0) if part.writing else part
 
 
 def _has_arrays_of(later: Part, earlier: Part) -> bool:

@@ -30,9 +30,9 @@ class Checked(NamedTuple):
     """The index arrays that were damaged, and whose rows in `runs` have been worked out from the others."""
 
 
-def check_part(commit: StoredCommit, part: Part) -> Iterator[Checked]:
-    """Yield all the runs that a part keeps, in order and in batches of a bounded size."""
-    for rows in _in_pieces(part, "runs"):
+def check_part(commit: StoredCommit, part: Part, runs: range | None = None) -> Iterator[Checked]:
+    """Yield these `runs`, or all that a part keeps, in order and in batches of a bounded size."""
+    for rows in _in_pieces(range(part.start["runs"], part.stop["runs"]) if runs is None else runs):
         numbers = np.arange(rows.start, rows.stop)
         records = commit.read(part, r.RUNS, rows)
         lengths = records[:, r.LENGTH] * can_follow(commit, part, numbers, records)
@@ -56,17 +56,16 @@ def check_runs(commit: StoredCommit, part: Part, numbers: np.ndarray, records: n
 
 
 def commit_records_are_sound(commit: StoredCommit, part: Part) -> bool:
-    for rows in _in_pieces(part, "commits"):
+    for rows in _in_pieces(range(part.start["commits"], part.stop["commits"])):
         records = commit.read(part, r.COMMITS, rows)
         if (r.record_sums(records) != records[:, -1]).any():
             return False
     return True
 
 
-def _in_pieces(part: Part, space: str) -> Iterator[range]:
-    stop = part.stop[space]
-    for first in range(part.start[space], stop, RECORDS_AT_ONCE):
-        yield range(first, min(first + RECORDS_AT_ONCE, stop))
+def _in_pieces(rows: range) -> Iterator[range]:
+    for first in range(0, len(rows), RECORDS_AT_ONCE):
+        yield rows[first : first + RECORDS_AT_ONCE]
 
 
 def _checksum_terms(rows: RunRows) -> np.ndarray:

@@ -19,6 +19,7 @@ from diskreplay.storage.hdf5.inspection import inspect
 from diskreplay.storage.hdf5.objects import Objects
 from diskreplay.storage.hdf5.reader import FileExtents, Hdf5Reader, Table
 from diskreplay.storage.hdf5.writer_lock import Owner
+from diskreplay.storage.held_chunks import Ranges
 from diskreplay.storage.inspection import Inspection
 from diskreplay.storage.locks import Descriptor
 from diskreplay.storage.manifest import Array, Manifest, Part
@@ -144,7 +145,7 @@ class Hdf5File(Hdf5Reader, Backend):
     def sync(self) -> None:
         disk.sync(self._owner.descriptor())
 
-    def evict(self, before: Part, after: Part) -> None:
+    def evict(self, number: int, kept: dict[str, Ranges]) -> None:
         raise AssertionError("an HDF5 store has no capacity")
 
     def tidy(self, part: Part) -> None:

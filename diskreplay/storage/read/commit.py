@@ -1,9 +1,10 @@
 """One commit of a store, read by byte ranges from wherever the store is. storage/registry.py finds the latest."""
 
+import copy
 import errno
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from diskreplay.storage.manifest import Manifest, Part, damaged_manifest
 from diskreplay.storage.messages import damaged, without_remedy
 from diskreplay.storage.read.array_reader import ArrayReader, Placement, read_extent
 from diskreplay.storage.read.source import VANISHED, ByteSource
+from diskreplay.storage.tags import as_opened, require_tag
 
 _LARGEST_REQUEST = 8 << 20
 _ExtentReader = Callable[[Extent, int, np.ndarray], None]
@@ -54,9 +56,7 @@ class StoredCommit(ABC):
         self.tolerant = tolerant
         self.findings: dict[object, Finding] = {}
         """One for each file that is at fault, under its spelled-out name."""
-        for part in manifest.groups():  # these become file names
-            if type(part.number) is not int or not all(re.fullmatch(r"[\w-][\w.-]*", name) for name in part.arrays):
-                raise damaged_manifest(source.name, "it has an invalid name")
+        check_names(manifest.groups(), source.name)
 
     @abstractmethod
     def extents(self, part: Part, name: str, rows: range) -> list[Extent]:
@@ -75,6 +75,24 @@ class StoredCommit(ABC):
         out = np.zeros((len(rows), *array.row.shape), array.row.dtype)
         self._fill(out, part, name, rows, partial(read_extent, self.source), blank=0)
         return out
+
+    read_rows = read
+
+    @property
+    def path(self) -> str:
+        return self.source.name
+
+    def at(self, tag: str | None) -> "StoredCommit":
+        """The same files, as one of the commit's tags shows them."""
+        return self if tag is None else self.showing(as_opened(require_tag(self, self.manifest, tag), self.manifest))
+
+    def showing(self, manifest: Manifest) -> "StoredCommit":
+        """The same files, as another of the store's manifests counts them."""
+        other = copy.copy(self)
+        other.manifest = manifest
+        other.findings = {}
+        check_names(manifest.groups(), self.source.name)
+        return other
 
     def read_encoded(self, part: Part, name: str, rows: range) -> Encoded:
         """Like `read`, for an array with a lossy codec, and decoding nothing. In place of zeros come no frames."""
@@ -135,6 +153,13 @@ class StoredCommit(ABC):
                     for number in range(len(target)):
                         with suppress(CorruptStore), counting_as_damage(file):
                             read(extent, first + number, target[number : number + 1])
+
+
+def check_names(groups: Iterable[Part], store: str) -> None:
+    """Their numbers and the names of their arrays become file names."""
+    for part in groups:
+        if type(part.number) is not int or not all(re.fullmatch(r"[\w-][\w.-]*", name) for name in part.arrays):
+            raise damaged_manifest(store, "it has an invalid name")
 
 
 @contextmanager

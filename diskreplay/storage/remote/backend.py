@@ -158,7 +158,7 @@ class RemoteStore(Backend):
         self._changes_seen = None
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                self._move_to(latest_commit(self.origin))
+                self._move_to(latest_commit(self.origin).at(self.tag))
                 return
             except CorruptStore:  # the manifest came cut short, or an upload has since removed what it names
                 if attempt == _ATTEMPTS:
@@ -212,7 +212,7 @@ class RemoteStore(Backend):
 
     def inspect(self) -> Inspection:
         """Rows are read past the cache, since it is the upload that is in question."""
-        commit = latest_commit(self.origin)
+        commit = latest_commit(self.origin).at(self.tag)
         commit.tolerant = True
         return Inspection(commit)
 

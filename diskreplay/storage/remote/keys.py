@@ -22,7 +22,9 @@ _ATTEMPTS = 5
 
 def store_key(commit: StoredCommit) -> str:
     """How the names of all the store's files in the cache start."""
-    return xxhash.xxh3_64_hexdigest(json.dumps([commit.source.name, commit.manifest.uid]).encode())
+    manifest = commit.manifest
+    tag = [manifest.tag, manifest.tags_made] if manifest.tag else []
+    return xxhash.xxh3_64_hexdigest(json.dumps([commit.source.name, manifest.uid, *tag]).encode())
 
 
 def history_names(cache: DiskCache, commit: StoredCommit, marks: Marks) -> dict[int, str]:

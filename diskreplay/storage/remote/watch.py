@@ -67,6 +67,7 @@ class Watch:
 
     def _is_continued(self) -> bool:
         latest = find_commit(self._source)
+        latest = latest and latest.at(self._commit.manifest.tag)
         self._latest = latest or self._latest
         return latest is not None and is_later_state(latest, self._commit, self._marks)
 

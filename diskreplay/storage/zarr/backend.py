@@ -15,6 +15,7 @@ from diskreplay.errors import StorageError
 from diskreplay.storage import disk
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.codecs.encoded import Encoded
+from diskreplay.storage.held_chunks import Ranges, held_numbers, is_within, kept_chunks
 from diskreplay.storage.inspection import Inspection
 from diskreplay.storage.locks import Descriptor
 from diskreplay.storage.manifest import Array, Field, Manifest, Part
@@ -22,10 +23,19 @@ from diskreplay.storage.mirror import mirror
 from diskreplay.storage.read.source import ByteSource, LocalFiles
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.roster import PREFIX
-from diskreplay.storage.zarr.chunks import chunk_name, chunks, cut_back, has_leftovers, measure, with_codec, write_rows
+from diskreplay.storage.zarr.chunks import (
+    chunk_name,
+    chunks,
+    cut_back,
+    has_leftovers,
+    measure,
+    number_of_chunk,
+    with_codec,
+    write_rows,
+)
 from diskreplay.storage.zarr.commit import ZarrCommit
-from diskreplay.storage.zarr.inspection import inspect
-from diskreplay.storage.zarr.metadata import GROUP, JOURNAL, METADATA, SPARE, array_metadata, encode
+from diskreplay.storage.zarr.inspection import inspect, read_document
+from diskreplay.storage.zarr.metadata import GROUP, JOURNAL, METADATA, SPARE, array_metadata, encode, part_documents
 from diskreplay.storage.zarr.reader import ZarrReader, holds_no_data, joined
 from diskreplay.storage.zarr.writer_locks import RESERVE, WriterLocks
 
@@ -161,22 +171,24 @@ class ZarrFolder(ZarrReader, Backend):
                 disk.sync_path(path)
         self._unsynced.clear()
 
-    def evict(self, before: Part, after: Part) -> None:
-        for name, array in after.arrays.items():
-            first_kept_before = before.start[array.space] // array.chunk
-            first_kept = after.start[array.space] // array.chunk
-            for chunk in range(first_kept_before, first_kept):
-                disk.remove(self._folder(after.number, name) / chunk_name(array, chunk))
+    def evict(self, number: int, kept: dict[str, Ranges]) -> None:
+        for name, ranges in kept.items():
+            folder = self._folder(number, name)
+            for file in os.listdir(folder) if folder.exists() else ():
+                if (chunk := number_of_chunk(file)) is not None and not is_within(chunk, ranges):
+                    disk.remove(folder / file)
 
     def tidy(self, part: Part) -> None:
-        if part.floor and not part.visible:
+        held = kept_chunks(self.read(), part.number, None)
+        if part.floor and not part.visible and not held:
             return  # All of it is evicted, so the next manifest drops it. Writing here could fail on a full disk.
         self._keep_only(self._folder(part.number), set(part.arrays))
         for name, array in part.arrays.items():
             folder = self._folder(part.number, name)
             rows = part.rows(array)
             kept = range(rows.start // array.chunk, -(-rows.stop // array.chunk))
-            self._keep_only(folder, {chunk_name(array, chunk) for chunk in kept})
+            needed = [*kept, *(chunk for first, stop in held.get(name, ()) for chunk in range(first, stop))]
+            self._keep_only(folder, {chunk_name(array, chunk) for chunk in needed})
             if kept:
                 last = folder / chunk_name(array, kept[-1])
                 if last.exists() and has_leftovers(last, array, kept[-1], rows.stop):
@@ -185,7 +197,7 @@ class ZarrFolder(ZarrReader, Backend):
         self.sync()
 
     def sweep(self, manifest: Manifest) -> None:
-        listed = {group.number for group in manifest.groups()}
+        listed = {group.number for group in manifest.groups()} | held_numbers(manifest)
         for number in self._part_folders():
             if number not in listed and not self.is_claimed(number):
                 disk.remove(self._folder(number))
@@ -196,14 +208,23 @@ class ZarrFolder(ZarrReader, Backend):
     def can_graft(self, source: Reader) -> bool:
         return isinstance(source, ZarrReader)
 
-    def graft(self, source: Reader, part: Part, number: int) -> None:
+    def has_more_than(self, part: Part) -> bool:
+        arrays = {name for name in os.listdir(self._folder(part.number)) if not name.startswith(PREFIX)} - {METADATA}
+        documents = part_documents(part).items()
+        return arrays != part.arrays.keys() or any(read_document(self.path / file) != own for file, own in documents)
+
+    def graft(self, source: Reader, part: Part, number: int, only: dict[str, Ranges] | None = None) -> None:
         """Full chunks never change, so they are shared as hard links. The last one may still grow, and is copied."""
         for name, array in part.arrays.items():
             folder = self._folder(number, name)
             rows = part.rows(array)
             self._make_folder(folder)
             self._unsynced.add(folder)
-            for chunk, extent in zip(chunks(array, rows), source.extents(part, name, rows), strict=True):
+            for chunk in chunks(array, rows):
+                if only is not None and not is_within(chunk, only.get(name, [])):
+                    continue
+                base = chunk * array.chunk
+                (extent,) = source.extents(part, name, range(max(base, rows.start), min(base + array.chunk, rows.stop)))
                 origin = Path(extent.path)
                 target = folder / chunk_name(array, chunk)
                 if extent.stop <= rows.stop:

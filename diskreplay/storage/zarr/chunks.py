@@ -1,6 +1,7 @@
 """The chunk files of one Zarr array: their names and sizes, and how rows go into them."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -36,6 +37,12 @@ def chunks(array: Array, rows: range) -> Iterator[int]:
 
 def chunk_name(array: Array, chunk: int) -> str:
     return f"c.{chunk}" + ".0" * len(array.row.shape)
+
+
+def number_of_chunk(file: str) -> int | None:
+    """None for a file that is no chunk."""
+    match = re.fullmatch(r"c\.([0-9]+)(\.0)*", file)
+    return int(match[1]) if match else None
 
 
 def chunk_size(array: Array, chunk: int, stop: int) -> int:

@@ -1,14 +1,17 @@
 """One commit of a Zarr store: its rows, and its files as a copy needs them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from diskreplay.errors import StorageError
 from diskreplay.storage.codecs.registry import RAW, is_lossy
+from diskreplay.storage.held_chunks import Ranges, by_number, envelope, joined
+from diskreplay.storage.history import groups_of_versions
 from diskreplay.storage.layout import Extent
 from diskreplay.storage.manifest import Array, Part
 from diskreplay.storage.messages import not_a_store
-from diskreplay.storage.read.commit import StoredCommit
+from diskreplay.storage.read.commit import StoredCommit, check_names
 from diskreplay.storage.read.source import ByteSource
 from diskreplay.storage.zarr import shard
 from diskreplay.storage.zarr.chunks import chunk_name, chunk_size, chunks, planned_extent
@@ -25,6 +28,8 @@ class ChunkFile(NamedTuple):
     array: Array
     base: int
     stop: int
+    kept: Ranges
+    """Those of them that some version keeps."""
 
     @property
     def full(self) -> bool:
@@ -61,17 +66,28 @@ class ZarrCommit(StoredCommit):
         array = part.arrays[name]
         return [planned_extent(_file(part, name, n), array, n, rows.stop) for n in chunks(array, rows)]
 
+    @cached_property
+    def states(self) -> dict[int, list[Part]]:
+        """For each group, the states of it that the store, its tags and its undos need."""
+        others = groups_of_versions(self, self.manifest)
+        check_names(others, self.source.name)
+        return by_number([*self.manifest.groups_in_use(), *others])
+
     def chunks(self) -> dict[str, ChunkFile]:
-        """The chunk files of the layers, and of the parts with visible steps, by name, the oldest roughly first."""
+        """The chunk files of all those, by name, the oldest roughly first."""
         found = []
-        for part in self.manifest.groups_in_use():
-            for name, array in part.arrays.items():
-                rows = part.rows(array)
-                for number in chunks(array, rows):
+        for states in self.states.values():
+            whole = envelope(states)
+            for name, array in whole.arrays.items():
+                wanted = [state.rows(state.arrays[name]) for state in states if name in state.arrays]
+                kept = joined((rows.start, rows.stop) for rows in wanted if rows)
+                for number in sorted({number for first, stop in kept for number in chunks(array, range(first, stop))}):
                     base = number * array.chunk
-                    chunk = ChunkFile(part, array, base, min(base + array.chunk, rows.stop))
-                    newness = (chunk.stop - rows.start) / len(rows)
-                    found.append((newness, _file(part, name, number), chunk))
+                    own = [[max(first, base), min(stop, base + array.chunk)] for first, stop in kept]
+                    own = [[first, stop] for first, stop in own if first < stop]
+                    chunk = ChunkFile(whole, array, base, min(base + array.chunk, kept[-1][1]), own)
+                    newness = (chunk.stop - kept[0][0]) / (kept[-1][1] - kept[0][0])
+                    found.append((newness, _file(whole, name, number), chunk))
         found.sort(key=lambda entry: entry[0])
         return {file: chunk for _, file, chunk in found}
 
@@ -96,19 +112,21 @@ class ZarrCommit(StoredCommit):
         content = self.source.read(file, packets.start, packets.stop)
         return [((first - chunk.base) * shard.ENTRY.size, index), (packets.start, content)], packets.stop
 
-    def evicted_bytes(self, file: str, chunk: ChunkFile) -> range:
+    def evicted_bytes(self, file: str, chunk: ChunkFile) -> Iterator[range]:
         """Where a chunk's file still has evicted rows that no kept row needs."""
         array = chunk.array
-        first = max(chunk.base, array.first)
-        kept = chunk.part.rows(array).start
-        if kept <= first:
-            return range(0)
-        if chunk.size is not None:
-            return range((kept - chunk.base) * array.row.nbytes)
-        entries = list(shard.ENTRY.iter_unpack(self._locate(file, chunk, range(first, kept + 1))[0]))
-        while is_lossy(array.codec) and len(entries) > 1 and entries[-1][1] % 2:  # it builds on the packet before
-            entries.pop()
-        return range(entries[0][0], entries[-1][0])
+        bounds = [max(chunk.base, array.first), *(bound for rows in chunk.kept for bound in rows), chunk.stop]
+        for first, stop in zip(bounds[::2], bounds[1::2], strict=True):
+            if first >= stop:
+                continue
+            if chunk.size is not None:
+                yield range((first - chunk.base) * array.row.nbytes, (stop - chunk.base) * array.row.nbytes)
+                continue
+            index, packets = self._locate(file, chunk, range(first, min(stop + 1, chunk.stop)))
+            entries = list(shard.ENTRY.iter_unpack(index))
+            while is_lossy(array.codec) and len(entries) > 1 and entries[-1][1] % 2:  # it builds on the packet before
+                entries.pop()
+            yield range(packets.start, entries[-1][0] if stop < chunk.stop else packets.stop)
 
     def is_long_enough(self, file: str, chunk: ChunkFile, size: int) -> bool:
         """Whether a chunk's file, which has `size` bytes, reaches to the last row that this commit has in it."""

@@ -31,7 +31,7 @@ def inspect(reader: ZarrReader) -> Inspection:
     for part in manifest.groups():
         for name in part.arrays:
             _check_chunks(reader, commit, part, name)
-        wrong_documents += _wrong_documents(reader, part)
+        wrong_documents += [] if manifest.tag else _wrong_documents(reader, part)
     for path in dict.fromkeys(wrong_documents):
         problems.append(f"{path} is missing or damaged, so Zarr cannot read it.")
     return Inspection(commit, problems)
@@ -63,10 +63,18 @@ def _wrong_documents(reader: ZarrReader, part: Part) -> list[Path]:
     if part.writing:
         return []
     expected = {METADATA: GROUP, SPARE: GROUP, **part_documents(part)}
-    wrong = [reader.path / file for file, content in expected.items() if _document(reader.path / file) != content]
+    wrong = [reader.path / file for file, content in expected.items() if _differs(reader.path / file, content, part)]
     if wrong and _has_changed(reader, part):
         return []
     return wrong
+
+
+def _differs(path: Path, expected: dict[str, Any], part: Part) -> bool:
+    """The arrays of a sealed group may go on past the rows that count."""
+    found = read_document(path)
+    if found and part.sealed:
+        found |= {name: expected[name] for name in ("shape", "chunk_grid") if name in expected and name in found}
+    return found != expected
 
 
 def _has_changed(reader: ZarrReader, part: Part) -> bool:
@@ -77,7 +85,7 @@ def _has_changed(reader: ZarrReader, part: Part) -> bool:
         return False  # No writer gets past a damaged manifest.
 
 
-def _document(path: Path) -> dict[str, Any] | None:
+def read_document(path: Path) -> dict[str, Any] | None:
     """A Zarr document without the keys that other programs may add, or None if it cannot be read."""
     try:
         with counting_as_damage(str(path)):

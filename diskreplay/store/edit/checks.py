@@ -1,6 +1,10 @@
 """What every edit asks first."""
 
+from collections.abc import Collection
+
 from diskreplay.errors import InvalidInput
+from diskreplay.storage.backend import Backend
+from diskreplay.storage.manifest import Manifest
 from diskreplay.store.handle import Handle
 from diskreplay.store.write.writer import Writer
 
@@ -11,12 +15,18 @@ def editing(handle: Handle) -> Writer:
     if not handle.backend.is_editable:
         path = handle.backend.path
         raise InvalidInput(
-            f"{path}: an HDF5 store cannot be edited in place. "
+            f"{path}: an HDF5 store cannot be edited in place, and has no tags or undo. "
             f"Make a Zarr store of it first: diskreplay convert {path} {path.with_suffix('.zarr')}"
         )
     return writer
 
 
+def other_recorders(backend: Backend, manifest: Manifest, own: Collection[int]) -> bool:
+    """Whether a living writer holds a part that is not among the handle's `own`."""
+    others = [part for part in manifest.parts.values() if part.writing and part.number not in own]
+    return any(not backend.is_abandoned(part) for part in others)
+
+
 def refuse_transaction(writer: Writer, edit: str) -> None:
     if writer.in_transaction:
-        raise InvalidInput(f"{edit}() cannot be undone, so it cannot be part of a transaction. Call it outside.")
+        raise InvalidInput(f"{edit}() makes its own commit, so it cannot be part of a transaction. Call it after.")

@@ -1,7 +1,8 @@
 """`compact`: which parts are worth writing anew, and the one commit that puts the new ones in their place."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,17 +12,22 @@ from diskreplay.storage import disk, layers
 from diskreplay.storage import records as r
 from diskreplay.storage.checking.checksums import check_part
 from diskreplay.storage.codecs.registry import RAW
+from diskreplay.storage.history import Action, HistoryEntry, as_final, labels_for_undo, read_history
 from diskreplay.storage.layers import FIRST_ID, Entry
 from diskreplay.storage.manifest import Manifest, Part
 from diskreplay.storage.messages import damaged
+from diskreplay.storage.tags import read_tags
 from diskreplay.store.edit.checks import editing, refuse_transaction
 from diskreplay.store.edit.long_edit import LongEdit, long_edit
 from diskreplay.store.edit.packing import Packer
+from diskreplay.store.edit.tagging import cut_to_size, oversized_groups
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.edits import read_entries
 from diskreplay.store.read.episode_edits import EpisodeEdits, Trim
-from diskreplay.store.read.episode_info import relabelled
-from diskreplay.store.write.layer_rows import GroupWriter, appending, check_values, replace_log
+from diskreplay.store.read.episode_info import read_infos, recorded_infos, relabelled
+from diskreplay.store.read.versions import tags_that_hold_more
+from diskreplay.store.write.history_rows import ORIGINS, begin_history, record, replace_history
+from diskreplay.store.write.layer_rows import GroupWriter, appending, check_values, mark_edit, replace_lines
 from diskreplay.store.write.writer import Writer
 
 SMALL_PART_BYTES = 256 << 20
@@ -31,7 +37,7 @@ _WORTHWHILE_WASTE = 0.03
 _RUN_BYTES = r.INDEX[r.RUNS][1].nbytes
 
 
-def compact(handle: Handle, progress: Progress) -> None:
+def compact(handle: Handle, progress: Progress) -> list[str]:
     editing(handle)
     handle.write(_get_ready)
     with long_edit(handle) as job:
@@ -45,6 +51,7 @@ def compact(handle: Handle, progress: Progress) -> None:
                 compaction.refuse_if_overtaken()
                 raise
             job.publish(compaction.swap_in)
+    return handle.read(lambda: tags_that_hold_more(handle.backend, handle.rows.manifest))
 
 
 def _get_ready(writer: Writer) -> None:
@@ -90,7 +97,11 @@ class _Compaction:
     def changes_something(self) -> bool:
         log = self._before.layers.get(layers.LOG)
         log_shrinks = log is not None and len(layers.encode_entries(self._entries)) < log.stop["info"]
-        return bool(self._groups) or log_shrinks
+        if self._groups or log_shrinks or self._before.held_for_undo:
+            return True
+        backend = self._job.backend
+        holds_labels = any(labels_for_undo(entry) for entry in read_history(backend, self._before))
+        return holds_labels or bool(oversized_groups(backend, self._before, read_tags(backend, self._before)))
 
     def write(self) -> None:
         """Write the new parts, having checked the old ones: damage must not get a new checksum."""
@@ -124,6 +135,7 @@ class _Compaction:
 
     def swap_in(self, manifest: Manifest) -> None:
         before = self._before
+        begin_history(self._job.backend, manifest)
         later_entries = self._later_entries(manifest)
         has_same_parts = all(manifest.parts.get(number) == part for number, part in self._sources.items())
         if not has_same_parts or manifest.layers.get(layers.GAPS) != before.layers.get(layers.GAPS):
@@ -141,12 +153,38 @@ class _Compaction:
                 manifest.layers = {name: layer for name, layer in manifest.layers.items() if name not in names}
         manifest.parts.update((part.number, part) for part in self._new_parts)
 
-        replace_log(self._job.backend, manifest, self._entries + later_entries)
+        replace_lines(self._job.backend, manifest, layers.LOG, self._entries + later_entries)
         manifest.layers.pop(layers.GAPS, None)
         gaps = np.concatenate(self._gaps)
         if len(gaps):
             with appending(self._job.backend, manifest, layers.GAPS) as layer:
                 layer.append_stretches(gaps[gaps[:, FIRST_ID].argsort()])
+        self._close_history(manifest)
+        cut_to_size(self._job.backend, manifest)
+        mark_edit(self._job.backend, manifest)
+
+    def _close_history(self, manifest: Manifest) -> None:
+        """Make all entries final, and take out of them what has been removed from the store."""
+        backend = self._job.backend
+        entries = read_history(backend, manifest)
+        removed = self._job.reader.read(lambda: self._removed_texts(entries))
+        final = []
+        for entry in entries:
+            details = _without(entry["details"], removed) if entry["action"] in ORIGINS else entry["details"]
+            final.append(as_final(entry) | {"details": details})
+        replace_history(backend, manifest, final)
+        record(backend, manifest, Action("compact", {"parts": len(self._sources)}, undo=None))
+
+    def _removed_texts(self, entries: list[HistoryEntry]) -> set[str]:
+        """The values of info that no episode shows any more. An import's or a merge's details may quote them."""
+        index = self._index
+        if not any(entry["action"] in ORIGINS for entry in entries) or not self._edits.episodes.edited():
+            return set()
+        earlier = [*recorded_infos(index, np.flatnonzero(index.stored_stop > index.stored_first))[0]]
+        earlier += [line["info"] for entry in entries for line in labels_for_undo(entry)]
+        earlier += self._edits.episodes.labels.values()
+        shown = read_infos(index, np.flatnonzero(index.stop > index.first))[0]
+        return _texts_in(earlier) - _texts_in(shown)
 
     def _choose(self, idle: list[Part]) -> list[list[Part]]:
         """Group the parts that become one. Those of a ring stay apart, since they take turns to be evicted."""
@@ -160,10 +198,15 @@ class _Compaction:
         groups = []
         for parts in alike.values():
             wasteful = {part.number for part in parts if self._has_waste(part)}
-            group = [part for part in parts if part.number in wasteful or _row_bytes(part) < SMALL_PART_BYTES]
+            small = {part.number for part in parts if _row_bytes(part) < SMALL_PART_BYTES and not self._is_tagged(part)}
+            group = [part for part in parts if part.number in wasteful | small]
             if wasteful or len(group) > 1:
                 groups.append(group)
         return groups
+
+    def _is_tagged(self, part: Part) -> bool:
+        """Its files stay, so writing it anew saves no space."""
+        return str(part.number) in self._before.held_by_tags
 
     def _has_waste(self, part: Part) -> bool:
         index = self._index
@@ -180,7 +223,7 @@ class _Compaction:
         observation_bytes = sum(array.row.nbytes for array in part.arrays.values() if array.space == "observations")
         repeats = kept["observations"] - kept["steps"] - len(places)
         waste = repeats * observation_bytes + (kept["runs"] - len(places)) * _RUN_BYTES
-        return waste > _WORTHWHILE_WASTE * _row_bytes(part)
+        return waste > _WORTHWHILE_WASTE * _row_bytes(part) and not self._is_tagged(part)
 
     def _value_layers(self) -> list[str]:
         return [name for name in self._before.layers if layers.array_under(name)]
@@ -200,7 +243,7 @@ class _Compaction:
         left.forget_removals(set(index.id[np.isin(self._part_of_episode, list(self._idle))].tolist()))
         late = np.flatnonzero(is_rewritten & (index.stop > index.first) & (index.origin > 0))
         left.trims.update(zip(index.id[late].tolist(), map(Trim, index.origin[late].tolist()), strict=True))
-        return left.entries(left.trims.keys() | left.labels.keys())
+        return left.entries(left.edited())
 
     def _gaps_left(self) -> np.ndarray:
         """The stretches that belong to parts which stay."""
@@ -236,6 +279,18 @@ class _Compaction:
         """Each step is passed twice: to check it, and to copy it."""
         self._done += steps
         self._progress(self._done // 2, _total_steps(self._sources.values()))
+
+
+def _texts_in(infos: Iterable[Mapping[str, Any]]) -> set[str]:
+    return {value for info in infos for value in info.values() if isinstance(value, str)}
+
+
+def _without(details: Any, removed: set[str]) -> Any:
+    if isinstance(details, dict):
+        return {name: _without(value, removed) for name, value in details.items()}
+    if isinstance(details, list):
+        return [_without(value, removed) for value in details]
+    return "(removed)" if details in removed else details
 
 
 def _total_steps(parts: Iterable[Part]) -> int:

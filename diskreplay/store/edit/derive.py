@@ -11,15 +11,17 @@ from diskreplay.block import End
 from diskreplay.errors import InvalidInput, InvalidType, NotEnoughData, StorageError
 from diskreplay.progress import Progress
 from diskreplay.storage import disk, layers
+from diskreplay.storage.history import Action
 from diskreplay.storage.manifest import TEXT, Field, Manifest, Part
 from diskreplay.store.edit.checks import editing, refuse_transaction
-from diskreplay.store.edit.fields import as_key, refuse_other_writers, retire_arrays, set_fields
+from diskreplay.store.edit.differences import recorded
+from diskreplay.store.edit.fields import as_key, refuse_other_writers, set_fields
 from diskreplay.store.edit.long_edit import long_edit
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.episode_info import infos_in_batch
 from diskreplay.store.read.steps import Steps, find_steps
 from diskreplay.store.read.strings import read_strings
-from diskreplay.store.schema import NO_REWARD, REWARD, STRINGS, as_values, check_fields, keys_listed
+from diskreplay.store.schema import NO_REWARD, REWARD, STRINGS, as_values, check_fields, keys_listed, retire_arrays
 from diskreplay.store.staging.staged_strings import StagedStrings
 from diskreplay.store.write.layer_rows import GroupWriter, write_strings
 from diskreplay.store.write.validate import cast, new_field, next_key
@@ -95,7 +97,8 @@ def derive(
 
         def publish(writer: Writer) -> None:
             writer.flush()
-            job.publish(swap_in)
+            action = Action("derive", {"field": name_of(key)}, removes=(before.array_of(key), 0))
+            job.publish(recorded(job.backend, action, swap_in))
             writer.follow_fields()
 
         # No add of this handle may come between the last look at its steps and a change of the field's dtype.
@@ -180,19 +183,21 @@ class _Batches:
         if rows.manifest.renamed != self._manifest.renamed:
             raise StorageError(f"{rows.backend.path}: its fields were changed by another edit. Derive again.")
         steps = find_steps(rows, rows.packed_ids(ids[rows.is_visible(ids)]))
-        firsts, stops = rows.edits.episodes.trims_of(steps.episode).applied(steps.number, steps.number + 1)
-        steps = steps.only(firsts < stops)
-        trims = rows.edits.episodes.trims_of(steps.episode)
+        index.sync()
+        places = index.places_of(steps.episode)[0]
+        firsts, stops, ends = index.if_restored(places)
+        is_kept = (firsts <= steps.number) & (steps.number < stops)
+        is_last = ((steps.number + 1 == stops) & (ends == End.TRUNCATED))[is_kept]
+        steps = steps.only(is_kept)
+        places = places[is_kept]
 
         terminated = (steps.entry & End.TERMINATED) != 0
-        is_last_after_trim = steps.number + 1 == trims.stops
-        truncated = (((steps.entry & End.TRUNCATED) != 0) | is_last_after_trim) & ~terminated
-        from_index = terminated, truncated, steps.id, steps.episode, steps.number - trims.starts, steps.expert
+        truncated = (((steps.entry & End.TRUNCATED) != 0) | is_last) & ~terminated
+        numbers = steps.number - index.origin[places]
+        from_index = terminated, truncated, steps.id, steps.episode, numbers, steps.expert
         arrays: dict[Key, np.ndarray] = {(name,): own.copy() for name, own in zip(_FROM_INDEX, from_index, strict=True)}
         kinds = {name: kind for name, kind in self._manifest.info_keys.items() if (name,) in self._keys}
         if kinds:
-            index.sync()
-            places = index.places_of(steps.episode)[0]
             infos = infos_in_batch(index, places, kinds)
             arrays.update(((name,), values) for name, values in infos.items())
         return steps, nest({key: arrays[key] if key in arrays else self._field(key, steps) for key in self._keys})
@@ -285,7 +290,7 @@ def _is_overtaken(manifest: Manifest, before: Manifest, key: Key, layer: Part) -
     earlier = before.layers.get(layers.updated(array))
     updates = manifest.layers.get(layers.updated(array))
     if earlier is None or updates is None or updates.number != earlier.number:
-        return False
+        return bool(earlier and updates and earlier.sealed)  # its successor holds the earlier updates too
     return updates.start != earlier.start  # a cleaning has mixed the earlier updates in with the later ones
 
 

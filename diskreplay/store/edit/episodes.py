@@ -9,16 +9,20 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput, InvalidType, UnknownKey
 from diskreplay.storage import layers
+from diskreplay.storage.history import Action
 from diskreplay.storage.layers import Entry
 from diskreplay.storage.manifest import Manifest
 from diskreplay.storage.records import RUN_BITS
+from diskreplay.store.edit.actions import one_action
 from diskreplay.store.edit.checks import editing
+from diskreplay.store.edit.differences import difference
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.edits import StagedEntries
+from diskreplay.store.read.episode_info import read_infos
 from diskreplay.store.schema import enter_info_key
 from diskreplay.store.view import View, chosen_ids, handle_of, selection_of
 from diskreplay.store.write.add_block import add_block
-from diskreplay.store.write.layer_rows import write_edits
+from diskreplay.store.write.history_rows import write_with_history
 from diskreplay.store.write.validate import as_info
 from diskreplay.store.write.writer import Writer
 from diskreplay.text import counted
@@ -31,7 +35,18 @@ def set_info(store: View, which: Any, changes: Mapping[str, Any]) -> None:
         ids = _ids_of(store, which)
         info, info_keys = checked_info(handle.read(lambda: handle.rows.manifest), changes)
         if len(ids) and info:
-            handle.write(_log, {"episodes": ids.tolist(), "info": info}, info_keys)
+            removes = handle.read(lambda: _replaces_values(handle, ids, info))
+            handle.write(_log, {"episodes": ids.tolist(), "info": info}, removes, info_keys)
+
+
+def _replaces_values(handle: Handle, ids: np.ndarray, info: Mapping[str, Any]) -> bool:
+    """That matters only where a tag may go on showing them."""
+    if layers.TAGS not in handle.rows.manifest.layers:
+        return False
+    handle.index.sync()
+    places, known = handle.index.places_of(ids)
+    infos = read_infos(handle.index, places[known])[0]
+    return any(own.get(name, value) != value for own in infos for name, value in info.items())
 
 
 def checked_info(manifest: Manifest, changes: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -41,7 +56,8 @@ def checked_info(manifest: Manifest, changes: Mapping[str, Any]) -> tuple[dict[s
     return {name: plain.get(name) for name in changes}, {name: types[name] for name in plain}
 
 
-def delete(store: View, which: Any) -> None:
+def delete(store: View, which: Any, is_edit: bool = True) -> None:
+    """Discarding a take is part of recording, and no edit for somebody's `undo` to run into."""
     handle = handle_of(store)
     with handle.lock:
         editing(handle)
@@ -50,7 +66,7 @@ def delete(store: View, which: Any) -> None:
         ids = _ids_of(store, which)
         if len(ids):
             _end(handle, ids.tolist())
-            handle.write(_log, {"episodes": ids.tolist(), "deleted": True})
+            handle.write(_log, {"episodes": ids.tolist(), "deleted": True}, True, {}, is_edit)
 
 
 def restore(handle: Handle, episode_ids: Any) -> None:
@@ -59,7 +75,7 @@ def restore(handle: Handle, episode_ids: Any) -> None:
         handle.refresh(wait=True)
         ids = restorable(handle, episode_ids)
         if len(ids):
-            handle.write(_log, {"episodes": ids.tolist(), "deleted": False})
+            handle.write(_log, {"episodes": ids.tolist(), "deleted": False}, False)
         restorable(handle, ids)  # another process may have compacted them away just then
 
 
@@ -112,7 +128,7 @@ def trim_each(store: View, slices: Mapping[int, slice]) -> None:
         if entry["episodes"]:
             bounds = zip(entry["episodes"], entry["stop"], strict=True)
             _end(handle, [episode for episode, stop in bounds if stop < layers.NO_LIMIT])
-            handle.write(_log, entry)
+            handle.write(_log, entry, True)
 
 
 def kept_steps(episode: int, steps: range, wanted: slice) -> range:
@@ -138,9 +154,13 @@ def mark_expert(store: View, which: Any) -> np.ndarray:
             ids = chosen.episodes["id"]
             _, stops = handle.read(lambda: _visible_steps(handle, ids))
             experts_before = handle.read(lambda: _own_experts(handle, writer))
-            for block in chosen.blocks(encoded=True):
-                add_block(writer, replace(block, expert=True))
-            writer.stage_entry({"episodes": ids.tolist(), "start": stops.tolist()})
+            line = {"episodes": ids.tolist(), "start": stops.tolist()}
+            firsts = handle.read(lambda: handle.index.stored_first[handle.index.places_of(ids)[0]].tolist())
+            with one_action(writer, "mark_expert", layers.described(line)[1]) as action:
+                action.undo = {"moved": {"episodes": line["episodes"], "firsts": firsts}}
+                for block in chosen.blocks(encoded=True):
+                    add_block(writer, replace(block, expert=True))
+                writer.stage_entries([line])
             new_ids = np.setdiff1d(handle.read(lambda: _own_experts(handle, writer)), experts_before)
 
         def move_atomically(writer: Writer) -> None:
@@ -196,17 +216,25 @@ def _own_experts(handle: Handle, writer: Writer) -> np.ndarray:
     return index.id[places[np.isin(index.last_runs(places) >> RUN_BITS, numbers)]]
 
 
-def _log(writer: Writer, entry: Entry, info_keys: Mapping[str, str] = {}) -> None:
-    """Add an entry to the log: at once, or with the open transaction."""
+def _log(writer: Writer, entry: Entry, removes: bool, info_keys: Mapping[str, str] = {}, is_edit: bool = True) -> None:
+    """Add an entry to the log and to the history: at once, or with the open transaction."""
+    new_keys: dict[str, Any] = {name: {} for name in info_keys if name not in writer.rows.manifest.info_keys}
+    line = len(writer.staged_entries())
+    action = Action(*layers.described(entry), lines=range(line, line + 1))
+    action.removes = ("", min(entry["episodes"])) if removes else None
     if writer.in_transaction:
         writer.declare({}, info_keys, {})
-        writer.stage_entry(entry)
+    else:
+        writer.flush()  # the entry may name episodes that are still staged
+    if new_keys:
+        action.undo = difference(writer.manifest, writer.manifest) | {"settings": {"info_keys": {"keys": new_keys}}}
+    if writer.in_transaction:
+        writer.stage_entries([entry], action if is_edit else None)
         return
 
     def change(manifest: Manifest) -> None:
         for name, kind in info_keys.items():
             enter_info_key(manifest.info_keys, name, kind, manifest.fields)
-        write_edits(writer.backend, manifest, (StagedEntries([entry]),))
+        write_with_history(writer.backend, manifest, (StagedEntries([entry], [action] * is_edit),))
 
-    writer.flush()  # the entry may name episodes that are still staged
     writer.edit(change)

@@ -1,17 +1,17 @@
 """Renaming and dropping fields. Only the manifest changes: which array, if any, each name leads to."""
 
-import uuid
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from diskreplay.errors import InvalidInput, InvalidType, StorageError
 from diskreplay.storage.backend import Backend
+from diskreplay.storage.history import Action
 from diskreplay.storage.manifest import Field, Manifest, array_name, space_of
-from diskreplay.store.edit.checks import editing, refuse_transaction
+from diskreplay.store.edit.checks import editing, other_recorders, refuse_transaction
+from diskreplay.store.edit.differences import recorded
 from diskreplay.store.handle import Handle
 from diskreplay.store.meaning import Meaning
-from diskreplay.store.schema import REQUIRED, REWARD, check_fields, keys_named
-from diskreplay.store.write.layer_rows import mark_edit
+from diskreplay.store.schema import REQUIRED, REWARD, check_fields, keys_named, retire_arrays
 from diskreplay.store.write.writer import Writer
 from diskreplay.tree import MAX_DEPTH, Key, covers, name_of, spelled_out
 
@@ -20,11 +20,14 @@ Change = Callable[[Manifest], list[Key]]
 
 
 def rename(handle: Handle, old: Key | str, new: Key | str) -> None:
-    _change_fields(handle, "rename", lambda manifest: rename_in(manifest, old, new))
+    action = Action("rename", {"old": spelled_out(old), "new": spelled_out(new)})
+    _change_fields(handle, action, lambda manifest: rename_in(manifest, old, new))
 
 
 def drop(handle: Handle, names: Collection[Key | str]) -> None:
-    _change_fields(handle, "drop", lambda manifest: drop_from(manifest, names))
+    _change_fields(
+        handle, Action("drop", {"fields": list(map(spelled_out, names))}), lambda manifest: drop_from(manifest, names)
+    )
 
 
 def rename_in(manifest: Manifest, old: Key | str, new: Key | str) -> list[Key]:
@@ -76,12 +79,6 @@ def set_fields(manifest: Manifest, fields: dict[Key, Field], moved: Mapping[Key,
     manifest.fields = fields
 
 
-def retire_arrays(manifest: Manifest, keys: Collection[Key]) -> None:
-    """Part these keys from their arrays. A field that has one of the keys from now on starts with no rows."""
-    for key in keys:
-        manifest.renamed[array_name(key)] = f"{array_name(key)}-{uuid.uuid4().hex[:12]}"
-
-
 def as_key(name: Key | str, fields: Collection[Key]) -> Key:
     """The path that a name spells. A number is a position where the store has a tuple, and a dict key elsewhere."""
     path = tuple(name.split("/")) if isinstance(name, str) else name
@@ -97,15 +94,14 @@ def as_key(name: Key | str, fields: Collection[Key]) -> Key:
 
 def refuse_other_writers(backend: Backend, manifest: Manifest, own: Collection[int], keys: Collection[Key]) -> None:
     """A recorder could not go on once its observations or actions no longer fit the store."""
-    others = [part for part in manifest.parts.values() if part.writing and part.number not in own]
-    if any(not backend.is_abandoned(part) for part in others):
+    if other_recorders(backend, manifest, own):
         raise StorageError(
             f"{backend.path}: another writer is recording {name_of(next(iter(keys)))}, and its steps would be refused "
             "after this edit. Close that writer first."
         )
 
 
-def _change_fields(handle: Handle, edit: str, change: Change) -> None:
+def _change_fields(handle: Handle, action: Action, change: Change) -> None:
     editing(handle)
 
     def publish(writer: Writer) -> None:
@@ -114,16 +110,16 @@ def _change_fields(handle: Handle, edit: str, change: Change) -> None:
             required = [key for key in keys if key[0] in REQUIRED]
             if required:
                 refuse_other_writers(writer.backend, manifest, writer.draft.parts, required)
-            if keys:
-                mark_edit(writer.backend, manifest)
-            return required
+            return keys
 
-        refuse_transaction(writer, edit)
+        refuse_transaction(writer, action.name)
         writer.flush()
         writer.reread_manifest()
-        if checked(writer.manifest.copy()):  # a rehearsal, so that a refused edit cuts no episode
+        keys = checked(writer.manifest.copy())  # a rehearsal, so that a refused edit cuts no episode
+        if any(key[0] in REQUIRED for key in keys):
             writer.give_back_parts()
-        writer.edit(checked)
+        if keys:
+            writer.edit(recorded(writer.backend, action, checked))
         writer.follow_fields()
 
     handle.write(publish)

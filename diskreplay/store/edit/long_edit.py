@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from diskreplay.errors import DiskReplayError
+from diskreplay.errors import DiskReplayError, StorageError
 from diskreplay.storage import disk
 from diskreplay.storage.manifest import Manifest, Part
 from diskreplay.storage.messages import replaced
 from diskreplay.storage.registry import backend_for
 from diskreplay.store.handle import Handle
 from diskreplay.store.write import background
-from diskreplay.store.write.layer_rows import claim_group, mark_edit
+from diskreplay.store.write.layer_rows import claim_group
 from diskreplay.store.write.publishing import edit
 from diskreplay.store.write.writer import Writer
 
@@ -28,6 +28,7 @@ class LongEdit:
         self.reader = Handle(self.backend, writes=False)
         if self.reader.uid != handle.uid:
             raise replaced(handle.backend.path)
+        self._undos = self.reader.rows.manifest.undos
         self._claimed: list[int] = []
         self._is_published = False
 
@@ -53,8 +54,9 @@ class LongEdit:
     def publish(self, change: Callable[[Manifest], None]) -> None:
         def change_and_release(manifest: Manifest) -> None:
             manifest.next_part = max([manifest.next_part, *(number + 1 for number in self._claimed)])
+            if manifest.undos != self._undos:
+                raise StorageError(f"{self.backend.path}: an undo or revert came between, so nothing changed. Redo it.")
             change(manifest)
-            mark_edit(self.backend, manifest)
             self._release()
 
         edit(self.backend, change_and_release)

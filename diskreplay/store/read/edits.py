@@ -1,10 +1,12 @@
 """A handle's picture of a store's layers, and of its own edits that are not committed yet."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from diskreplay.block import ranges
 from diskreplay.storage import layers
 from diskreplay.storage.backend import Backend
+from diskreplay.storage.history import Action
 from diskreplay.storage.layers import Entry
 from diskreplay.storage.manifest import Manifest, Part
 from diskreplay.storage.messages import damaged
@@ -16,7 +18,11 @@ from diskreplay.tree import Key
 
 
 class StagedEntries(list[Entry]):
-    """Entries of the log that an open transaction has made. The list only grows."""
+    """Entries of the log that wait for their commit, and the actions that made them. The list only grows."""
+
+    def __init__(self, entries: Iterable[Entry] = (), actions: Iterable[Action] = ()):
+        super().__init__(entries)
+        self.actions = list(actions)
 
 
 StagedEdit = StagedEntries | StagedValues
@@ -52,6 +58,30 @@ class EditedStrings:
         return strings
 
 
+class FollowedLog:
+    """Follows the log, at the cost of what it has gained."""
+
+    def __init__(self) -> None:
+        self.episodes = EpisodeEdits()
+        self._log: Part | None = None
+
+    def forget(self) -> None:
+        self.episodes.start_over(())
+        self._log = None
+
+    def move_to(self, backend: Backend, log: Part | None) -> bool:
+        """Return whether it is another than before."""
+        known = self._log
+        if log == known:
+            return False
+        if log and known and log.number == known.number and log.stop["info"] >= known.stop["info"]:
+            self.episodes.apply(read_entries(backend, log, known.stop["info"]))
+        else:
+            self.episodes.start_over(read_entries(backend, log) if log else ())
+        self._log = log
+        return True
+
+
 class Edits:
     """Follows the layers from manifest to manifest, at the cost of what they have gained.
 
@@ -64,15 +94,15 @@ class Edits:
 
     def __init__(self, backend: Backend):
         self._backend = backend
-        self.episodes = EpisodeEdits()
+        self._log = FollowedLog()
+        self.episodes = self._log.episodes
         self.updates: dict[str, Journal] = {}
         self.reset()
 
     def reset(self) -> None:
         self._committed = _Committed({}, None, {})
         self._strings = EditedStrings()
-        self.episodes.start_over(())
-        self._log: Part | None = None
+        self._log.forget()
         self._applied: tuple[StagedEntries | None, int] = (None, 0)
         """The staged entries that `episodes` has, and how many of them."""
         self.show(Manifest(), ())
@@ -90,7 +120,8 @@ class Edits:
     def move_to(self, manifest: Manifest) -> None:
         """Read what is new in the layers of `manifest`. Call `show` afterwards."""
         before = self._committed
-        self._follow_log(manifest.layers.get(layers.LOG))
+        if self._log.move_to(self._backend, manifest.layers.get(layers.LOG)):
+            self._applied = (None, 0)  # staged entries come after all of the log
         if manifest.layers == before.layers and not self._backend.is_remote:  # there, the cache may have changed
             return
         for name, journal in zip(map(layers.updated, self.updates), self.updates.values(), strict=True):
@@ -101,7 +132,7 @@ class Edits:
         for name, layer in manifest.layers.items():
             array = layers.array_under(name)
             known = before.values.get(name)
-            if known is not None and known.layer.number == layer.number:
+            if known is not None and _goes_on(known.layer, layer):
                 known.move_to(layer)
                 values[name] = known
             elif array is not None:
@@ -135,26 +166,17 @@ class Edits:
         if before == now:
             return
         first = before.stop["runs"] if before else 0
-        if (
-            now is None
-            or (before and before.number != now.number)
-            or not now.start["runs"] <= first <= now.stop["runs"]
-        ):
+        if now is None or (before and not _goes_on(before, now)) or not now.start["runs"] <= first <= now.stop["runs"]:
             journal.note_all()
         elif first < now.stop["runs"]:
             records = records_of(self._backend, now, range(first, now.stop["runs"]))
             journal.note(ranges(records[:, layers.FIRST_ID], records[:, layers.COUNT]))
 
-    def _follow_log(self, log: Part | None) -> None:
-        known = self._log
-        if log == known:
-            return
-        if log and known and log.number == known.number and log.stop["info"] >= known.stop["info"]:
-            self.episodes.apply(read_entries(self._backend, log, known.stop["info"]))
-        else:
-            self.episodes.start_over(read_entries(self._backend, log) if log else ())
-        self._applied = (None, 0)  # staged entries come after all of the log
-        self._log = log
+
+def _goes_on(earlier: Part, later: Part) -> bool:
+    """False also if an undo has brought back an earlier state of the same layer."""
+    has_grown = earlier.start["runs"] <= later.start["runs"] and earlier.stop["runs"] <= later.stop["runs"]
+    return earlier.number == later.number and has_grown
 
 
 def read_entries(backend: Backend, log: Part, start: int = 0) -> list[Entry]:

@@ -61,6 +61,9 @@ class EpisodeEdits:
         for entry in entries:
             if "info" in entry:
                 self._label(entry["episodes"], entry["info"])
+            elif entry.get("reset") == "info":
+                for episode in entry["episodes"]:
+                    self.labels.pop(episode, None)
             else:
                 self._trim(entry)
 
@@ -71,6 +74,26 @@ class EpisodeEdits:
             self.journal.note([episode for episode in before | after if before.get(episode) != after.get(episode)])
         self.trims = new.trims
         self.labels = new.labels
+
+    def edited(self) -> set[int]:
+        return self.trims.keys() | self.labels.keys()
+
+    def only(self, episodes: Collection[int]) -> "EpisodeEdits":
+        """A copy that knows of just these episodes."""
+        some = EpisodeEdits()
+        some.trims = {episode: self.trims[episode] for episode in episodes if episode in self.trims}
+        some.labels = {episode: self.labels[episode] for episode in episodes if episode in self.labels}
+        return some
+
+    def inverse_of(self, entry: Entry) -> list[Entry]:
+        """The entries that would take back one that is about to be applied."""
+        episodes = entry["episodes"]
+        if "deleted" in entry:
+            changed = [episode for episode in episodes if self.trims.get(episode, _WHOLE).deleted != entry["deleted"]]
+            return [{"episodes": changed, "deleted": not entry["deleted"]}] if changed else []
+        kinds = {"info"} if "info" in entry else {"start", "stop"}
+        earlier = [own for own in self.entries(episodes) if own.keys() & kinds]
+        return [{"episodes": episodes, "reset": "info" if "info" in entry else "trim"}, *earlier]
 
     def trims_of(self, ids: np.ndarray) -> Trims:
         """The trims of these episodes, whether or not they were edited."""
@@ -101,7 +124,8 @@ class EpisodeEdits:
 
     def entries(self, episodes: Collection[int]) -> list[Entry]:
         """A short log that says the same about these episodes."""
-        trims = {episode: trim for episode, trim in sorted(self.trims.items()) if episode in episodes}
+        some = self.only(episodes)
+        trims = dict(sorted(some.trims.items()))
         starts = {episode: trim.start for episode, trim in trims.items() if trim.start}
         stops = {episode: trim.stop for episode, trim in trims.items() if trim.stop < NO_LIMIT}
         entries: list[Entry] = [
@@ -110,8 +134,8 @@ class EpisodeEdits:
             {"episodes": [episode for episode, trim in trims.items() if trim.deleted], "deleted": True},
         ]
         alike = defaultdict(list)
-        for episode, label in sorted(self.labels.items()):
-            if label and episode in episodes:
+        for episode, label in sorted(some.labels.items()):
+            if label:
                 alike[repr(label)].append(episode)
         entries += [{"episodes": group, "info": self.labels[group[0]]} for group in alike.values()]
         return [entry for entry in entries if entry["episodes"]]
@@ -131,9 +155,11 @@ class EpisodeEdits:
             self.labels[episode] = merged[id(earlier)][1]
 
     def _trim(self, entry: Entry) -> None:
-        """Trims only narrow."""
+        """Trims only narrow, until they are reset."""
         for position, episode in enumerate(entry["episodes"]):
             start, stop, deleted = self.trims.get(episode, _WHOLE)
+            if "reset" in entry:
+                start, stop, _ = _WHOLE
             if "start" in entry:
                 start = max(start, entry["start"][position])
             if "stop" in entry:

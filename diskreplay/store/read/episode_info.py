@@ -19,7 +19,7 @@ _SHORT_TEXT = 256
 
 def read_infos(index: EpisodeIndex, places: np.ndarray) -> tuple[list[Info], np.ndarray]:
     """Return distinct infos, which must not be changed, and for each episode the position of its own."""
-    return index.rows.edits.episodes.labelled(index.id[places], *_recorded_infos(index, places))
+    return index.rows.edits.episodes.labelled(index.id[places], *recorded_infos(index, places))
 
 
 def relabelled(index: EpisodeIndex) -> np.ndarray:
@@ -27,7 +27,7 @@ def relabelled(index: EpisodeIndex) -> np.ndarray:
     labels = index.rows.edits.episodes.labels
     places, known = index.places_of(np.array(sorted(labels), np.int64))
     places = places[known][(index.stored_stop > index.stored_first)[places[known]]]
-    infos, which = _recorded_infos(index, places)
+    infos, which = recorded_infos(index, places)
     pairs = zip(index.id[places].tolist(), which.tolist(), strict=True)
     return places[[not infos[position].keys().isdisjoint(labels[episode]) for episode, position in pairs]]
 
@@ -49,7 +49,7 @@ def infos_in_batch(index: EpisodeIndex, places: np.ndarray, kinds: Mapping[str, 
     return {name: info_column(infos, name, kind)[which] for name, kind in kinds.items()}
 
 
-def _recorded_infos(index: EpisodeIndex, places: np.ndarray) -> tuple[list[Info], np.ndarray]:
+def recorded_infos(index: EpisodeIndex, places: np.ndarray) -> tuple[list[Info], np.ndarray]:
     rows = index.rows
     runs = index.last_runs(places)  # the last run has the latest info
     texts, which = read_run_texts(rows, runs)

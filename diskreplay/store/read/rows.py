@@ -73,6 +73,8 @@ class Rows:
         """Move to `manifest`, mapping its new chunks first. If they were evicted meanwhile, move to a later one."""
         self._forget_layout()
         while True:
+            if manifest.rewinds != self.manifest.rewinds:
+                self.reset()
             try:
                 self.edits.move_to(manifest)
                 self.snapshot.move_to(manifest)

@@ -64,7 +64,7 @@ def link(writer: Writer, source: Selection, expert: bool) -> bool:
             )
         if first_episode is not None:
             for entry in source.handle.read(lambda: _entries_of(source)):
-                writer.stage_entry({**entry, "episodes": [first_episode + episode for episode in entry["episodes"]]})
+                writer.stage_entries([{**entry, "episodes": [first_episode + own for own in entry["episodes"]]}])
         writer.rows.load()
 
     with disk.blaming(backend.path):

@@ -13,6 +13,7 @@ from diskreplay.errors import StorageError
 from diskreplay.storage import layers
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.codecs.encoded import Encoded
+from diskreplay.storage.held_chunks import envelope, holds_of
 from diskreplay.storage.layers import CHECK, COUNT, FIRST_ID, TARGET, Entry
 from diskreplay.storage.manifest import TEXT, Field, Manifest, Part
 from diskreplay.storage.records import EPISODE, RUNS
@@ -86,10 +87,24 @@ def claim_group(backend: Backend, manifest: Manifest) -> Part:
     return group
 
 
+def copied_group(backend: Backend, manifest: Manifest, states: list[Part]) -> Part:
+    """Make a new group with the rows of some states of one, and no later rows. The caller holds the lock."""
+    whole = envelope(states)
+    copy = replace(whole, number=claim_group(backend, manifest).number, sealed=False)
+    try:
+        backend.graft(backend, whole, copy.number, holds_of(states)[str(whole.number)])
+        backend.tidy(copy)
+    finally:
+        backend.release(copy.number)
+    return copy
+
+
 @contextmanager
 def appending(backend: Backend, manifest: Manifest, name: str) -> Iterator[GroupWriter]:
     """Append to a layer of `manifest`, which gains it if need be. The caller holds the lock, and then publishes."""
     layer = manifest.layers.get(name)
+    if layer and layer.sealed:
+        layer = copied_group(backend, manifest, [layer])
     if layer is None:
         layer = claim_group(backend, manifest)
     elif not backend.claim(layer.number):
@@ -108,7 +123,7 @@ def mark_edit(backend: Backend, manifest: Manifest) -> None:
 
 def write_edits(backend: Backend, manifest: Manifest, edits: tuple[StagedEdit, ...]) -> None:
     """Write edits to their layers. The caller holds the lock. Writing the same ones again changes nothing."""
-    if not edits:
+    if not any(edits):
         return
     mark_edit(backend, manifest)
     entries = [entry for edit in edits if isinstance(edit, StagedEntries) for entry in edit]
@@ -142,32 +157,33 @@ def write_strings(backend: Backend, manifest: Manifest, strings: dict[int, str])
             layer.append_entries(entries)
 
 
-def replace_log(backend: Backend, manifest: Manifest, entries: list[Entry]) -> None:
+def replace_lines(backend: Backend, manifest: Manifest, name: str, entries: list[Entry]) -> None:
     """The caller holds the lock, and then publishes."""
-    manifest.layers.pop(layers.LOG, None)
+    manifest.layers.pop(name, None)
     if entries:
-        with appending(backend, manifest, layers.LOG) as log:
-            log.append_entries(entries)
+        with appending(backend, manifest, name) as layer:
+            layer.append_entries(entries)
 
 
 def _clean_log(backend: Backend, manifest: Manifest) -> None:
-    """Keep a ring's log to about twice what it says of the episodes that are left."""
+    """Keep the log to about twice what it says of the episodes that are left, since opening a store reads it."""
     log = manifest.layers[layers.LOG]
     parts = [part for part in manifest.parts.values() if part.stop["runs"] > part.start["runs"]]
-    runs = sum(part.stop["runs"] - part.start["runs"] for part in parts)  # cleaning reads them all
-    if not manifest.capacity or log.stop["info"] < max(log.clean_at, 8 * runs, _LEAST_CLEANED_LOG):
+    runs = sum(part.stop["runs"] - part.start["runs"] for part in parts)  # cleaning a ring's log reads them all
+    least = max(8 * runs, _LEAST_CLEANED_LOG) if manifest.capacity else 4 * _LEAST_CLEANED_LOG
+    if log.stop["info"] < max(log.clean_at, least):
         return
     edits = EpisodeEdits(read_entries(backend, log))
-    edited = edits.trims.keys() | edits.labels.keys()
-    left = {episode for part in manifest.parts.values() for episode in part.open}
-    for part in parts:
+    edited = edits.edited()
+    left = {episode for part in manifest.parts.values() for episode in part.open} if manifest.capacity else edited
+    for part in parts if manifest.capacity else ():
         for first in range(part.start["runs"], part.stop["runs"], _RUNS_AT_ONCE):
             records = backend.read_rows(part, RUNS, range(first, min(first + _RUNS_AT_ONCE, part.stop["runs"])))
             left |= edited.intersection((records[:, EPISODE] + part.episode_offset).tolist())
     entries = edits.entries(left)
     size = len(layers.encode_entries(entries))
     if 4 * size < 3 * log.stop["info"]:
-        replace_log(backend, manifest, entries)
+        replace_lines(backend, manifest, layers.LOG, entries)
     if layers.LOG in manifest.layers:
         manifest.layers[layers.LOG] = replace(manifest.layers[layers.LOG], clean_at=2 * size)
 

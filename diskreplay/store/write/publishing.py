@@ -11,6 +11,7 @@ from typing import Any
 from diskreplay.errors import StorageError
 from diskreplay.storage import disk, layers
 from diskreplay.storage.backend import Backend
+from diskreplay.storage.held_chunks import held_numbers, is_within, kept_chunks
 from diskreplay.storage.manifest import Field, Manifest, Part
 from diskreplay.storage.records import EPISODE
 from diskreplay.store.eviction import evict
@@ -18,7 +19,7 @@ from diskreplay.store.read.edits import StagedEdit
 from diskreplay.store.schema import check_fields, enter_info_key
 from diskreplay.store.staging.buffer import Buffer
 from diskreplay.store.write import background
-from diskreplay.store.write.layer_rows import write_edits
+from diskreplay.store.write.history_rows import write_with_history
 from diskreplay.store.write.part_rows import InfoTexts, write_buffer
 from diskreplay.text import escape_controls
 from diskreplay.tree import Key, name_of
@@ -49,13 +50,25 @@ def _publish(backend: Backend, before: Manifest, manifest: Manifest) -> None:
     layers.drop_unused(manifest)
     if manifest != before:
         backend.publish(manifest)
-    gone = {group.number: group for group in before.groups()}
-    for group in manifest.groups():
-        earlier = gone.pop(group.number, None)
-        if earlier is not None and group.start != earlier.start:
-            backend.evict(earlier, group)
+        _free(backend, before, manifest)
+
+
+def _free(backend: Backend, before: Manifest, after: Manifest) -> None:
+    """Remove the chunks and the groups that only `before` needed."""
+    earlier = {group.number: group for group in before.groups()}
+    later = {group.number: group for group in after.groups()}
+    changed = {number for number, own in earlier.items() if number not in later or later[number].start != own.start}
+    if any(getattr(before, name) != getattr(after, name) for name in ("held_by_tags", "held_whole", "held_for_undo")):
+        changed |= held_numbers(before)
+    gone = changed and changed - later.keys() - held_numbers(after)
+    for number in changed - gone:
+        if is_within(number, after.held_whole):
+            continue
+        kept_before = kept_chunks(before, number, earlier.get(number))
+        kept = kept_chunks(after, number, later.get(number))
+        backend.evict(number, {name: kept.get(name, []) for name in kept_before if kept.get(name) != kept_before[name]})
     if gone:
-        backend.sweep(manifest)
+        backend.sweep(after)
 
 
 def _drop_empty_parts(manifest: Manifest) -> None:
@@ -255,6 +268,6 @@ class Commit:
                     raise _InfoEvicted
             draft.apply(manifest)
             manifest.ticket += 1
-            write_edits(self._backend, manifest, self.edits)
+            write_with_history(self._backend, manifest, self.edits)
 
         return edit(self._backend, change)

@@ -5,13 +5,15 @@ import time
 from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from diskreplay.errors import DiskReplayError, InvalidInput, ReadOnly, StorageError
 from diskreplay.storage import disk
+from diskreplay.storage.backend import Backend
+from diskreplay.storage.history import Action
 from diskreplay.storage.layers import Entry
 from diskreplay.storage.manifest import Field, Manifest
 from diskreplay.store import claims
@@ -22,6 +24,7 @@ from diskreplay.store.read_state import ReadState
 from diskreplay.store.staging.arena import Arena
 from diskreplay.store.staging.buffer import Buffer
 from diskreplay.store.write import background
+from diskreplay.store.write.history_rows import begin_history, record
 from diskreplay.store.write.open_episodes import NEXT_ID, STOP_ID, OpenEpisodes
 from diskreplay.store.write.publishing import Commit, Draft, Troubles, edit
 from diskreplay.tree import Key
@@ -73,6 +76,7 @@ class Writer:
         job: The commit in flight, or one that failed and will be tried again.
         streams: For each segment, the episodes that are open.
         episode_ids: The episode ids that it has leased, as the entries `NEXT_ID` and `STOP_ID`.
+        episode_jumps: Where its episode ids have jumped in this transaction: the first left out, and the next used.
         busy: Whether a write call is under way, so that another can only come from a signal handler.
         by_flags: Whether a step goes on with its episode whatever observation it starts on.
         takes: For each take that is being recorded, the call that stages the step which it holds back.
@@ -99,6 +103,7 @@ class Writer:
         self.episode_ids = np.full(2, -1, np.int64)
         self.episode_numbers: Any = self.episode_ids.data
         """The same array as a memoryview, through which Python handles single numbers faster."""
+        self.episode_jumps: list[tuple[int, int]] = []
         self.transaction_thread: int | None = None
 
         self._episode_lease = EPISODE_LEASE
@@ -175,12 +180,20 @@ class Writer:
 
     # What an edit in place needs.
 
+    def staged_entries(self) -> StagedEntries:
+        return next((edit for edit in self.edits if isinstance(edit, StagedEntries)), StagedEntries())
+
     @_operation
-    def stage_entry(self, entry: Entry) -> None:
-        """Have the open transaction add an entry to the log of edits."""
+    def stage_entries(self, lines: list[Entry], action: Action | None = None, after: int | None = None) -> None:
+        """Have the open transaction add lines to the log, and an action to the history.
+
+        The action takes the place of all that were staged `after` the first so many.
+        """
         self.require_open()
-        entries = next((edit for edit in self.edits if isinstance(edit, StagedEntries)), StagedEntries())
-        entries.append(entry)
+        entries = self.staged_entries()
+        entries += lines
+        if action:
+            entries.actions = [*entries.actions[:after], action]
         self.edits = (*(edit for edit in self.edits if edit is not entries), entries)
         self._post()
 
@@ -299,7 +312,7 @@ class Writer:
             self.job.pause()
             if self.job.result:
                 self.settle()
-        self._edit(_empty_online_parts)
+        self._edit(partial(_empty_online_parts, self.backend))
 
         online = self.active.get(False)
         if online is not None:
@@ -397,6 +410,8 @@ class Writer:
 
         stop = self.edit(lease).next_episode
         if stop - size != self.episode_ids[STOP_ID]:  # another writer has leased the ids in between
+            if self.in_transaction:
+                self.episode_jumps.append((self.next_episode, stop - size))
             self.episode_ids[NEXT_ID] = stop - size
         self.episode_ids[STOP_ID] = stop
         self._episode_lease = min(2 * self._episode_lease, _LONGEST_EPISODE_LEASE)
@@ -418,6 +433,7 @@ class Writer:
         self.flush()
         self._draft_before_transaction = self.draft
         self._transaction_is_spoiled = False
+        self.episode_jumps = []
         self.transaction_thread = thread
 
     @_operation
@@ -579,7 +595,10 @@ class Writer:
         self.reads.catch_up_if_idle()
 
 
-def _empty_online_parts(manifest: Manifest) -> None:
+def _empty_online_parts(backend: Backend, manifest: Manifest) -> None:
+    if steps := sum(part.visible for part in manifest.parts.values() if not part.expert):
+        begin_history(backend, manifest)
+        record(backend, manifest, Action("clear", {"steps": steps}, undo=None, removes=("", 0)))
     for number, part in manifest.parts.items():
         if not part.expert:
             manifest.parts[number] = emptied(part)

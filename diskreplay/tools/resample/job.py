@@ -17,7 +17,7 @@ from diskreplay.store.image_sizes import as_image_size, resized_fields
 from diskreplay.store.meaning import SPACES, Meaning, as_distances
 from diskreplay.store.view import View, field_codecs
 from diskreplay.tools.encoding import Encoding
-from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, reading
+from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, described_input, note_origin, reading
 from diskreplay.tools.resample.frame_skip import could_be_state, skip_frames, state_moved_by
 from diskreplay.tree import Key, flatten, name_of, nest
 
@@ -108,6 +108,7 @@ def resample(
         train, val = dr.resample("all.zarr", "train.zarr", where={"task": "lift"}, validation=(0.1, "val.zarr"))
         ```
     """
+    options = {name: value for name, value in locals().items() if name not in ("source", "out", "progress")}
     bounds = min_return, max_return, min_length, max_length
     filters = Filters(*bounds, where, drop, drop_ids, top, fraction, count, expert_share, balance, seed)
     check_whole_number("every", every, least=1)
@@ -120,6 +121,8 @@ def resample(
     notes: list[str] = []
 
     with reading(source) as view:
+        inputs = [described_input(view)]
+        options["validation"] = validation and validation[0]
         groups = filters.choose(view, notes, validation[0] if validation else None)
         new_keys = _kept_fields(view, keep_fields, drop_fields)
         targets = wanted_dtypes(view.fields, dtypes, view.path)
@@ -150,6 +153,7 @@ def resample(
         meter = Meter(progress, sum(map(len, groups)))
         with new_stores([(path, each.options()) for path, each in zip(paths, encodings, strict=True)]) as stores:
             for store, episodes, encoding in zip(stores, groups, encodings, strict=True):
+                note_origin(store, "resample", inputs, options | {"is_validation": store is not stores[0] or None})
                 blocks = meter.count(episodes.blocks(list(new_keys), BLOCK_BYTES, encoded=True))
                 if every > 1:
                     blocks = skip_frames(blocks, every, summed, averaged)

@@ -10,23 +10,29 @@ from diskreplay.formats.dtypes import still_true
 from diskreplay.formats.new_store import staged
 from diskreplay.progress import Progress, silent
 from diskreplay.storage import disk
+from diskreplay.storage.history import Action, as_final
 from diskreplay.storage.manifest import Manifest
 from diskreplay.storage.mirror import mirror
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.registry import backend_for
+from diskreplay.store.edit.tagging import replace_tags
 from diskreplay.store.store import open
+from diskreplay.store.write.history_rows import record, replace_history
+from diskreplay.store.write.publishing import edit
 from diskreplay.tools.output import Meter
 from diskreplay.tools.verify.damage import RunTable
 from diskreplay.tools.verify.kept_blocks import kept_blocks
 from diskreplay.tools.verify.stored_edits import StoredEdits
 from diskreplay.tools.verify.verdict import Verdict, examine
+from diskreplay.tools.verify.versions import Versions
 
 
 def repair(path: str | os.PathLike[str], *, progress: Progress = silent) -> Verdict:
     """Verify a store and, if it has problems, make it hold just the steps that match their checksums.
 
     A damaged episode keeps its sound stretches, each as an episode of its own. One that has lost its end is cut.
-    Edits are carried out for good: deleted episodes are only in the store that is set aside.
+    Edits are carried out for good: deleted episodes are only in the store that is set aside. Each tag is
+    saved as it is, unless it is among `Verdict.damaged_tags`.
 
     Nothing is deleted: the store as it was gets the name in `Verdict.set_aside`. So the disk needs room for the sound
     steps once more. The change is atomic.
@@ -56,13 +62,14 @@ def repair(path: str | os.PathLike[str], *, progress: Progress = silent) -> Verd
         with suppress(CorruptStore):
             backend.read()  # A path that is no store is refused before any lock is put there.
         with backend.exclusive():
-            verdict, commit, edits, kept = examine(backend, progress)
+            verdict, commit, edits, versions, kept = examine(backend, progress)
             if kept is None:
                 return verdict
             original = backend.path.resolve()
             suffix = backend.path.suffix
             with staged(original.with_name(f"repaired{suffix}")) as draft:
                 _write_draft(draft, commit, edits, kept, verdict, progress)
+                _carry_versions(draft, versions, verdict)
                 aside = _name_for_original(original, suffix)
                 unfinished = draft.with_name("original")
                 mirror(original, unfinished)
@@ -83,10 +90,25 @@ def _write_draft(
             store.add_block(block)
 
 
+def _carry_versions(draft: Path, versions: Versions, verdict: Verdict) -> None:
+    """The saved tags go on naming their old files, which stay where they are."""
+
+    def change(manifest: Manifest) -> None:
+        replace_tags(backend, manifest, versions.sound)
+        replace_history(backend, manifest, [as_final(entry) for entry in versions.entries])
+        details = {"lost_steps": verdict.steps - verdict.intact_steps, "lost_tags": versions.damaged}
+        record(backend, manifest, Action("repair", details, undo=None))
+
+    with closing(backend_for(draft)) as backend:
+        backend.prepare(Manifest())
+        edit(backend, change)
+
+
 def _empty_successor(manifest: Manifest, is_whole: bool) -> Manifest:
     """An empty store with the same settings, whose ids and part numbers go on from those of `manifest`."""
     attrs = still_true(manifest.attrs, (), whole=is_whole)
-    return replace(manifest, uid=Manifest().uid, attrs=attrs, parts={}, layers={}, renamed={}, edit_marks=[])
+    empty = replace(manifest, uid=Manifest().uid, attrs=attrs, parts={}, layers={}, renamed={}, edit_marks=[])
+    return replace(empty, recent_entries=[], has_older_edits=False, held_by_tags={}, held_whole=[], held_for_undo=[])
 
 
 def _name_for_original(original: Path, suffix: str) -> Path:

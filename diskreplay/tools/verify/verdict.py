@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from diskreplay.storage import disk
 from diskreplay.storage import records as r
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.checking.checksums import check_part, commit_records_are_sound
-from diskreplay.storage.manifest import Manifest, Part
+from diskreplay.storage.manifest import VERSION_LAYERS, Manifest, Part
 from diskreplay.storage.opening import backend_to_read
 from diskreplay.storage.read.commit import Finding, StoredCommit
 from diskreplay.text import counted, first_few
@@ -21,6 +21,7 @@ from diskreplay.tools.output import Meter
 from diskreplay.tools.verify.damage import RunTable, assess
 from diskreplay.tools.verify.non_finite import NonFinite
 from diskreplay.tools.verify.stored_edits import StoredEdits
+from diskreplay.tools.verify.versions import Versions, check_versions
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Verdict:
         damaged_episodes: The episodes that have lost some or all of their steps, by `store.episodes["id"]`.
         warnings: What is worth knowing and needs no repair, such as NaN values.
         set_aside: Where `repair` put the store as it was.
+        damaged_tags: The tags that show damaged data. A repair saves all the others.
     """
 
     path: Path
@@ -44,6 +46,7 @@ class Verdict:
     damaged_episodes: tuple[int, ...]
     warnings: tuple[str, ...]
     set_aside: Path | None = None
+    damaged_tags: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return not self.problems
@@ -55,15 +58,17 @@ class Examination(NamedTuple):
     verdict: Verdict
     commit: StoredCommit
     edits: StoredEdits
+    versions: Versions
     kept: RunTable | None
     """If there are problems: the runs to keep, by episode and then by step."""
 
 
-def verify(path: str | os.PathLike[str], *, progress: Progress = silent) -> Verdict:
-    """Read a whole store and compare it with its checksums. It changes nothing, and writers may go on meanwhile.
+def verify(path: str | os.PathLike[str], *, at: str | None = None, progress: Progress = silent) -> Verdict:
+    """Compare a store and all its tags with their checksums. It changes nothing, and writers may go on meanwhile.
 
     Args:
         path: The store, or its URL.
+        at: Check only what this tag shows.
         progress: Called with the steps read so far, and their total.
 
     Returns:
@@ -80,6 +85,7 @@ def verify(path: str | os.PathLike[str], *, progress: Progress = silent) -> Verd
         ```
     """
     backend = backend_to_read(path, cache_size=0)
+    backend.tag = at
     with disk.blaming(backend.path, "Check the path and its permissions."):
         return examine(backend, progress).verdict
 
@@ -92,7 +98,11 @@ def examine(backend: Backend, progress: Progress) -> Examination:
     edits = StoredEdits(commit)
     table, lost_values = _check_all_runs(commit, edits, non_finite, progress)
 
-    problems = list(inspection.problems)
+    versions = Versions() if manifest.tag else check_versions(commit, table)
+    if versions.problems and _have_changed(manifest, _latest_manifest(backend, otherwise=manifest)):
+        return examine(backend, progress)
+
+    problems = inspection.problems + versions.problems
     if commit.findings or table.mismatch.any():
         # What a writer has evicted meanwhile is gone, not damaged.
         latest = _latest_manifest(backend, otherwise=manifest)
@@ -109,7 +119,7 @@ def examine(backend: Backend, progress: Progress) -> Examination:
     hidden = sound.count_steps() - edits.trimmed(sound).count_steps()
     steps = sum(part.visible for part in manifest.parts.values()) - hidden
     if not problems:
-        return Examination(Verdict(backend.path, steps, steps, (), (), tuple(warnings)), commit, edits, None)
+        return Examination(Verdict(backend.path, steps, steps, (), (), tuple(warnings)), commit, edits, versions, None)
     damage = assess(manifest, table, edits.episodes, lost_values)
     if damage.unmatched:
         problems.append(
@@ -120,7 +130,13 @@ def examine(backend: Backend, progress: Progress) -> Examination:
     kept = kept.only(kept.evicted < kept.length)
     intact_steps = kept.count_steps()
     verdict = Verdict(backend.path, steps, intact_steps, tuple(problems), tuple(damage.episodes), tuple(warnings))
-    return Examination(verdict, commit, edits, kept)
+    return Examination(replace(verdict, damaged_tags=tuple(versions.damaged)), commit, edits, versions, kept)
+
+
+def _have_changed(earlier: Manifest, later: Manifest) -> bool:
+    """Whether the files of the versions may be gone because a writer has listed those anew."""
+    numbers = {group.number for group in later.groups()}
+    return any(layer.number not in numbers for name, layer in earlier.layers.items() if name in VERSION_LAYERS)
 
 
 def listed(ids: Sequence[int], most: int) -> str:

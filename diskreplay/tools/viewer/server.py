@@ -17,13 +17,16 @@ _THREADS = 8
 """More than the six connections that a browser opens, so that a slow request holds up no other."""
 
 
-def serve(path: PathLike, announce: Callable[[str], None], *, edit: bool = False, port: int = 0) -> None:
+def serve(
+    path: PathLike, announce: Callable[[str], None], *, edit: bool = False, at: str | None = None, port: int = 0
+) -> None:
     """Serve the viewer until Ctrl-C.
 
     Args:
         path: A store's path or URL.
         announce: Called with the page's link once the server listens.
         edit: Whether the page may change the store.
+        at: A tag to show, in place of the store as it is.
         port: The port to listen on. 0 takes any free one.
 
     Raises:
@@ -37,7 +40,7 @@ def serve(path: PathLike, announce: Callable[[str], None], *, edit: bool = False
 
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns whenever a request has to wait
     token = secrets.token_urlsafe(24)
-    with _open(path, edit) as store, _listen(port) as listener:
+    with _open(path, edit, at) as store, _listen(port) as listener:
         app = make_app(store, token, editable=edit)
         server = waitress.create_server(
             app,
@@ -57,16 +60,16 @@ def _read_index(store: Store) -> None:
         store.episodes["id"]
 
 
-def _open(path: PathLike, edit: bool) -> Store:
+def _open(path: PathLike, edit: bool, at: str | None) -> Store:
     if edit and "://" in str(path):
         raise InvalidInput("a store at a URL can only be read. Leave out --edit, or fetch it first: diskreplay copy")
-    store = open(path)  # which, unlike mode "a", makes no store where the path is mistyped
+    store = open(path, at=at)  # which, unlike mode "a", makes no store where the path is mistyped
     if not edit:
         return store
     store.close()
     if not takes_settings(path):
         raise InvalidInput(f"{path} is an HDF5 store, which cannot be edited. Make a Zarr one: diskreplay convert")
-    return open(path, "a")
+    return open(path, "a", at=at)
 
 
 def _listen(port: int) -> socket.socket:

@@ -12,7 +12,7 @@ import diskreplay as dr
 
 def test_the_recipes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = run_page("docs/curating.md")
+    page = run_page("docs/editing.md")
 
     dr.import_data("clean.npz", "again.zarr")
     for path in "robot.zarr", "again.zarr":
@@ -33,8 +33,14 @@ def test_the_recipes(tmp_path, monkeypatch):
         written = dr.Sampler(replay, 1).get(page["batch"]["row_id"].ravel())
         assert np.array_equal(written["latent"], np.tanh(written["observation"]))
 
-    commands = re.findall(r"^diskreplay (.*)", (ROOT / "docs/curating.md").read_text(), re.MULTILINE)
+    commands = re.findall(r"^diskreplay (.*)", (ROOT / "docs/editing.md").read_text(), re.MULTILINE)
     assert len(commands) == 4
     for command in commands:
         run(*shlex.split(command))
     assert dr.open("robot.zarr").episodes["id"].tolist() == [0, 1]
+
+
+def test_the_story_of_a_tag(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = run_page("docs/versions.md")
+    assert (len(page["tagged"]), len(page["store"])) == (100, 110)
