@@ -472,7 +472,7 @@ def test_each_edit_reaches_its_episode_and_is_saved_at_once(store):
         {"action": "trim", "start": 1, "stop": 3, "seen": 9},
         {"action": "trim", "start": 3, "stop": 1, "seen": 4},
         {"action": "note", "text": "mine", "was": "an older note"},
-        {"action": "undo", "entry": "not the latest"},
+        {"action": "undo", "entry": 7},
         {"action": "label", "success": "yes"},
         {"action": "note", "text": "x" * 100_000, "was": ""},
         {"action": "clear"},
@@ -485,6 +485,38 @@ def test_a_bad_edit_changes_nothing(store, edit):
     seen = [page.get("episodes/0")["version"], edit.get("seen")]
     assert page.edit(0, **edit | {"seen": seen}).status_code in (400, 409, 413)
     assert len(store) == 4 and store.episode_info(0) == {}
+
+
+def test_a_tag_shows_the_store_as_it_was_and_takes_no_edit(store):
+    for task in "lift", "fold":
+        add(store, 3, truncated=True, info={"task": task})
+    store.tag("v1")
+    store.delete([0])
+    store.rename("observation", "observation/x")
+    page = Page(store, editable=True)
+    assert (page.ids("lift"), page.ids("lift", at="v1")) == ([], [0])
+    assert not page.get("store", at="v1")["editable"] and page.ask("store", at="v2").status_code == 400
+    assert "observation" in page.get("episodes/0/plots/0/3", at="v1")["numbers"]
+    refused = page.client.post(f"/api/edits?token={TOKEN}&at=v1", json={"key": "", "id": 1, "action": "delete"})
+    assert refused.status_code == 403 and store.num_episodes == 1
+    texts = [entry["text"] for entry in page.get("history")["entries"]]
+    assert texts == ["rename: old observation, new observation/x", "deletion of id 0"]
+
+    with viewer(store.path, "--at", "v1") as link, urlopen(link.replace("/?", "/api/episodes?")) as reply:
+        assert json.load(reply)["total"] == 2
+
+    store.revert("v1")
+    assert page.ids("lift") == [0] and page.edit(action="undo", entry=page.get("undo")["number"]).status_code == 200
+    assert page.ids("lift") == []
+
+
+def test_an_hdf5_store_can_be_watched(tmp_path):
+    with dr.open(tmp_path / "store.h5", "a") as store:
+        add(store, 3, truncated=True, info={"task": "lift"})
+    with dr.open(store.path) as store:
+        page = Page(store)
+        assert page.ids("lift") == [0] and page.get("history")["tags"] == []
+        assert page.clip(0, 1, 2)[0]["numbers"]["action"]["rows"] == [["1"]]
 
 
 def test_an_episode_that_is_being_recorded_is_not_made_expert(store):

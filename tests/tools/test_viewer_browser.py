@@ -303,9 +303,11 @@ def test_a_review_under_a_search_skips_nothing_through_a_tunnel(browser, expect,
         assert not page.locator("header .error").count()
 
 
-def test_a_trim_says_what_it_drops(browser, expect, tmp_path):
+def test_a_trim_says_what_it_drops_and_every_edit_is_undone_latest_first(browser, expect, tmp_path):
     with dr.open(tmp_path / "takes.zarr", "a") as store:
         store.add_episode(np.arange(13.0), np.arange(12), np.eye(12)[-1], terminated=True, info={"take": 0})
+        store.tag(MARKUP[:30])
+        before = store.fingerprint()
     with viewer(store.path, "--edit") as link, opened(browser, f"{link}#id=0&step=2") as page:
         press(page, "[")
         agree(page, expect, "Remove the first 2 steps? They hold no reward")
@@ -320,6 +322,35 @@ def test_a_trim_says_what_it_drops(browser, expect, tmp_path):
         agree(page, expect, "drops a reward of 1 in 1 step and the termination")
         expect(page.locator("#facts")).to_contain_text("9 steps · return 0 · truncated")
         assert dr.open(store.path).episode(0)["action"].tolist() == list(range(2, 11))
+
+        showing(page, 0)
+        press(page, "e")
+        agree(page, expect, "expert segment")
+        expect(page.locator("#facts")).to_contain_text("expert")
+        showing(page, 0)
+        press(page, "f")
+        expect(page.locator("#info")).to_contain_text("false")
+        with opened(browser, link) as other:
+            press(other, "h")
+            expect(other.locator("#list tr")).to_have_count(4)
+            other.get_by_role("link", name=MARKUP[:30]).click()
+            expect(other.locator("#facts")).to_contain_text("12 steps · return 1 · terminated")
+            press(other, "x")
+            expect(other.locator("#status")).to_contain_text("A tag never changes")
+
+        for edit, facts in (
+            ("change to success", "expert"),
+            ("expert mark", "online"),
+            ("trim", "10 steps"),
+            ("trim", "12"),
+        ):
+            showing(page, 0)
+            expect(page.locator("#undo")).to_contain_text(f"Undo the {edit} of id")
+            press(page, "z")
+            expect(page.locator("#status")).to_contain_text(f"Saved: Undo of the {edit}")
+            expect(page.locator("#facts")).to_contain_text(facts)
+        expect(page.locator("#undo")).to_be_disabled()
+        assert dr.open(store.path).fingerprint() == before
 
 
 def test_a_long_episode_is_exact_at_the_playhead_and_the_address_keeps_the_place(browser, expect, tmp_path):

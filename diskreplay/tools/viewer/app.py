@@ -13,9 +13,10 @@ from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
 from diskreplay.errors import DiskReplayError
+from diskreplay.formats.new_store import PathLike
 from diskreplay.store.meaning import Meaning
-from diskreplay.store.store import Store
-from diskreplay.tools.viewer import player
+from diskreplay.store.store import Store, open
+from diskreplay.tools.viewer import history, player
 from diskreplay.tools.viewer.columns import rounded_returns
 from diskreplay.tools.viewer.editing import Editor, outcomes
 from diskreplay.tools.viewer.frames import Scale
@@ -43,8 +44,11 @@ _HEADERS = {
 }
 
 
-def make_app(store: Store, token: str, *, editable: bool) -> Flask:
-    """Return the WSGI application that shows `store` to whoever has `token`."""
+def make_app(store: Store, token: str, *, editable: bool, location: PathLike | None = None) -> Flask:
+    """Return the WSGI application that shows `store` to whoever has `token`.
+
+    Tags are opened from `location`, which unlike the store's path may hold a URL's credentials.
+    """
     app = Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = MAX_REQUEST_BYTES
     app.before_request(lambda: _check_caller(token))
@@ -53,11 +57,21 @@ def make_app(store: Store, token: str, *, editable: bool) -> Flask:
     app.register_error_handler(DiskReplayError, lambda error: _text(str(error), 400))
     app.register_error_handler(Outdated, lambda error: _text(str(error), 409))
     app.register_error_handler(Gone, lambda error: _text(str(error), 410))
-    watcher = Watcher(store)
+    watchers: dict[str | None, Watcher] = {None: Watcher(store)}
     editor = Editor(store)
 
+    def watcher() -> Watcher:
+        """That of the store, or of the tag in the address. A page opens its tag anew, since a name can be reused."""
+        tag = request.args.get("at")
+        if tag is not None and (tag not in watchers or request.endpoint == "about"):
+            watchers[tag] = Watcher(open(location or store.path, at=tag))
+        return watchers[tag]
+
+    def may_edit() -> bool:
+        return editable and "at" not in request.args
+
     def steps_of(episode: int) -> Steps:
-        return Steps(store, episode, request.args.get("version"))
+        return Steps(watcher().store, episode, request.args.get("version"))
 
     @app.get("/")
     def page() -> Response:
@@ -65,31 +79,32 @@ def make_app(store: Store, token: str, *, editable: bool) -> Flask:
 
     @app.get("/api/store")
     def about() -> Response:
-        facts = {"name": store.path.name, "fps": Meaning(store.attrs, store.fields).fps, "ring": bool(store.capacity)}
-        return _json(facts | {"editable": editable, "tag": None})
+        shown = watcher().store
+        facts = {"name": shown.path.name, "fps": Meaning(shown.attrs, shown.fields).fps, "ring": bool(shown.capacity)}
+        return _json(facts | {"editable": may_edit(), "tag": request.args.get("at")})
 
     @app.get("/api/episodes")
     def episodes() -> Response:
-        with watcher.table(_listing()) as table:
+        with watcher().table(_listing()) as table:
             return _json(table.page(request.args.get("offset", 0, int), request.args.get("around", type=int)))
 
     @app.get("/api/summary")
     def summary() -> Response:
-        with watcher.table(_listing()) as table:
+        with watcher().table(_listing()) as table:
             return _json(table.summary())
 
     @app.get("/api/neighbour")
     def neighbour() -> Response:
         """The way on is from a cursor or, if the page has none yet, from the episode `id`."""
         given = request.args
-        with watcher.table(_listing()) as table:
+        with watcher().table(_listing()) as table:
             cursor = given.get("cursor") or table.cursor(_given("id", _as_int, -1))
             found = table.neighbour(cursor, "backwards" in given, _given("also", lambda ids: [*map(_as_int, ids)], []))
             return _json(None if found is None else {"id": found, "cursor": table.cursor(found)})
 
     @app.get("/api/flags")
     def flags() -> Response:
-        findings, count = watcher.check()
+        findings, count = watcher().check()
         checked = findings.read if findings.watched is None else min(findings.read, findings.watched)
         return _json({"count": len(findings.flags), "sample": checked if checked < count else None})
 
@@ -100,22 +115,23 @@ def make_app(store: Store, token: str, *, editable: bool) -> Flask:
         return _json({"total": len(columns["id"]), "columns": latest | {"return": rounded_returns(latest["return"])}})
 
     @app.get("/api/history")
-    def history() -> Response:
-        return _json(editor.history.listed())
+    def entries_and_tags() -> Response:
+        return _json(history.listed(store))
 
     @app.get("/api/undo")
     def next_undo() -> Response:
-        return _json(editor.history.next_undo())
+        store.refresh()
+        return _json(history.next_undo(store))
 
     @app.get(_EPISODE)
     def one_episode(episode: int) -> Response:
-        facts = player.describe(store, episode)
-        with watcher.table(Listing()) as table:
+        facts = player.describe(watcher().store, episode)
+        with watcher().table(Listing()) as table:
             return _json(facts | {"position": table.position(episode)})
 
     @app.get(f"{_EPISODE}/cursor")
     def cursor(episode: int) -> Response:
-        with watcher.table(replace(_listing(), query="")) as table:
+        with watcher().table(replace(_listing(), query="")) as table:
             return _json(table.cursor(episode))
 
     @app.get(f"{_EPISODE}/fields")
@@ -124,7 +140,7 @@ def make_app(store: Store, token: str, *, editable: bool) -> Flask:
 
     @app.get(f"{_EPISODE}/flags")
     def episode_flags(episode: int) -> Response:
-        return _json(player.flags(store, episode, watcher.flags.get(episode, ())))
+        return _json(player.flags(watcher().store, episode, watcher().flags.get(episode, ())))
 
     @app.get(f"{_EPISODE}/clip/{_STEPS}")
     def clip(episode: int, start: int, stop: int) -> Response:
@@ -144,8 +160,8 @@ def make_app(store: Store, token: str, *, editable: bool) -> Flask:
 
     @app.post("/api/edits")
     def edit() -> Response:
-        if not editable:
-            abort(403, "This viewer only reads. Start it with --edit to change the store.")
+        if not may_edit():
+            abort(403, "This viewer only reads. Start it with --edit, and open no tag, to change the store.")
         return _json(editor.apply(request.get_json()))
 
     return app

@@ -9,8 +9,8 @@ from diskreplay.errors import InvalidInput
 from diskreplay.store.schema import REWARD
 from diskreplay.store.store import Store
 from diskreplay.store.view import handle_of
+from diskreplay.tools.viewer import history
 from diskreplay.tools.viewer.columns import rounded_returns
-from diskreplay.tools.viewer.history import History
 from diskreplay.tools.viewer.layout import info_roles
 from diskreplay.tools.viewer.player import describe
 from diskreplay.tools.viewer.steps import Outdated, Steps
@@ -24,11 +24,10 @@ class Editor:
 
     def __init__(self, store: Store):
         self._store = store
-        self.history = History(store)
         self._answers: dict[str, dict[str, Any]] = {}
 
     def apply(self, edit: Any) -> dict[str, Any]:
-        """Return the id of the episode to show afterwards, the key of the edit's entry, and what an undo would be.
+        """Return the id of the episode to show afterwards, the number of the edit's entry, and what an undo would be.
 
         An edit has a `key` of the page's choosing. If the answer is lost and it is sent again, it is not made twice.
         """
@@ -40,16 +39,22 @@ class Editor:
                 self._answers[edit["key"]] = self._make(edit)
                 if len(self._answers) > _REMEMBERED:
                     del self._answers[next(iter(self._answers))]
-            return self._answers[edit["key"]] | {"undo": self.history.next_undo()}
+            return self._answers[edit["key"]] | {"undo": history.next_undo(self._store)}
 
     def _make(self, edit: Mapping[str, Any]) -> dict[str, Any]:
+        before = history.next_undo(self._store)
         match edit:
-            case {"action": "undo", "entry": str(entry)}:
-                return {"id": self.history.undo(entry), "entry": None}
-            case {"action": str(action), "id": int(episode)} if 0 <= episode < 2**63:
-                with self.history.recording(action, episode) as made:
-                    episode = self._edit(episode, edit)
-                return {"id": episode, "entry": made.key}
+            case {"action": "undo", "entry": int(number)}:
+                if not before or before["number"] != number:
+                    raise Outdated("another edit has been made or undone meanwhile, so nothing was undone.")
+                self._store.undo(number=number)
+                is_there = before["id"] is not None and self._store.select_ids([before["id"]]).num_episodes
+                return {"id": before["id"] if is_there else None, "entry": None}
+            case {"action": str(), "id": int(episode)} if 0 <= episode < 2**63:
+                shown_next = self._edit(episode, edit)
+                entry = history.next_undo(self._store)
+                is_own = entry is not None and entry != before and entry["id"] == episode
+                return {"id": shown_next, "entry": entry["number"] if entry and is_own else None}
         raise InvalidInput("that is not an edit which the viewer makes. Reload the page.")
 
     def _edit(self, episode: int, edit: Mapping[str, Any]) -> int:

@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from urllib.parse import urlencode
 
 from diskreplay.errors import DiskReplayError, InvalidInput
 from diskreplay.formats.new_store import PathLike, takes_settings
@@ -41,7 +42,7 @@ def serve(
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns whenever a request has to wait
     token = secrets.token_urlsafe(24)
     with _open(path, edit, at) as store, _listen(port) as listener:
-        app = make_app(store, token, editable=edit)
+        app = make_app(store, token, editable=edit, location=path)
         server = waitress.create_server(
             app,
             sockets=[listener],
@@ -49,8 +50,10 @@ def serve(
             max_request_body_size=1 << 20,
             asyncore_use_poll=True,  # `select` fails on descriptors from 1,024 up, which a large store's chunks reach
         )
-        announce(f"http://{HOST}:{listener.getsockname()[1]}/?token={token}")
-        threading.Thread(target=_read_index, args=[store], daemon=True).start()
+        query = {"token": token} if at is None else {"token": token, "at": at}
+        announce(f"http://{HOST}:{listener.getsockname()[1]}/?{urlencode(query)}")
+        if at is None:
+            threading.Thread(target=_read_index, args=[store], daemon=True).start()
         server.run()
 
 
@@ -61,15 +64,18 @@ def _read_index(store: Store) -> None:
 
 
 def _open(path: PathLike, edit: bool, at: str | None) -> Store:
+    """Open the store as it is now. The page opens a tag by its address, so here that is only checked."""
+    if at is not None:
+        open(path, "a" if edit else "r", at=at).close()
     if edit and "://" in str(path):
         raise InvalidInput("a store at a URL can only be read. Leave out --edit, or fetch it first: diskreplay copy")
-    store = open(path, at=at)  # which, unlike mode "a", makes no store where the path is mistyped
+    store = open(path)  # which, unlike mode "a", makes no store where the path is mistyped
     if not edit:
         return store
     store.close()
     if not takes_settings(path):
         raise InvalidInput(f"{path} is an HDF5 store, which cannot be edited. Make a Zarr one: diskreplay convert")
-    return open(path, "a", at=at)
+    return open(path, "a")
 
 
 def _listen(port: int) -> socket.socket:

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 import xxhash
 
-from diskreplay.store.view import View, handle_of
+from diskreplay.store.store import Store
+from diskreplay.store.view import handle_of
 from diskreplay.tools.flags.find import COLUMNS, Findings, Flag, find_flags
 from diskreplay.tools.viewer.index import Index
 from diskreplay.tools.viewer.steps import revision
@@ -21,10 +22,10 @@ class Watcher:
         flags: The flags of each episode, by its id, as of the last `check`.
     """
 
-    def __init__(self, view: View):
-        self.view = view
+    def __init__(self, store: Store):
+        self.store = store
         self.flags: FlagsById = {}
-        self._index = Index(view)
+        self._index = Index(store)
         self._index_lock = threading.Lock()
         self._flags_lock = threading.Lock()
         self._checked: object = None
@@ -35,15 +36,15 @@ class Watcher:
         """Give the table as of the latest commit."""
         with self._index_lock:
             self._index.follow()
-            yield Table(self.view, self._index, self.flags, listing)
+            yield Table(self.store, self._index, self.flags, listing)
 
     def check(self) -> tuple[Findings, int]:
         """Flag the episodes, unless their steps are as they were. Return the findings and the number of episodes."""
         with self._flags_lock:
-            steps = handle_of(self.view).read(self._digest, refresh=True)
+            steps = handle_of(self.store).read(self._digest, refresh=True)
             if steps != self._checked:
-                index = self.view.episodes.columns(COLUMNS)
-                findings = find_flags(self.view, index)
+                index = self.store.episodes.columns(COLUMNS)
+                findings = find_flags(self.store, index)
                 flags: dict[int, list[Flag]] = defaultdict(list)
                 for flag in findings.flags:
                     flags[int(index["id"][flag.position])].append(flag)
@@ -53,10 +54,10 @@ class Watcher:
             return self._findings
 
     def _digest(self) -> object:
-        columns = self.view.episodes.columns(["id", "length"]).values()
-        is_open = handle_of(self.view).open_episodes()
+        columns = self.store.episodes.columns(["id", "length"]).values()
+        is_open = handle_of(self.store).open_episodes()
         return [
             *(xxhash.xxh3_64_digest(each.data) for each in columns),
             is_open,
-            revision(self.view, list(self.view.fields)),
+            revision(self.store, list(self.store.fields)),
         ]

@@ -1,6 +1,6 @@
 // The boxes that open over the page. While one is open, no key is a command.
 
-import { $, counted, element, spell } from "./dom.js";
+import { $, count, counted, element, spell } from "./dom.js";
 import { get } from "./server.js";
 import { attempt, state } from "./state.js";
 
@@ -62,16 +62,17 @@ export function listDeleted(onRestore) {
 
 export function listHistory() {
   list("History and tags", async (signal) => {
-    const { entries, tags } = await get("history", {}, signal);
+    const { entries, total, tags } = await get("history", {}, signal);
     const links = tags.map((tag) => element("a", { className: "chip tag", href: addressAt(tag) }, tag));
     if (state.store.tag !== null) links.unshift(element("a", { className: "chip tag", href: addressAt(null) }, "the store as it is now"));
-    const rows = entries.map(({ key, time, text }) => {
-      const marks = [state.ownEntries.includes(key) && "this tab", key === state.undo?.key && "next to undo"];
-      return [new Date(time).toLocaleString(), text, element("small", {}, marks.filter(Boolean).join(", "))];
+    const rows = entries.map(({ number, time, text, undone }) => {
+      const marks = [state.ownEntries.includes(number) && "this tab", undone && "undone", number === state.undo?.number && "next to undo"];
+      return [String(number), time ? new Date(time).toLocaleString() : "", text, element("small", {}, marks.filter(Boolean).join(", "))];
     });
     return [
       element("p", { className: "chips" }, ...(links.length ? ["Open", ...links] : ["There are no tags."])),
       rows.length ? table(rows) : element("p", {}, "There are no edits."),
+      element("p", { className: "faint" }, total > rows.length ? `These are the latest of ${count(total)}.` : ""),
     ];
   });
 }

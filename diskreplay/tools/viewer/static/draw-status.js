@@ -23,7 +23,7 @@ watch(
 watch(
   ({ undo }) => [undo],
   (undo) => {
-    $("#undo span").textContent = undo ? `Undo ${undo.text}` : "Nothing to undo";
+    $("#undo span").textContent = undo ? `Undo the ${undo.text}` : "Nothing to undo";
     Object.assign($("#undo"), { disabled: !undo, title: undo?.text ?? "" });
   },
 );

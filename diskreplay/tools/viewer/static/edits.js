@@ -76,12 +76,12 @@ export async function markExpert(facts) {
 export async function undo() {
   const entry = state.undo;
   if (!entry) return update({ notice: "There is nothing to undo." });
-  if (!state.ownEntries.includes(entry.key)) {
-    const question = `This tab did not make the latest edit, of ${new Date(entry.time).toLocaleString()}: ${entry.text}`;
+  if (!state.ownEntries.includes(entry.number)) {
+    const question = `This tab did not make the latest edit: the ${entry.text}, on ${new Date(entry.time).toLocaleString()}.`;
     if ((await ask({ title: "Undo an edit from elsewhere?", question, verb: "Undo it" })) === null) return;
   }
   const show = ({ id }) => (id === null ? refreshTake() : open(id));
-  save({ action: "undo", entry: entry.key }, `Undo of ${entry.text}`, show, null);
+  save({ action: "undo", entry: entry.number }, `Undo of the ${entry.text}`, show, null);
 }
 
 export function refreshUndo() {

@@ -34,7 +34,7 @@ export const state = {
   // Edits.
   saves: [], // those that are waiting or, with an `error`, have failed
   undo: null, // the entry of the history that an undo would take back
-  ownEntries: [], // the keys of the entries that this tab has made
+  ownEntries: [], // the numbers of the entries that this tab has made
   edited: [], // the ids of the episodes that this tab has edited, to which K returns under any search
 
   notice: "",
