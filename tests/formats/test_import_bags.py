@@ -121,6 +121,19 @@ def test_the_manuals_commands_run():
     assert len(names["rows"]["force"]) == len(names["rows"]["cam"])
 
 
+def test_the_options_of_other_formats_apply_and_the_import_can_be_undone():
+    options = {"episode_length": 8, "info": {"split": "val"}, "channels": "bgr", "dtypes": {"floats": "float32"}}
+    store, _ = imported(arm(kind="ros1"), ARM, **options)
+    assert store.episodes["length"].tolist() == [8, 8, 3] and rows(store, "action").dtype == np.float32
+    assert store.episode_info(2) == {"split": "val", "source_file": "take.bag"}
+    np.testing.assert_allclose(rows(store, "observation/wrist")[0, 0, 0], [200, 90, 5], atol=4)
+    with pytest.raises(dr.InvalidInput, match=r"elbow, wrist .* but elbow, knee"):
+        imported(arm("other", joints=("elbow", "knee")), ARM)
+    imported(arm("third", milliseconds=500), ARM)
+    with dr.open(store.path, "a") as store:
+        assert len(store) == 19 + 9 and store.undo()["action"] == "import" and len(store) == 19
+
+
 def test_a_stale_topic_cuts_the_episode():
     path = arm(silent=range(300, 600, 10))
     store, report = imported(path, ARM, tolerance=0.05, done="terminated")

@@ -277,6 +277,7 @@ def test_a_second_tab_is_neither_overwritten_nor_undone_by_surprise(browser, exp
     assert infos(path) == {1: {}, 2: {}, 3: {}, 4: {}}
 
 
+@pytest.mark.sweep
 def test_a_review_under_a_search_skips_nothing_through_a_tunnel(browser, expect, tmp_path):
     path = takes(tmp_path / "takes.zarr", 130)
     with viewer(path, "--edit") as link, tunnel(link) as far, opened(browser, f"{far}#q=success%3D") as page:

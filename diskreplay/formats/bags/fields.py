@@ -109,8 +109,9 @@ class Field:
     def array(self, ticks: np.ndarray) -> Array:
         sample = self._at(ticks[:1])
         shape = (len(ticks), *sample.shape[1:])
-        rows = Lazy(shape, sample.dtype, lambda start, stop: self._at(ticks[start:stop]))
         track = self.signals[0].track
+        kind = media.Decoded if track.topic.type.name == images.COMPRESSED and self.is_image else Lazy
+        rows = kind(shape, sample.dtype, lambda start, stop: self._at(ticks[start:stop]))
         if not self.is_image or not images.is_jpeg(track.message(0)):
             return rows
 
@@ -124,12 +125,6 @@ class Field:
         if self.order is None:
             return self.signals[0].at(ticks)
         return np.column_stack([signal.at(ticks) for signal in self.signals])[:, self.order]
-
-    def put_in_order(self, names: list[str]) -> None:
-        """Give the columns in the order of `names`, which are this field's own."""
-        assert self.names is not None and self.order is not None
-        self.order = [self.order[self.names.index(name)] for name in names]
-        self.names = names
 
 
 def field_of(sources: list[Source], topics: dict[str, Topic], tracks: Tracks) -> Field:

@@ -16,9 +16,9 @@ from diskreplay.formats.bags.fields import Field, Source, field_of
 from diskreplay.formats.bags.listing import listing
 from diskreplay.formats.bags.timeline import Timeline
 from diskreplay.formats.bags.topics import SECOND, Recording, Topic, Track, record
-from diskreplay.formats.ingest.field_attrs import DEPTH, NAMES
 from diskreplay.formats.ingest.key_roles import SKIP, usual_field
 from diskreplay.formats.ingest.table import Job, Table
+from diskreplay.store.meaning import DEPTH, FPS, NAMES, Meaning
 from diskreplay.text import first_few
 
 SUFFIXES = (".bag", ".bag.active", ".db3", ".mcap")
@@ -48,8 +48,6 @@ def read(path: Path, job: Job) -> Iterator[Table]:
         use_stamps = _share_a_clock(list(recording.topics.values()), job)
         track_of = cache(lambda topic, joint_sets: Track.of(topic, joint_sets, use_stamps))
         fields = {name: field_of(listed, recording.topics, track_of) for name, listed in sources.items()}
-        for name, field in fields.items():
-            _follow_earlier_names(name, field, job)
 
         signals = [signal for field in fields.values() for signal in field.signals]
         tracks = list(dict.fromkeys(signal.track for signal in signals))
@@ -146,39 +144,21 @@ def _default_clock(fields: dict[str, Field], job: Job) -> Track:
     return track
 
 
-def _earlier(attribute: str, job: Job) -> Any:
-    """What the store, or an earlier bag of this import, says."""
-    return job.updated_attrs.get(attribute) or (job.store_attrs or {}).get(attribute) or job.attrs.get(attribute)
-
-
 def _note_rate(clock: Track | float, job: Job) -> None:
     rate = clock
     if isinstance(rate, Track):
         measured = SECOND / rate.period()
         rate = round(measured) if abs(round(measured) - measured) < _SAME_RATE * measured else round(measured, 2)
-    earlier = _earlier("fps", job)
+    earlier = Meaning({**job.attrs, **(job.store_attrs or {})}, {}).fps
     if not rate:
         return
-    if not isinstance(earlier, int | float):
-        job.attrs["fps"] = int(rate) if rate == int(rate) else rate
+    if earlier is None:
+        job.attrs[FPS] = int(rate) if rate == int(rate) else rate
     elif abs(rate - earlier) > _SAME_RATE * earlier:
         raise InvalidInput(
             f"its steps come at {rate:g} Hz, and the earlier ones at {earlier:g} Hz. Pass --clock {earlier:g}, or use "
             "another store."
         )
-
-
-def _follow_earlier_names(name: str, field: Field, job: Job) -> None:
-    names = _earlier(NAMES, job)
-    earlier = names.get(name) if isinstance(names, dict) else None
-    if not earlier or not field.names:
-        return
-    if sorted(earlier) != sorted(field.names):
-        raise InvalidInput(
-            f"{name} has the columns {first_few(field.names, 40)}, and in earlier steps {first_few(earlier, 40)}. "
-            f"Choose the same ones, as in {field.label}[NAME,NAME], or use another store."
-        )
-    field.put_in_order(list(earlier))
 
 
 def _table(fields: dict[str, Field], tracks: list[Track], ticks: np.ndarray, job: Job) -> Table:
