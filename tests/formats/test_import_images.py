@@ -54,6 +54,16 @@ def test_jpeg_files_keep_their_bytes(tmp_path):
     ]
 
 
+def test_a_log_that_grows(tmp_path):
+    source = log(tmp_path, "IMG/")
+    text = source.read_text()
+    dr.import_data(write(source, text.removesuffix("IMG/2.jpg,2\n")), tmp_path / "a.zarr")
+    for options in ({"dry_run": True}, {}):
+        assert dr.import_data(write(source, text), tmp_path / "a.zarr", **options).steps == 3
+    store = dr.open(tmp_path / "a.zarr")
+    assert (len(store), reds(store.episode(0)["observation"])) == (3, [0, 100, 200])
+
+
 def test_a_missing_or_unfit_image_is_named(tmp_path):
     source = log(tmp_path, "IMG/")
     (tmp_path / "IMG/2.jpg").unlink()

@@ -207,6 +207,11 @@ class TestFlags:
         said, _ = check(npz(file, **arrays, next_obs=np.roll(arrays["obs"], -1, 0)), self.TRUTH, final=False)
         assert "the final one is unknown" in said
 
+    def test_each_file_of_a_folder_is_judged_by_itself(self, tmp_path):
+        npz(tmp_path / "runs/0.npz", **flat(self.TRUTH, dones=lambda last: np.r_[False, last[:-1]]))
+        npz(tmp_path / "runs/1.npz", **flat(self.TRUTH, dones=lambda last: last))
+        check(tmp_path / "runs", self.TRUTH * 2, final=False)
+
     def test_a_time_limit_without_a_reset_keeps_its_final_observation(self, file):
         arrays = flat(simulate([100]), following=True, truncated=lambda last: np.arange(100) % 20 == 19)
         assert imported(npz(file, **arrays))[1].without_final == 0
@@ -272,6 +277,13 @@ class TestNoEnds:
                 "bounces": np.c_[walk, np.abs(t % 80 - 40), np.sign(t % 80 - 39.5)],
             }[kind]
             assert dr.import_data(arrays, tmp_path / "a.zarr", dry_run=True).episodes == 1
+
+    def test_resets_in_images(self, file):
+        rng = np.random.default_rng(0)
+        frames = np.concatenate([np.repeat(rng.integers(200, size=(1, 40, 40)), n, axis=0) for n in LENGTHS])
+        frames += rng.integers(4, size=frames.shape)
+        dr.import_data(npz(file, obs=frames.astype(np.uint8), act=np.ones(len(frames))), file.with_suffix(".zarr"))
+        assert dr.open(file.with_suffix(".zarr")).episodes["length"].tolist() == LENGTHS
 
     def test_a_stated_length(self, file):
         rows = np.arange(7)

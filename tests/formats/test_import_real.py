@@ -48,8 +48,14 @@ def test_counts(real, make_store, name):
 def test_resets_without_the_files_own_ends(real, tmp_path, name, is_clear):
     dr.import_data(real / name, tmp_path / "known.zarr")
     known = dr.open(tmp_path / "known.zarr")
-    parts = [known.episode(number, ["observation", "action"]) for number in range(known.num_episodes)]
-    parts = [{key: rows[: len(part["action"])] for key, rows in part.items()} for part in parts]
+    parts = [
+        {
+            "observation": np.column_stack([rows[:-1] for key, rows in piece.data.items() if key[0] == "observation"]),
+            "action": piece.data["action",],
+        }
+        for block in known.blocks()
+        for piece in block.pieces()
+    ]
     dr.import_data({key: np.concatenate([part[key] for part in parts]) for key in parts[0]}, tmp_path / "found.zarr")
     lengths = known.episodes["length"].tolist()
     assert dr.open(tmp_path / "found.zarr").episodes["length"].tolist() == (lengths if is_clear else [sum(lengths)])

@@ -37,7 +37,7 @@ def interpret(steps: Steps, named: Named, job: Job) -> None:
         return
     if steps.lengths is not None:
         if is_listed:
-            job.show("the file keeps its episodes apart")
+            job.show("the file shows which rows each episode has")
         elif not steps.flags:  # One spare observation closes the file, but need not show that it is one episode.
             _look_for_resets(steps, named, job)
         return

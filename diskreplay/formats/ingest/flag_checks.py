@@ -1,7 +1,7 @@
 """Test a table's end flags against where its observations jump, and mend the reading where that settles it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from math import prod
@@ -108,15 +108,32 @@ class _Sample:
     def rewarded(self) -> np.ndarray:
         return nonzero(self._read(("reward",))) if ("reward",) in self.named.arrays else np.zeros_like(self.ends)
 
-    def reset_test(self, ends: np.ndarray) -> Callable[[np.ndarray], bool] | None:
+    def reset_test(self, ends: np.ndarray) -> "_ResetTest | None":
         """Return a test of whether some steps are resets, if there are enough others, away from `ends`."""
         usual = ~(ends | np.roll(ends, 1) | np.roll(ends, -1)) & self.goes_on & self.has_moved
         if np.count_nonzero(usual) < resets.MIN_STEPS:
             return None
         now, then = resets.as_matrix(self._observed), resets.as_matrix(self._following)
         action = resets.as_matrix(map(self._read, self.named.under("action")))
-        surprise = resets.Dynamics(now, action, then, usual).surprise(now, action, then)
-        return lambda rows: resets.stand_out(surprise, rows, usual)
+        dynamics = resets.Dynamics(now, action, then, usual)
+        largest = np.abs(dynamics.errors(now, action, then)).max(axis=1)
+        return _ResetTest(dynamics.surprise(now, action, then), largest, usual)
+
+
+@dataclass
+class _ResetTest:
+    """At rows that the flags single out, a jump in only a few of the values is telling too."""
+
+    median_error: np.ndarray
+    largest_error: np.ndarray
+    usual: np.ndarray
+
+    def __call__(self, rows: np.ndarray) -> bool:
+        return any(resets.stand_out(errors, rows, self.usual) for errors in (self.median_error, self.largest_error))
+
+    def outweigh(self, rows: np.ndarray, others: np.ndarray) -> bool:
+        """Whether these steps are resets, and the others are far less like them."""
+        return self(rows) and np.median(self.largest_error[rows]) > 4 * np.quantile(self.largest_error[others], 0.75)
 
 
 def _inverted_flag(sample: _Sample, job: Job) -> str | None:
@@ -175,19 +192,17 @@ def _with_meaning(named: Named, inverted: str | None) -> Named:
 
 
 def _mend_for(sample: _Sample, job: Job) -> Mend | None:
-    """Return what the tables need. The first file with enough ends to show that decides for all with its keys."""
-    keys = frozenset(sample.named.table.arrays)
+    """Return what the tables need. With too few ends to show that, they go by the earlier files with their keys."""
     if job.alignment == "aligned" or job.episode_length:
         return None
-    if keys in job.findings:
-        return cast(Mend | None, job.findings[keys])
+    keys = frozenset(sample.named.table.arrays)
     ends = np.flatnonzero(sample.ends & sample.goes_on)
-    if not len(ends) or 2 * len(ends) > len(sample.ends):
-        return None
-    mend = _by_next_observations(sample, ends, job) if sample.has_following else _by_leaps(sample, ends, job)
-    if mend or len(ends) >= 10:
+    mend = None
+    if 0 < len(ends) <= len(sample.ends) / 2:
+        mend = _by_next_observations(sample, ends, job) if sample.has_following else _by_leaps(sample, ends, job)
+    if mend or len(ends) >= 3:
         job.findings[keys] = mend
-    return mend
+    return cast(Mend | None, job.findings.get(keys))
 
 
 def _lists_episodes(named: Named) -> bool:
@@ -213,17 +228,15 @@ def _by_next_observations(sample: _Sample, ends: np.ndarray, job: Job) -> Mend |
 
 def _by_leaps(sample: _Sample, ends: np.ndarray, job: Job) -> Mend | None:
     inner = ends[(ends > 0) & sample.goes_on[ends - 1] & sample.goes_on[ends + 1]]
-    are_resets = sample.reset_test(sample.ends) if len(inner) >= 3 and not _lists_episodes(sample.named) else None
+    are_resets = sample.reset_test(sample.ends) if len(inner) and not _lists_episodes(sample.named) else None
     if are_resets is None:
         return None
+    if are_resets.outweigh(inner - 1, inner):
+        return _shifted_flags
     if are_resets(inner):
         job.show("the observations jump after the flagged ends")
         return None
-    if any(are_resets(some) for some in np.array_split(inner, len(inner) // 3)):
-        return None
-    if are_resets(inner - 1):
-        return _shifted_flags
-    if not are_resets(inner + 1):
+    if not are_resets.outweigh(inner + 1, inner):
         return None
     if sample.rewarded[inner + 1].any():
         raise InvalidInput(

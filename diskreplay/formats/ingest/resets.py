@@ -69,6 +69,7 @@ class Dynamics:
                 self._fit(inputs[kept], changes[kept])
                 errors = changes - _product(inputs, self._weights) - self._offset
             usual_error = np.quantile(np.abs(errors), 0.8, axis=0) + 0.02 * typical
+            self._pixel_error = usual_error.mean()
             self._scale = np.where(self._moves, 1 / usual_error, 0).astype(np.float32)
             self._weights = self._weights.astype(np.float32)
 
@@ -81,22 +82,27 @@ class Dynamics:
         self._weights = np.linalg.solve(products, np.einsum("ij,ik->jk", scaled, changes)) / spread[:, None]
         self._offset = changes.mean(axis=0) - centre @ self._weights
 
-    def surprise(self, now: np.ndarray, action: np.ndarray, then: np.ndarray, floor: float = 0) -> np.ndarray:
-        """Return each step's error as a multiple of a usual one. One that cannot reach `floor` may be given as 0."""
-        found = np.zeros(len(now))
-        moving = int(np.count_nonzero(self._moves))
-        if not moving:
-            return found
+    def errors(self, now: np.ndarray, action: np.ndarray, then: np.ndarray) -> np.ndarray:
+        """Return the error of each value that ever changes, as a multiple of its usual one. An image has one a step."""
         with np.errstate(all="ignore"):
             errors = then - now
             if self._is_image:
-                return np.abs(errors).mean(axis=1) * np.median(self._scale[self._moves])
+                return np.abs(errors).mean(axis=1, keepdims=True) / self._pixel_error
             errors -= _product(now, self._weights[: now.shape[1]])
             errors -= _product(action, self._weights[now.shape[1] :])
             errors -= self._offset.astype(np.float32)
             errors *= self._scale
+        return errors
+
+    def surprise(self, now: np.ndarray, action: np.ndarray, then: np.ndarray, floor: float = 0) -> np.ndarray:
+        """Return each step's median error. One that cannot reach `floor` may be given as 0."""
+        errors = self.errors(now, action, then)
+        moves = np.ones(1, bool) if self._is_image else self._moves
+        count = int(np.count_nonzero(moves))
+        found = np.zeros(len(now))
+        if count:
             rows = np.flatnonzero(np.einsum("ij,ij->i", errors, errors) >= floor**2)
-            found[rows] = np.sort(np.abs(errors[rows][:, self._moves]), axis=1)[:, moving // 2 - (moving == 2)]
+            found[rows] = np.sort(np.abs(errors[rows][:, moves]), axis=1)[:, count // 2 - (count == 2)]
         return found
 
 
@@ -114,6 +120,9 @@ def stand_out(surprise: np.ndarray, rows: np.ndarray, usual: np.ndarray) -> bool
     """Whether nearly all of these steps are more surprising than nearly all the usual ones, and most far more."""
     if not len(rows):
         return False
+    if len(rows) < 3:
+        return bool(surprise[rows].min() > max(4, 2 * surprise[usual].max()))
+    surprise = np.nan_to_num(surprise, posinf=0)
     typical, high = np.quantile(surprise[usual], [0.5, 0.9])
     return bool(np.mean(surprise[rows] > high) >= 0.8 and np.median(surprise[rows]) > max(4, 4 * typical, 2 * high))
 
@@ -162,7 +171,7 @@ def find(observed: Mapping[Key, np.ndarray], actions: list[np.ndarray]) -> Reset
     if np.count_nonzero(has_moved) < MIN_STEPS:
         return None
     dynamics = Dynamics(now, action, then, has_moved)
-    surprise = dynamics.surprise(now, action, then)
+    surprise = np.nan_to_num(dynamics.surprise(now, action, then), posinf=0)
     ranked = np.sort(surprise[has_moved])[::-1][: np.count_nonzero(has_moved) // 4 + 1] + 1
     gaps = ranked[:-1] / ranked[1:]
     count = int(np.flatnonzero(gaps >= _GAP)[-1]) + 1 if gaps.max() >= _GAP else 0
