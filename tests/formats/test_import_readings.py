@@ -161,6 +161,14 @@ class TestMarkedRows:
         assert imported(file, layout="aligned")[0][0]["reward"][1:] == [1, 2]
         assert imported(file, layout="late-reward")[0][0]["reward"] == [1, 2]
 
+    def test_liberos_observations_can_be_paired_with_the_next_actions(self, tmp_path):
+        rows = {"obs/joints": [1, 2, 3], "actions": [0.5, 1.5, 2.5], "rewards": [0, 0, 1], "dones": [0, 0, 1]}
+        arrays = {f"data/demo_0/{name}": values for name, values in rows.items()}
+        source = hdf5(tmp_path / "demo.h5", arrays, {"data": {"problem_info": "{}"}})
+        assert "pass --layout late-action-reward" in run(source)[0]
+        (found,) = run(source, "--layout", "late-action-reward")[1]
+        assert (found["action"], found["reward"], found["end"]) == ([1.5, 2.5], [0, 1], "terminated")
+
     def test_two_of_a_kind_are_refused(self, file):
         with pytest.raises(dr.InvalidInput, match="exclude each other"):
             dr.import_data(npz(file, **transitions()), file.with_suffix(".zarr"), layout=["time-major", "batch-major"])
@@ -211,6 +219,10 @@ class TestFlags:
         npz(tmp_path / "runs/0.npz", **flat(self.TRUTH, dones=lambda last: np.r_[False, last[:-1]]))
         npz(tmp_path / "runs/1.npz", **flat(self.TRUTH, dones=lambda last: last))
         check(tmp_path / "runs", self.TRUTH * 2, final=False)
+
+    def test_flags_that_come_a_row_before_the_jumps_are_refused(self, file):
+        refused(npz(file, **flat(self.TRUTH, dones=lambda last: np.roll(last, -1))), "pass --layout aligned")
+        assert len(run(file, "--layout", "aligned")[1][0]["action"]) == LENGTHS[0] - 1
 
     def test_a_time_limit_without_a_reset_keeps_its_final_observation(self, file):
         arrays = flat(simulate([100]), following=True, truncated=lambda last: np.arange(100) % 20 == 19)

@@ -62,6 +62,11 @@ def test_resets_without_the_files_own_ends(real, tmp_path, name, is_clear):
     assert {dr.import_data(part, tmp_path / "one.zarr", dry_run=True).episodes for part in parts[:60]} == {1}
 
 
+def test_each_episode_that_was_found_starts_as_cartpole_does(real, make_store):
+    dr.import_data(real / "csv_per_field", store := make_store())
+    assert all(np.abs(store.episode(number)["observation"][0]).max() <= 0.05 for number in range(20))
+
+
 def test_pusht_actions(real, make_store):
     dr.import_data(real / "pusht.zarr", store := make_store())
     assert sum(block.data["action",].sum(dtype=np.float64) for block in store.blocks()) == pytest.approx(
