@@ -8,7 +8,7 @@ import pytest
 import diskreplay as dr
 from diskreplay.store.staging import arena
 from diskreplay.store.view import handle_of
-from diskreplay.store.write import part_rows, writer
+from diskreplay.store.write import buffer_rows, writer
 
 
 def add(take, numbers, **last):
@@ -84,14 +84,14 @@ def test_takes_and_adds_keep_apart_and_a_take_can_be_discarded_later(tmp_path):
 def test_no_add_waits_for_a_commit_that_is_two_seconds_behind(tmp_path, monkeypatch):
     pytest.importorskip("simplejpeg")
     may_encode = threading.Event()
-    encode = part_rows.encode_staged
+    encode = buffer_rows.encode_staged
     in_time = []
 
     def held_up(*arguments):
         in_time.append(may_encode.wait(60))
         return encode(*arguments)
 
-    monkeypatch.setattr(part_rows, "encode_staged", held_up)
+    monkeypatch.setattr(buffer_rows, "encode_staged", held_up)
     monkeypatch.setattr(arena, "BUFFER_BYTES", 1)  # as if the frames were large
     monkeypatch.setattr(writer, "COMMIT_SECONDS", 1e6)
     with dr.open(tmp_path / "a.zarr", "a", codecs="jpeg") as store, store.record() as take:

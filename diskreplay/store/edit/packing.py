@@ -10,18 +10,17 @@ import numpy as np
 from diskreplay.block import End, ranges
 from diskreplay.storage import layers, run_text
 from diskreplay.storage import records as r
-from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.codecs.registry import RAW, is_lossy
-from diskreplay.storage.manifest import SPACES, TEXT, Field, Part, Span, space_of
+from diskreplay.storage.manifest import TEXT, Field, Part, Span, space_of
 from diskreplay.store.read.episode_index import EpisodeIndex
 from diskreplay.store.read.episode_info import read_infos
 from diskreplay.store.read.episode_links import previous_episodes
 from diskreplay.store.read.rows import damaged_index
 from diskreplay.store.read.steps import Steps, find_steps
 from diskreplay.store.read.strings import read_strings
-from diskreplay.store.schema import REWARD
 from diskreplay.store.staging.buffer import LONGEST_RUN
 from diskreplay.store.write.layer_rows import GroupWriter
+from diskreplay.store.write.part_rows import PartCommit
 from diskreplay.tree import Key
 
 COMMIT_STEPS = 1 << 17
@@ -49,7 +48,6 @@ class Packer:
         self._advance = advance
         self._codecs = _codecs_of(index, sources)
         self._spans: list[Span] = []
-        self._blind = 0
         self._ticket = 0
         self.gaps: list[np.ndarray] = []
 
@@ -70,7 +68,7 @@ class Packer:
         for span in self._rows.spans:
             if span["part"] in self._sources:
                 self._pack_span(span)
-        return replace(self._output.group, spans=tuple(self._spans), blind=self._blind)
+        return replace(self._output.group, spans=tuple(self._spans))
 
     def _pack_span(self, span: np.void) -> None:
         """Ids may jump from one span to the next, so each span with a visible step becomes one of the new part."""
@@ -131,98 +129,54 @@ class Packer:
 
     def _write_commit(self, steps: Steps, places: np.ndarray) -> None:
         """Write steps that are given in the order they were added."""
-        output = self._output
-        before = dict(output.group.stop)
         added_as = places.argsort(kind="stable")
         steps = steps.only(added_as)
         places = places[added_as]
-
-        positions = np.arange(len(places))
-        within_episode = positions - places.searchsorted(places)
+        within_episode = np.arange(len(places)) - places.searchsorted(places)
         starts = np.flatnonzero(within_episode % min(LONGEST_RUN, self._batch_steps) == 0)
-        records = self._run_records(steps, places, starts, shares_first=within_episode[starts] > 0)
-        lengths = records[:, r.LENGTH]
+        commit = PartCommit(self._output, self._runs(steps, places, starts), within_episode[starts] > 0, {})
 
-        texts: dict[bytes, int] = {}
         cuts = np.flatnonzero(np.diff(starts // self._batch_steps)) + 1
-        for runs in np.split(np.arange(len(starts)), cuts):
-            own = slice(runs[0], runs[-1] + 1)
-            strings = self._write_fields(steps, records[own], before["steps"])
-            self._write_texts(records[own], places[starts[own]], strings, texts)
+        for first, stop in pairwise([0, *cuts.tolist(), len(starts)]):
+            runs = slice(first, stop)
+            strings = self._write_fields(commit, runs, steps)
+            self._write_texts(commit, runs, places[starts[runs]], strings)
 
         flags = steps.entry & (End.TERMINATED | End.TRUNCATED)
-        lasts = (starts + lengths - 1)[records[:, r.END] == End.TRUNCATED]
+        lasts = (starts + commit.lengths - 1)[commit.records[:, r.END] == End.TRUNCATED]
         flags[lasts[flags[lasts] == 0]] = End.TRUNCATED  # a trim has made this the end
-        entries = (before["runs"] + np.arange(len(starts))).repeat(lengths) << 2 | flags
-        place = (added_as - positions).astype(np.int32)
-        order = np.empty_like(place)
-        order[added_as] = -place
-        for name, rows in {r.WORDS: entries, r.ORDER: order, r.PLACE: place}.items():
-            if name == r.WORDS or name in output.group.arrays or rows.any():
-                output.write(name, "steps", before["steps"], rows)
-                records[:, r.CHECK] += r.row_sums(rows, starts, lengths)
+        commit.finish(flags, added_as, self._ticket)
 
-        records[:, r.CHECK] += r.record_sums(records)
-        output.append(r.RUNS, "runs", records)
-        commit = np.array([[*(before[space] for space in SPACES), self._ticket, 0]], np.int64)
-        commit[:, -1] = r.record_sums(commit)
-        output.append(r.COMMITS, "commits", commit)
-        output.group.stop["steps"] += len(places)
-        self._blind += int(np.count_nonzero(records[:, r.END] >= r.BLIND + End.TRUNCATED))
-
-    def _run_records(
-        self, steps: Steps, places: np.ndarray, starts: np.ndarray, shares_first: np.ndarray
-    ) -> np.ndarray:
-        """A run that `shares_first` starts on the closing observation of the one before, which is not repeated."""
-        stop = self._output.group.stop
-        lengths = np.diff(starts, append=len(places))
-        records = np.zeros((len(starts), r.CHECK + 1), np.int64)
-        records[:, r.START] = stop["steps"] + starts
-        first_observations = stop["observations"] + np.cumsum(lengths + 1 - shares_first) - lengths - 1
-        records[:, r.SHIFT] = first_observations - records[:, r.START]
-        records[:, r.LENGTH] = lengths
+    def _runs(self, steps: Steps, places: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        records = np.zeros((len(starts), r.INFO_START), np.int64)
+        records[:, r.LENGTH] = np.diff(starts, append=len(places))
         records[:, r.EPISODE] = steps.episode[starts]
         records[:, r.STEP] = steps.number[starts]
-        is_last = steps.number[starts] + lengths == self._index.stop[places[starts]]
+        is_last = records[:, r.STEP] + records[:, r.LENGTH] == self._index.stop[places[starts]]
         records[is_last, r.END] = self._index.end[places[starts[is_last]]]
         return records
 
-    def _write_fields(self, steps: Steps, records: np.ndarray, first_row: int) -> list[np.ndarray]:
-        """Write the rows of some of a commit's runs, and add them to the records. Return each text extra's strings."""
-        output = self._output
-        manifest = self._rows.manifest
-        starts = records[:, r.START] - first_row
-        lengths = records[:, r.LENGTH]
+    def _write_fields(self, commit: PartCommit, runs: slice, steps: Steps) -> list[np.ndarray]:
+        """Write the rows of some of a commit's runs. Return each text extra's strings."""
+        starts = commit.starts[runs]
+        lengths = commit.lengths[runs]
         step_addresses = steps.address[starts[0] : starts[-1] + lengths[-1]]
 
         # A closing observation that the next run shares is read where that run's first step has it.
         afters = np.minimum(starts + lengths, len(steps.id) - 1)
-        goes_on = (afters == starts + lengths) & (steps.episode[afters] == records[:, r.EPISODE])
-        firsts = records[:, r.START] + records[:, r.SHIFT]
-        observations = np.empty(firsts[-1] + lengths[-1] + 1 - firsts[0], np.int64)
-        observations[firsts - firsts[0] + lengths] = np.where(
-            goes_on, steps.observation[afters], steps.observation[starts + lengths - 1] + 1
-        )
-        observations[ranges(firsts - firsts[0], lengths)] = steps.observation[ranges(starts, lengths)]
-        written = output.group.stop["observations"]
+        goes_on = (afters == starts + lengths) & (steps.episode[afters] == steps.episode[starts])
+        firsts = commit.first_observations[runs] - commit.first_observations[runs.start]
+        observations = np.empty(firsts[-1] + lengths[-1] + 1, np.int64)
+        closing = steps.observation[starts + lengths - 1] + 1
+        observations[firsts + lengths] = np.where(goes_on, steps.observation[afters], closing)
+        observations[ranges(firsts, lengths)] = steps.observation[ranges(starts, lengths)]
 
         strings = []
         for key, codec in self._codecs.items():
-            name = manifest.array_of(key)
-            if space_of(key) == "observations":
-                rows = self._read(key, codec, observations)
-                output.write(name, "observations", written, rows[written - firsts[0] :])
-                records[:, r.CHECK] += _sums(rows, firsts - firsts[0], lengths + 1)
-                continue
-            rows = self._read(key, codec, step_addresses)
+            rows = self._read(key, codec, step_addresses if space_of(key) == "steps" else observations)
             if rows.dtype == TEXT:
                 strings.append(read_strings(self._rows, rows, step_addresses))
-                rows = rows.view(np.uint64)
-            output.write(name, "steps", int(records[0, r.START]), rows)
-            records[:, r.CHECK] += _sums(rows, starts - starts[0], lengths)
-            if key == REWARD:
-                records[:, r.RETURN] = r.total_rewards(rows, starts - starts[0]).view(np.int64)
-        output.group.stop["observations"] = int(firsts[0]) + len(observations)
+            commit.write_field(key, self._rows.manifest.array_of(key), rows, runs)
         return strings
 
     def _read(self, key: Key, codec: str, addresses: np.ndarray) -> Any:
@@ -230,36 +184,20 @@ class Packer:
             return self._rows.snapshot.columns[key].scan_encoded(addresses, codec)
         return self._rows.scan(key, addresses)
 
-    def _write_texts(
-        self, records: np.ndarray, places: np.ndarray, strings: list[np.ndarray], known: dict[bytes, int]
-    ) -> None:
-        """Point runs to their texts, and write those that are not among the commit's `known` ones."""
+    def _write_texts(self, commit: PartCommit, runs: slice, places: np.ndarray, strings: list[np.ndarray]) -> None:
+        records = commit.records[runs]
         infos, which = read_infos(self._index, places)
         previous = previous_episodes(self._index, places)
         distances = np.where((previous >= 0) & (records[:, r.STEP] == 0), records[:, r.EPISODE] - previous, 0)
         has_info = np.array([bool(info) for info in infos])[which]
-        runs = np.flatnonzero(has_info | (distances > 0) | bool(strings))
-        if not len(runs):
-            return
-
+        with_text = np.flatnonzero(has_info | (distances > 0) | bool(strings))
         contents = []
-        new_text = bytearray()
-        for run in runs.tolist():
+        for run in with_text.tolist():
             start = records[run, r.START] - records[0, r.START]
             own = [each[start : start + records[run, r.LENGTH]].ravel().tolist() for each in strings]
             listed = sorted(set().union(*own) - {""}, key=run_text.hash_of)
-            content = run_text.compose(infos[which[run]], int(distances[run]), listed)
-            if content not in known:
-                known[content] = self._output.group.stop["info"] + len(new_text)
-                new_text += content
-            contents.append(content)
-        if new_text:
-            self._output.append(r.INFO, "info", np.frombuffer(new_text, np.uint8))
-
-        sizes = np.array([len(content) for content in contents])
-        records[runs, r.INFO_START] = [known[content] for content in contents]
-        records[runs, r.INFO_SIZE] = sizes
-        records[runs, r.CHECK] += r.row_sums(np.frombuffer(b"".join(contents), np.uint8), sizes.cumsum() - sizes, sizes)
+            contents.append(run_text.compose(infos[which[run]], int(distances[run]), listed))
+        commit.write_texts((runs.start + with_text).tolist(), contents)
 
 
 def _codecs_of(index: EpisodeIndex, sources: list[Part]) -> dict[Key, str]:
@@ -274,7 +212,3 @@ def _codecs_of(index: EpisodeIndex, sources: list[Part]) -> dict[Key, str]:
         elif stored:
             codecs[key] = stored
     return codecs
-
-
-def _sums(rows: np.ndarray | Encoded, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    return r.row_sums(rows.digests() if isinstance(rows, Encoded) else rows, starts, counts)

@@ -51,7 +51,6 @@ class Buffer:
         data: Its share of each of the arena's arrays.
         records: Its runs, with the columns that `storage.records` names.
         lanes: Rows set aside for each env of `add_batch`, which keep that env's steps together. None until then.
-        blind: How many of its episodes end with neither a termination nor a final observation.
         encoded: The rows of the fields that came encoded, which the arena lacks. See `pass_through`.
         closing_frames: For each lossy array of observations, the frames that runs of open episodes ended on, by
             episode and step. A part's buffers share one dict, which their commits fill.
@@ -75,7 +74,6 @@ class Buffer:
         self.data = {key: array[own_rows] for key, array in arena.arrays.items()}
         self.records = self.data[RUNS]
         self.lanes: np.ndarray | None = None
-        self.blind = 0
         self.encoded: dict[Key, Encoded] = {}
         self.closing_frames: dict[str, dict[tuple[int, int], Frames]] = {}
 

@@ -225,7 +225,7 @@ def _stage(writer: Writer, buffer: Buffer, block: Block, progress: EpisodeProgre
         episodes[0] = progress.episode
         first_steps[0] = progress.step
     distances = writer.streams[block.expert].block_links.distances(block, episodes)
-    runs, blind = _fill_free_rows(buffer, block, episodes, first_steps, distances)
+    runs = _fill_free_rows(buffer, block, episodes, first_steps, distances)
 
     last_episode = int(episodes[-1])
     next_step = int(first_steps[-1] + block.lengths[-1]) if block.ends[-1] == End.OPEN else 0
@@ -236,7 +236,6 @@ def _stage(writer: Writer, buffer: Buffer, block: Block, progress: EpisodeProgre
             if info:
                 buffer.infos.note(count + start, info)
         if numbers[IS_OPEN]:  # No call, loop or branch from here to the return.
-            buffer.blind += blind
             numbers[OBSERVATIONS_TOP] += size + pieces
             numbers[STEPS_TOP] += size
             numbers[RUN_COUNT] += runs
@@ -254,8 +253,8 @@ def _stage(writer: Writer, buffer: Buffer, block: Block, progress: EpisodeProgre
 
 def _fill_free_rows(
     buffer: Buffer, block: Block, episodes: np.ndarray, first_steps: np.ndarray, distances: np.ndarray
-) -> tuple[int, int]:
-    """Write a block's values and its runs. Return how many runs that makes, and how many pieces count as `blind`."""
+) -> int:
+    """Write a block's values and its runs. Return how many runs that makes."""
     count = buffer.count
     row = buffer.numbers[STEPS_TOP]
     top = buffer.numbers[OBSERVATIONS_TOP]
@@ -293,7 +292,7 @@ def _fill_free_rows(
     buffer.data[r.WORDS][step_rows] = np.repeat(runs << 2, records[:, r.LENGTH]) | 2 * truncated | terminated
     buffer.data[r.ORDER][count : count + size] = row - count
     buffer.data[r.PLACE][step_rows] = count - row
-    return len(records), int(np.count_nonzero(~block.final & ~is_terminated))
+    return len(records)
 
 
 def _split_long_runs(records: np.ndarray) -> np.ndarray:

@@ -19,8 +19,9 @@ from diskreplay.store.read.edits import StagedEdit
 from diskreplay.store.schema import check_fields, enter_info_key
 from diskreplay.store.staging.buffer import Buffer
 from diskreplay.store.write import background
+from diskreplay.store.write.buffer_rows import write_buffer
 from diskreplay.store.write.history_rows import write_with_history
-from diskreplay.store.write.part_rows import InfoTexts, write_buffer
+from diskreplay.store.write.part_rows import InfoTexts
 from diskreplay.text import escape_controls
 from diskreplay.tree import Key, name_of
 

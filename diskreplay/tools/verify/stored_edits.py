@@ -41,10 +41,11 @@ class StoredEdits:
         if not self.episodes.trims:
             return table
         trims = self.episodes.trims_of(table.episode)
-        room = trims.stops - table.step.clip(0)
-        length = np.minimum(table.length, room).clip(0)
-        evicted = np.where(trims.deleted, length, np.maximum(table.evicted, trims.starts - table.step)).clip(0, length)
-        end = np.where(room <= table.length, int(End.TRUNCATED), table.end)
+        stored_stops = table.step + table.length
+        firsts, stops = trims.applied(table.step + table.evicted, stored_stops)
+        length = stops - table.step
+        evicted = np.where(trims.deleted, length, firsts - table.step)
+        end = np.where(trims.stops <= stored_stops, int(End.TRUNCATED), table.end)
         return table._replace(length=length, evicted=evicted, end=end)
 
     def lay_over(self, runs: Runs, sound: np.ndarray) -> np.ndarray:
