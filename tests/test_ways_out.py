@@ -273,6 +273,15 @@ def test_what_only_a_tag_holds_is_copied_only_on_request_and_goes_with_the_tag(s
     assert dr.open(source.path, at="before").num_episodes == 2
 
 
+@each_way(lambda way: way.run is not copy)
+def test_a_tag_gives_nothing_that_came_after_it(source, way):
+    source.tag("before")
+    add(source, FIELDS, label=TEXT)
+    source.derive("cost", lambda batch: np.full(len(batch["id"]), NUMBER), ["id"])
+    with dr.open(source.path, at="before") as tagged:
+        assert not markers_in(leave(way, tagged))
+
+
 def revert(store):
     store.tag("before")
     add(store, FIELDS, label=TEXT)

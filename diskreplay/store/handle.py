@@ -68,7 +68,11 @@ class Handle:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.share()
-        return reopen, (self.backend.for_pickle(), self.uid, self.backend.tag, self.backend.tag_number)
+        return reopen, self.whereabouts()
+
+    def whereabouts(self) -> tuple[Any, ...]:
+        """The arguments with which `reopen` gives another process the same store, at the same tag."""
+        return self.backend.for_pickle(), self.uid, self.backend.tag, self.backend.tag_number
 
     @property
     def writer(self) -> Writer | None:
@@ -237,7 +241,7 @@ def read_together(handles: Sequence[Handle], job: Callable[[], T], refresh: bool
 
 
 def reopen(place: str | Backend, uid: str | None = None, tag: str | None = None, number: int | None = None) -> Handle:
-    """Open for reading what a back end's `for_pickle` gave. Pickles of the first release give no `uid`."""
+    """Open for reading what `Handle.whereabouts` gave. Pickles of the first release give no `uid`."""
     backend = place if isinstance(place, Backend) else backend_for(place)
     backend.tag, backend.tag_number = tag, number
     path = backend.path

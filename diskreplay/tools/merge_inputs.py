@@ -124,8 +124,8 @@ def _as_list(sources: Iterable[Source]) -> list[Source]:
 
 def _identity(source: Source) -> View | Path | str:
     """Equal for two sources that are the same view, or that name the same whole store or file."""
-    if isinstance(source, Store):
-        return source.path.resolve()
+    if isinstance(source, Store) and handle_of(source).backend.tag is None:
+        return _identity(source.path)
     if isinstance(source, View):
         return source
     if is_url(source):

@@ -1,6 +1,7 @@
 """Tags, the history, undo, revert and fingerprints. test_edit_machine.py mixes them at random with all else."""
 
 import json
+import multiprocessing
 import pickle
 import shutil
 from pathlib import Path
@@ -441,6 +442,105 @@ def test_repair_saves_the_sound_tags_and_names_the_others(store):
         repaired.compact()
     assert dr.open(store.path, at="early").fingerprint() == fingerprint
     assert column(dr.open(store.path, at="early")) == list(range(15))
+
+
+def test_compact_leaves_a_tagged_part_to_the_writer_that_holds_it(store):
+    store.tag("v1")
+    with dr.open(store.path, "a") as other:
+        other.clear()
+        other.compact()
+    add(store, 15, cost=1.0)
+    store.close()
+    assert (column(store), len(dr.open(store.path, at="v1"))) == (list(range(15, 20)), 15)
+    assert_sound(store.path)
+
+
+def test_many_clears_keep_the_manifest_small(store):
+    for _ in range(60):
+        add(store, 0, 1)
+        store.flush()
+        store.clear()
+    assert len(store.history()) == 60 and (store.path / "zarr.json").stat().st_size < 4000
+
+
+def test_two_versions_of_a_store_can_be_merged_and_mixed(tmp_path, store):
+    store.tag("v1")
+    store.derive("reward", lambda batch: batch["reward"] + 100)
+    tagged = dr.open(store.path, at="v1")
+    dr.merge([tagged, store], tmp_path / "both.zarr")
+    assert column(dr.open(tmp_path / "both.zarr"), "reward") == column(tagged, "reward") + column(store, "reward")
+    batch = dr.Sampler(dr.Mix([(tagged, 1), (store, 1)]), 64).sample()
+    assert np.array_equal(batch["reward"] >= 100, batch["source"] == 1)
+
+
+def test_a_sampler_saved_before_a_tag_resumes_on_it(store):
+    sampler = dr.Sampler(store, 4, seed=0, select=dr.Epochs())
+    sampler.sample()
+    state = sampler.state_dict()
+    store.tag("v1")
+    expected = sampler.sample()
+    add(store, 15)
+    store.delete([0])
+    store.compact()
+    resumed = dr.Sampler(dr.open(store.path, at="v1"), 4, select=dr.Epochs())
+    resumed.load_state_dict(state)
+    np.testing.assert_equal(resumed.sample(), expected)
+
+
+@pytest.mark.parametrize("layer", ["tags/_text", "tags/_ids", "history/_text"])
+def test_damage_to_the_lists_of_versions_is_found_and_repaired(store, layer):
+    for number in range(12):
+        store.set_info([0], score=number)
+        store.tag(str(number))
+    store.close()
+    name, array = layer.split("/")
+    versions = json.loads((store.path / "zarr.json").read_text())["attributes"]["diskreplay"]["versions"]
+    (chunk,) = store.path.glob(f"parts/{versions[name]['number']}/{array}/c.*")
+    with chunk.open("r+b") as file:
+        file.seek(20)
+        file.write(b"\xff")
+    with pytest.raises(dr.CorruptStore):
+        dr.open(store.path, at="0") if name == "tags" else store.history()
+    assert not dr.verify(store.path)
+    dr.repair(store.path)
+    assert_sound(store.path)
+    assert dr.open(store.path).tags == list(map(str, range(layer == "tags/_text", 12)))
+    assert dr.open(store.path, at="5").episode_info(0) == {"score": 5}
+
+
+def record_until(path, stop, count):
+    with dr.open(path, "a") as store:
+        while not stop.is_set():
+            add(store, 15 + count.value, cost=1.0)
+            store.flush()
+            count.value += 5
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_edits_tags_and_undos_beside_a_recording_process(store):
+    context = multiprocessing.get_context("fork")
+    stop, count = context.Event(), context.RawValue("i", 0)
+    recorder = context.Process(target=record_until, args=(store.path, stop, count))
+    recorder.start()
+    sampler = dr.Sampler(dr.open(store.path), 32)
+    try:
+        for turn, name in enumerate([*EDITS.keys() - {"rename", "drop"}] * 2):
+            store.tag(str(turn))
+            EDITS[name](store)
+            sampler.sample()
+            store.undo()
+            batch = sampler.sample()
+            assert (batch["cost"] == 1).all() and (batch["reward"] == batch["action"] / 2).all()
+    finally:
+        stop.set()
+        recorder.join()
+    assert recorder.exitcode == 0 and count.value
+    store.compact()
+    assert column(store) == list(range(15 + count.value))
+    for name in store.tags:
+        with dr.open(store.path, at=name) as tagged:
+            assert column(tagged) == list(range(len(tagged)))
+    assert_sound(store.path)
 
 
 def test_hdf5_has_a_history_and_refuses_the_rest(tmp_path):

@@ -82,9 +82,8 @@ class _Source(data.Datasource):
             handle.share()
         if not len(self._ids):
             raise NotEnoughData(f"{view.path} has no steps here, so there is nothing to read. Add some first.")
-        self._place = handle.backend.for_pickle()
+        self._place = handle.whereabouts()
         self._is_remote = handle.backend.is_remote
-        self._uid = handle.uid
         self._keys = list(fields) if names is None else [key for name in names for key in keys_named(fields, name)]
         self._row_bytes = _MARK_BYTES
         for key in self._keys:
@@ -115,7 +114,7 @@ class _Source(data.Datasource):
             metadata = data.block.BlockMetadata(
                 num_rows=steps, size_bytes=steps * self._row_bytes, exec_stats=None, input_files=None
             )
-            task = _Task(self._place, self._uid, ids, lengths, self._keys, self._info_keys, BLOCK_BYTES)
+            task = _Task(self._place, ids, lengths, self._keys, self._info_keys, BLOCK_BYTES)
             tasks.append(data.ReadTask(task.read_episodes, metadata))
         return tasks
 
@@ -124,9 +123,8 @@ class _Source(data.Datasource):
 class _Task:
     """Some episodes to read, with the lengths that they had when the dataset was made."""
 
-    place: Any
+    place: tuple[Any, ...]
     """Where the store is, as `reopen` takes it."""
-    uid: str
     ids: np.ndarray
     lengths: np.ndarray
     keys: list[Key]
@@ -135,7 +133,7 @@ class _Task:
 
     def read_episodes(self) -> Iterator[Any]:
         """Yield Arrow tables."""
-        with closing(reopen(self.place, self.uid)) as handle:
+        with closing(reopen(*self.place)) as handle:
             view = View(Selection(handle, frozenset({False, True}), self.ids))
             if view.num_episodes < len(self.ids) or (view.episodes["length"] < self.lengths).any():
                 raise StorageError(

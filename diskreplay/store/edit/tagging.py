@@ -100,10 +100,9 @@ def replace_tags(backend: Backend, manifest: Manifest, kept: list[Manifest]) -> 
 
 def oversized_groups(backend: Backend, manifest: Manifest, kept: list[Manifest]) -> list[list[Part]]:
     """The states of each group that has gone on past all of them, and so has rows which nothing shows."""
-    states = by_number(group for each in (manifest, *kept) for group in each.groups_in_use())
-    return [
-        own for own in states.values() if all(state.sealed for state in own) and backend.has_more_than(envelope(own))
-    ]
+    states = by_number(group for each in (manifest, *kept) for group in each.groups())
+    ended = [own for own in states.values() if all(state.sealed and not state.writing for state in own)]
+    return [own for own in ended if backend.has_more_than(envelope(own))]
 
 
 def cut_to_size(backend: Backend, manifest: Manifest) -> None:

@@ -1,6 +1,7 @@
 """Writing the history. An entry goes into the same commit as its edit. The caller holds the lock, and publishes."""
 
 import json
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any
@@ -75,7 +76,7 @@ def record(backend: Backend, manifest: Manifest, action: Action, undo: dict[str,
         note_removal(manifest, *action.removes, entry=manifest.entries)
     action.entry = json.loads(json.dumps(entry))
     manifest.recent_entries.append(action.entry)
-    if action.name != "clear":  # that has to work on a full disk
+    with suppress(OSError) if action.name == "clear" else nullcontext():  # that has to work on a full disk
         _move_recent_entries(backend, manifest)
 
 
