@@ -71,7 +71,7 @@ class Sources:
         handles = list({handle_of(view) for view in views})
         self.lock: Callable[..., Any] = handles[0].read if len(handles) == 1 else partial(read_together, handles)
 
-        paths = [view.path.resolve() for view in views]
+        paths = [(view.path.resolve(), handle_of(view).backend.tag) for view in views]
         stores = list(dict.fromkeys(paths))
         if len(stores) > _MOST_STORES:
             raise InvalidInput(f"a Mix takes {_MOST_STORES} stores at most. Merge some of them.")

@@ -471,6 +471,7 @@ def test_two_versions_of_a_store_can_be_merged_and_mixed(tmp_path, store):
     assert column(dr.open(tmp_path / "both.zarr"), "reward") == column(tagged, "reward") + column(store, "reward")
     batch = dr.Sampler(dr.Mix([(tagged, 1), (store, 1)]), 64).sample()
     assert np.array_equal(batch["reward"] >= 100, batch["source"] == 1)
+    assert np.array_equal(batch["id"] >= 2**53, batch["source"] == 1)
 
 
 def test_a_sampler_saved_before_a_tag_resumes_on_it(store):

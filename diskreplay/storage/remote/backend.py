@@ -27,8 +27,8 @@ from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
 from diskreplay.storage.registry import backend_class, latest_commit
 from diskreplay.storage.remote import source
+from diskreplay.storage.remote.cacheable import Chunk, chunks_of
 from diskreplay.storage.remote.cached_source import CachedSource
-from diskreplay.storage.remote.chunks import Chunk, chunks_of
 from diskreplay.storage.remote.disk_cache import CachedChunk, DiskCache, touch
 from diskreplay.storage.remote.keys import history_names, store_key
 from diskreplay.storage.remote.source import UrlSource

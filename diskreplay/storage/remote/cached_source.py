@@ -28,7 +28,7 @@ from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.page_cache import count_as_missed
 from diskreplay.storage.read.source import ByteSource
 from diskreplay.storage.records import INDEX
-from diskreplay.storage.remote.chunks import Chunk
+from diskreplay.storage.remote.cacheable import Chunk
 from diskreplay.storage.remote.disk_cache import CachedChunk, DiskCache
 from diskreplay.storage.remote.intervals import Intervals, Range
 from diskreplay.storage.remote.network import network

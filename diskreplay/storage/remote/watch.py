@@ -11,7 +11,7 @@ from diskreplay.storage.descent import Marks, continues
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.registry import backend_class, find_commit
-from diskreplay.storage.remote.chunks import Chunk
+from diskreplay.storage.remote.cacheable import Chunk
 from diskreplay.storage.remote.source import UrlSource
 
 

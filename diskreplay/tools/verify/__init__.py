@@ -6,7 +6,7 @@ storage/checking/ reads runs through a tolerant commit, trusting no index, and c
     stored_edits.py checks the layers that edits have made, and applies them to runs
     non_finite.py   finds NaN and infinite values
     damage.py       works out which episodes the bad runs belong to, and which runs to keep
-    versions.py     checks the history, and what each tag shows
+    tagged.py       checks the history, and what each tag shows
     verdict.py      `verify`, which does all that for a whole store
     kept_blocks.py  turns the runs to keep into blocks
     repair.py       `repair`, which writes those into a new store and swaps it in

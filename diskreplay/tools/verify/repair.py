@@ -23,8 +23,8 @@ from diskreplay.tools.output import Meter
 from diskreplay.tools.verify.damage import RunTable
 from diskreplay.tools.verify.kept_blocks import kept_blocks
 from diskreplay.tools.verify.stored_edits import StoredEdits
+from diskreplay.tools.verify.tagged import Versions
 from diskreplay.tools.verify.verdict import Verdict, examine
-from diskreplay.tools.verify.versions import Versions
 
 
 def repair(path: str | os.PathLike[str], *, progress: Progress = silent) -> Verdict:

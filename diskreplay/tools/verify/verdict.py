@@ -21,7 +21,7 @@ from diskreplay.tools.output import Meter
 from diskreplay.tools.verify.damage import RunTable, assess
 from diskreplay.tools.verify.non_finite import NonFinite
 from diskreplay.tools.verify.stored_edits import StoredEdits
-from diskreplay.tools.verify.versions import Versions, check_versions
+from diskreplay.tools.verify.tagged import Versions, check_versions
 
 
 @dataclass(frozen=True)
