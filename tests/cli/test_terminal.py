@@ -33,6 +33,11 @@ LINES = [
     "copy {name}.zarr new{name}.zarr",
     "edit {name}.zarr --drop-field {name}",
     "edit {name}.zarr --episode 0 --set note={name}",
+    "history {name}.zarr",
+    "undo {name}.zarr",
+    "tag {name}.zarr {name}",
+    "tag {name}.zarr v1",
+    "revert {name}.zarr {name}",
     "compact {name}.zarr",
     "verify {name}.zarr",
     "verify missing{name}.zarr",
@@ -47,6 +52,7 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with dr.open(f"{NAME}.zarr", "a") as store:
         store.add_episode(observation=np.arange(3.0), action=[0, 1], info={f"{NAME}!": NAME}, **{NAME: [np.nan, 1]})
+        store.set_info([0], **{f"{NAME}?": 1})
     np.savez(f"{NAME}-data.npz", observation=np.arange(3.0), action=[0, 1], done=[0, 1], **{NAME: [1, 2]})
 
 
