@@ -32,8 +32,12 @@ export class Clips {
     this.#fetchNext();
   }
 
-  close() {
+  stopReadingAhead() {
     this.#ahead = { start: 0, stop: 0 };
+  }
+
+  close() {
+    this.stopReadingAhead();
     this.#drop(() => true);
   }
 

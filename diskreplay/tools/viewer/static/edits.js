@@ -6,7 +6,7 @@ import { refreshList } from "./list.js";
 import { seek } from "./playback.js";
 import { get, post } from "./server.js";
 import { abandon, attempt, state, update, updateChanged } from "./state.js";
-import { move, open, refreshTake, reopen } from "./take.js";
+import { move, open, refreshTake, reopen, standStill } from "./take.js";
 
 const MOST_EDITED = 200;
 
@@ -102,6 +102,7 @@ let sending = Promise.resolve();
 export function send(given) {
   const waiting = { ...given, error: null };
   abandon("undo");
+  if (given.edit.id === state.wanted) standStill();
   update({ saves: [...state.saves.filter((other) => other !== given), waiting], notice: "" });
   sending = sending.then(async () => {
     try {

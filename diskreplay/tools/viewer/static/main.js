@@ -17,7 +17,6 @@ import { attempt, state, update } from "./state.js";
 import { openFirst, refreshTake } from "./take.js";
 
 const QUIET_MS = 2000;
-const FEW_EPISODES = 1000;
 
 // Repeat a job for as long as the page is open. A slow one rests longer, so that it leaves a recorder its processor.
 async function keepDoing(job, leastRestMs, longestRestMs) {
@@ -29,14 +28,15 @@ async function keepDoing(job, leastRestMs, longestRestMs) {
 }
 
 async function followStore() {
+  if (state.loading && state.take) return; // the next take comes first, and brings the news with it
   await Promise.all([refreshList(), refreshTake(), refreshUndo()]);
   if (state.wanted === null) await openFirst();
 }
 
-// Checking every episode keeps the server busy, so it waits for a pause in the review, unless it is a first quick one.
+// Checking every episode keeps the server busy, so it waits for a pause in the review.
 async function followFlags() {
-  const isQuick = () => !state.flagging && state.page?.total < FEW_EPISODES;
-  while (state.loading || (!isQuick() && performance.now() - state.shown.since < QUIET_MS)) await rest(200);
+  do await rest(200);
+  while (state.loading || performance.now() - state.shown.since < QUIET_MS);
   await refreshFlags();
 }
 

@@ -54,9 +54,16 @@ export function move(direction, { orBack = false, fromStart = false } = {}) {
   });
 }
 
+// Leave the server free for what comes next.
+export function standStill() {
+  state.take?.clips.stopReadingAhead();
+  update({ playing: false });
+}
+
 function beginLoading() {
   abandon(...JOBS_OF_A_TAKE);
-  update({ loading: true, playing: false });
+  standStill();
+  update({ loading: true });
 }
 
 async function load(id, { step = 0, play = false, cursor = null }, signal) {
