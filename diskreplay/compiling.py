@@ -81,10 +81,10 @@ def inlined(function: Function) -> Function:
     return numba.njit(function, forceinline=True, error_model="numpy", _nrt=False)
 
 
-def allow_in_kernels(*functions: Callable[..., Any], allocate: bool = False) -> None:
+def allow_in_kernels(*functions: Callable[..., Any]) -> None:
     """Like `inlined`, for plain functions from modules that must not load the compiler."""
     for function in functions:
-        register_jitable(forceinline=True, error_model="numpy", _nrt=allocate)(function)
+        register_jitable(forceinline=True, error_model="numpy", _nrt=False)(function)
 
 
 @intrinsic

@@ -7,16 +7,15 @@ from weakref import WeakSet, finalize
 
 import numpy as np
 
-from diskreplay.compiling import kernel
+from diskreplay.compiling import in_place
 from diskreplay.errors import FixedSetting, InvalidInput, NotEnoughData
 from diskreplay.sampling import checks
-from diskreplay.sampling.draw.items import ANCHOR, Draw, Items, chances
+from diskreplay.sampling.draw.items import ANCHOR, CHANCE, Draw, Items, chances
 from diskreplay.sampling.draw.new_items import first_then
 from diskreplay.sampling.draw.pool import Pool
-from diskreplay.sampling.draw.priorities import Priorities
+from diskreplay.sampling.draw.priorities import LARGEST, Priorities
 from diskreplay.sampling.draw.selector import SamplerContext, Selector, SelectorState, too_few
 from diskreplay.sampling.workers.relay import Relay
-from diskreplay.store.read.rows import damaged_index
 from diskreplay.store.schema import keys_named
 
 _LARGEST = 1e250
@@ -28,7 +27,7 @@ class Prioritized(Selector):
     """Draw items in proportion to `(|error| + eps) ** alpha`. Report errors with `Sampler.update_priorities`.
 
     Batches gain `weight`: the row's probability to the power `-beta`, over the batch's largest. The sampler holds the
-    priorities, at about 14 bytes a step. Each setting but `new_first` can be assigned, and holds from then on.
+    priorities, at about 20 bytes a step. Each setting but `new_first` can be assigned, and holds from then on.
 
     Args:
         alpha: How much the errors matter. 0 draws evenly.
@@ -91,27 +90,29 @@ class PriorityState(SelectorState):
         self._tables = [Priorities(pool, context.rank, context.world) for pool in self.pools]
         self.relay: Relay | None = None
         """Connects it to its copies in a DataLoader's workers."""
-        self._peak = np.ones(1)
-        """The largest priority before the newest items came."""
 
     def available(self) -> list[int]:
-        self._sync()
+        self.sync()
         return [table.count if self.context.world > 1 else table.pool.count for table in self._tables]
 
     def draw(self, size: int) -> Draw:
+        self.sync()
         if self.relay:
             self._catch_up(self.relay)
-        self._sync()
         counts = self.counts(size)
         return {position: self._draw_from(position, count) for position, count in enumerate(counts) if count}
 
     def weights(self, draw: Draw) -> np.ndarray:
-        by_pool = [chances(items) for items in draw.values()]
-        if len(by_pool) == 1 or not self.options.within_segments:
-            return _importance_weights(np.concatenate(by_pool), self.options.beta)
-        weights = [_importance_weights(own.copy(), self.options.beta) for own in by_pool]
-        means = [own.mean() for own in weights]
-        return np.concatenate([own * (min(means) / mean) for own, mean in zip(weights, means, strict=True)])
+        batches = list(draw.values())
+        if len(batches) > 1 and not self.options.within_segments:
+            batches = [np.concatenate(batches)]
+        weights = np.empty(sum(map(len, batches)), np.float32)
+        start = 0
+        least_mean = np.inf
+        for items in batches:
+            least_mean = _add_weights(items, self.options.beta, weights, start, least_mean)
+            start += len(items)
+        return weights
 
     def priorities(self, errors: np.ndarray) -> np.ndarray:
         """Turn float64 errors into the weights of `Priorities`."""
@@ -121,14 +122,23 @@ class PriorityState(SelectorState):
             raise InvalidInput(f"the errors include {largest}, so no priority was changed. Give finite ones.")
         return priorities
 
-    def update(self, position: int, ids: np.ndarray, priorities: np.ndarray) -> None:
-        self._sync()
-        self._tables[position].update(ids, priorities)
-        if self.relay:
-            self.relay.post(position, ids, priorities, self.options.beta)
+    def update(self, position: int, ids: np.ndarray, priorities: np.ndarray) -> int:
+        """Return how many of the ids are items of that pool, as it was at the last `sync`."""
+        return self._tables[position].update(ids, priorities)
+
+    def sync(self) -> None:
+        """New items get the largest priority among the items that are left, in whichever pool."""
+        tables = self._tables
+        first_priority = self._first_priority if self.options.initial else None
+        if len(tables) == 1:
+            tables[0].sync(first_priority, 0.0)
+            return
+        peaks = [table.tree.peak() for table in tables]
+        for position, table in enumerate(tables):
+            table.sync(first_priority, max(peaks[:position] + peaks[position + 1 :]))
 
     def state(self) -> dict[str, Any]:
-        self._sync()
+        self.sync()
         return super().state() | {"beta": self.options.beta, "priorities": [table.state() for table in self._tables]}
 
     def load(self, state: dict[str, Any]) -> None:
@@ -158,43 +168,24 @@ class PriorityState(SelectorState):
             new = table.slots(pool.ids_of(self.take_new(position, count)))
             new = new[table.tree.weights[new] > 0]
             slots = np.concatenate([new, slots[first_then(new, slots, self.options.replace)]])
-        ids, expected = table.ids_in(slots)
-        items = pool.first_items(*pool.locate(ids))
-        if len(items) != len(ids):
-            raise damaged_index(pool.rows)
+        items = table.items_in(slots)
         if pool.rule.lag < 0:  # windows that go by the same id share its priority
             sharing = pool.items_sharing(items)
             items[:, ANCHOR] += self.context.rng.integers(sharing) * pool.rule.stride
-            expected /= sharing
-        chances(items)[:] = expected
+            chances(items)[:] /= sharing
         return items
 
-    def _sync(self) -> None:
-        """New items get the largest priority among the items that are left, in whichever pool."""
-        stale = [(table, table.pool.ranges()) for table in self._tables if table.changes != table.pool.changes]
-        if not stale:
-            return
-        for table, visible in stale:
-            table.drop_evicted(visible)
-        self._peak[0] = max([table.tree.peak() for table in self._tables]) or 1.0
-        for table, visible in stale:
-            table.admit(visible, self._first_priority)
-
     def _first_priority(self, pool: Pool, addresses: np.ndarray) -> np.ndarray:
-        name = self.options.initial
+        name = str(self.options.initial)
         fields = pool.rows.manifest.fields
-        if name is None or not len(addresses):
-            return self._peak
-        if (name,) not in fields and not pool.rows.count(
-            pool.selection.segments - {True}
-        ):  # no actor has written it yet
-            return self._peak
+        if (name,) not in fields and not pool.rows.count(pool.selection.segments - {True}):
+            return LARGEST  # demonstrations come before any actor has written it
         errors = pool.reader.fetch(keys_named(fields, name, " for Prioritized to take first errors from")[0], addresses)
         if errors.size != len(addresses) or errors.dtype.kind == "c":
             raise InvalidInput(f"initial names {name!r}, which is not one real number a step. Name an extra that is.")
         errors = errors.astype(np.float64).ravel()
         is_finite = np.isfinite(errors)
-        return np.where(is_finite, self.priorities(np.where(is_finite, errors, 0)), self._peak)
+        return np.where(is_finite, self.priorities(np.where(is_finite, errors, 0)), LARGEST)
 
     def _distinct(self, table: Priorities, drawn: np.ndarray) -> np.ndarray:
         """Draw again for the repeats, without putting back: drawn slots weigh nothing until the batch is full."""
@@ -216,18 +207,24 @@ class PriorityState(SelectorState):
             tree.assign(slots, weights)
 
 
-@kernel
-def _importance_weights(probabilities: np.ndarray, beta: float) -> np.ndarray:
-    weights = np.empty(len(probabilities), np.float32)
+@in_place
+def _add_weights(items: Items, beta: float, weights: np.ndarray, start: int, least_mean: float) -> float:
+    """Put one pool's weights after those of the pools before it, and scale all pools' to the least of their means."""
+    chances = items.view(np.float64)[:, CHANCE]
     least = np.inf
-    for probability in probabilities:
-        least = min(least, probability)
-    for item, probability in enumerate(probabilities):
-        weights[item] = np.float32(least / probability) ** np.float32(beta)
-    return weights
+    for chance in chances:
+        least = min(least, chance)
+    mean = 0.0
+    for item, chance in enumerate(chances):
+        weights[start + item] = np.float32(least / chance) ** np.float32(beta)
+        mean += weights[start + item] / len(chances)
+    if start:
+        for row in range(start + len(chances)):
+            weights[row] *= min(mean, least_mean) / (least_mean if row < start else mean)
+    return min(mean, least_mean)
 
 
-@kernel
+@in_place
 def _to_priorities(errors: np.ndarray, alpha: float, eps: float, priorities: np.ndarray) -> bool:
     """Return False if an error is not finite, or is too large."""
     limit = _LARGEST ** (1 / max(alpha, 1.0))

@@ -257,12 +257,23 @@ class Sampler:
         ids = as_ids(ids, partial(sources.hold, sources.highest_id)).reshape(-1)
         priorities = selector.priorities(checks.errors(errors, len(ids)))
 
-        def update() -> None:
+        def update() -> bool:
+            found = 0
             for position, pool in enumerate(sources.pools):
                 offset = sources.id_offsets[pool.source]
-                selector.update(position, ids - offset if offset else ids, priorities)
+                own_ids = ids - offset if offset else ids
+                found += selector.update(position, own_ids, priorities)
+                if selector.relay:
+                    selector.relay.post(position, own_ids, priorities, selector.options.beta)
+            return found >= len(ids)
 
-        sources.hold(update)
+        def catch_up_and_update() -> None:
+            selector.sync()
+            update()
+
+        # Mostly the ids are those of the last batch. Others may come from an add, or from a DataLoader's worker.
+        if selector.relay or len(sources.id_offsets) > 1 or not sources.lock(update):
+            sources.hold(catch_up_and_update)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the random state, the place in the epoch and the priorities, as plain data that JSON can hold."""

@@ -10,7 +10,7 @@ from diskreplay.sampling.draw.chains import AHEAD
 from diskreplay.sampling.draw.items import ANCHOR, CHANCE, EPISODE, ITEM_COLUMNS, PLACE, WHOLE_EPISODES
 from diskreplay.sampling.draw.randomness import next_double
 from diskreplay.searching import last_at_most
-from diskreplay.store.read.compiled_table import changed_since, last_step
+from diskreplay.store.read.compiled_table import changed_place, count_changed, last_step
 from diskreplay.store.read.episode_table import EXPERT, FIRST, ORIGIN, STOP
 from diskreplay.store.read.matches import IS_CHOSEN, position_in_list
 
@@ -29,7 +29,7 @@ of the blocks before it in another.
 """
 
 
-@kernel
+@in_place
 def recount(
     episodes: np.ndarray,
     table: np.ndarray,
@@ -50,7 +50,8 @@ def recount(
 
     `segments` has a bit for online episodes and one for expert ones.
     """
-    for place in changed_since(counters, changes):
+    for turn in range(count_changed(counters, changes)):
+        place = changed_place(counters, changes, turn)
         first = episodes[place, FIRST]
         last = last_step(episodes, place, needs_next)
         low = first if stride == 1 else first + (episodes[place, ORIGIN] - first) % stride
@@ -172,7 +173,7 @@ def first_items(
     """Fill in the first item that goes by each wanted step's id, where there is one. Return how many there are."""
     count = 0
     for row, episode in enumerate(wanted_episodes):
-        place = _place_of(ids, episode)
+        place = place_of(ids, episode)
         if place >= 0:
             anchor = first_anchor(episodes, lag, stride, needs_next, place, wanted_steps[row])
             items[count, PLACE] = place
@@ -184,7 +185,7 @@ def first_items(
 
 
 @inlined
-def _place_of(ids: np.ndarray, episode: int) -> int:
+def place_of(ids: np.ndarray, episode: int) -> int:
     """-1 if it has none. Ids mostly count up without a gap, which spares the search."""
     if not len(ids):
         return -1
@@ -202,7 +203,7 @@ def find_again(
     kept = np.empty_like(items)
     count = 0
     for item in items:
-        place = _place_of(ids, item[EPISODE])
+        place = place_of(ids, item[EPISODE])
         if place >= 0 and is_anchor(table, matches, steps, stride, place, item[ANCHOR]):
             for column in range(len(item)):
                 kept[count, column] = item[column]

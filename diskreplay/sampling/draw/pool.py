@@ -6,7 +6,6 @@ import numpy as np
 
 from diskreplay.block import ranges
 from diskreplay.sampling.draw import item_table
-from diskreplay.sampling.draw.by_id import locate_mapped
 from diskreplay.sampling.draw.chains import NO_LINKS, Chains
 from diskreplay.sampling.draw.item_table import BLOCK, COUNT, HIGH, LISTED, LOW
 from diskreplay.sampling.draw.items import (
@@ -185,11 +184,7 @@ class Pool:
 
     def locate(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For steps that are not evicted: the ids of their episodes, and their numbers there."""
-        packed_ids = self.rows.packed_ids(ids)
-        pointers = self.reader.index_pointers()
-        if pointers is None:
-            return locate(self.rows, packed_ids, self.reader.fetch)[:2]
-        return locate_mapped(self.rows.spans, self.rows.reordered, *pointers, packed_ids)
+        return locate(self.rows, self.rows.packed_ids(ids), self.reader.fetch)[:2]
 
     def places_and_steps(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`locate`, with the episodes' places."""

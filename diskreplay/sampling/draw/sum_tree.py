@@ -41,7 +41,9 @@ class SumTree:
 
     def draw(self, count: int, source: RandomSource) -> np.ndarray:
         """A slot of weight zero is never returned, and so none at all if the total is zero."""
-        return _draw(*source, count if self.total() else 0, self._sums, self.arrays[2])
+        slots = np.empty(count if self._sums.item(-FAN) else 0, np.int64)
+        _draw(*source, self._sums, self.arrays[2], slots)
+        return slots
 
 
 def _families_for(nodes: int) -> int:
@@ -76,11 +78,12 @@ def update_ancestors(sums: np.ndarray, peaks: np.ndarray, starts: np.ndarray, sl
 
 
 @kernel
-def _draw(function: int, state: int, count: int, sums: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    targets = np.empty(count)
-    for item in range(count):
+def _draw(function: int, state: int, sums: np.ndarray, starts: np.ndarray, slots: np.ndarray) -> None:
+    targets = np.empty(len(slots))
+    for item in range(len(slots)):
         targets[item] = next_double(function, state) * sums[-1, 0]
-    return descend(sums, starts, targets)
+    for item, slot in enumerate(descend(sums, starts, targets)):
+        slots[item] = slot
 
 
 @kernel

@@ -47,45 +47,58 @@ def copy_rows(pointers: np.ndarray, addresses: np.ndarray, sources: np.ndarray, 
     if 0 < committed_rows <= highest or 0 < staged_rows < -lowest:
         raise DamagedIndex
 
+    sources = sources[:size]
     for row in range(min(_AHEAD, size)):
         prefetch(sources[row])
         prefetch(sources[row] + width - 1)
     target = pointer_to(out)
-    count = 0
-    for row in range(size):
-        coming = sources[np.uint64(min(row + _AHEAD, size - 1))]
+    has_every_row = committed_rows > 0 and (staged_rows > 0 or lowest == 0)
+    has_neighbours = size > 2 and sources[1] - sources[0] == width == sources[2] - sources[1]
+    if not has_every_row or has_neighbours or not 4 <= width <= 128:
+        _copy_stretches(sources, target, width)
+    elif width >= 64:
+        _copy_each(sources, target, width, 64)
+    elif width >= 32:
+        _copy_each(sources, target, width, 32)
+    elif width >= 16:
+        _copy_each(sources, target, width, 16)
+    elif width >= 8:
+        _copy_each(sources, target, width, 8)
+    else:
+        _copy_each(sources, target, width, 4)
+
+
+@inlined
+def _copy_each(sources: np.ndarray, target: int, width: int, piece: int) -> None:
+    """A copy of a fixed size is a few instructions, and one of any other is a call. Two that overlap cover a row."""
+    for row in range(len(sources)):
+        _prefetch_coming(sources, row, width)
+        copy_bytes(target, sources[row], piece)
+        copy_bytes(target + width - piece, sources[row] + width - piece, piece)
+        target += width
+
+
+@inlined
+def _copy_stretches(sources: np.ndarray, target: int, width: int) -> None:
+    """Rows that are neighbours, as in a window, are copied in one piece."""
+    size = 0
+    for row in range(len(sources)):
+        _prefetch_coming(sources, row, width)
+        size += width
+        source = sources[row]
+        if source > _ZEROS and row + 1 < len(sources) and sources[row + 1] == source + width:
+            continue
+        if source > _ZEROS:
+            copy_bytes(target, source + width - size, size)
+        elif source == _ZEROS:
+            fill_bytes(target, 0, size)
+        target += size
+        size = 0
+
+
+@inlined
+def _prefetch_coming(sources: np.ndarray, row: int, width: int) -> None:
+    if row + _AHEAD < len(sources):
+        coming = sources[np.uint64(row + _AHEAD)]
         prefetch(coming)
         prefetch(coming + width - 1)
-        count += width
-        source = sources[row]
-        if source > _ZEROS and sources[np.uint64(min(row + 1, size - 1))] == source + width:
-            continue  # neighbouring rows, as in a window, are copied in one piece
-        if source > _ZEROS:
-            _copy(target, source + width - count, count)
-        elif source == _ZEROS:
-            fill_bytes(target, 0, count)
-        target += count
-        count = 0
-
-
-@inlined
-def _copy(target: int, source: int, size: int) -> None:
-    """A copy of a fixed size is a few instructions, and one of any other is a call. Two that overlap cover a row."""
-    if size > 128 or size < 4:
-        copy_bytes(target, source, size)
-    elif size >= 64:
-        _copy_ends(target, source, size, 64)
-    elif size >= 32:
-        _copy_ends(target, source, size, 32)
-    elif size >= 16:
-        _copy_ends(target, source, size, 16)
-    elif size >= 8:
-        _copy_ends(target, source, size, 8)
-    else:
-        _copy_ends(target, source, size, 4)
-
-
-@inlined
-def _copy_ends(target: int, source: int, size: int, piece: int) -> None:
-    copy_bytes(target, source, piece)
-    copy_bytes(target + size - piece, source + size - piece, piece)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from diskreplay.compiling import kernel
+from diskreplay.compiling import in_place
 from diskreplay.sampling.fetch.copying import COMMITTED_ROWS, STAGED_ROWS, copy_rows
 from diskreplay.sampling.fetch.read_ahead import ReadAhead
 from diskreplay.searching import shifted
@@ -13,7 +13,7 @@ from diskreplay.storage.images import resize_rows
 from diskreplay.storage.layout import WIDE
 from diskreplay.storage.manifest import Field
 from diskreplay.storage.read.column import Column
-from diskreplay.storage.records import ORDER, PLACE, RUNS, WORDS
+from diskreplay.storage.records import PLACE
 from diskreplay.store.read.rows import Rows
 from diskreplay.tree import Key
 
@@ -43,7 +43,6 @@ class RowReader:
         self.ahead = ReadAhead(rows.backend.is_remote)
         self._pointers: dict[Key | str, np.ndarray] = {}
         self._layout = -1
-        self._index_pointers: tuple[int, list[np.ndarray] | None] = (-1, None)
 
     def pointers(self, key: Key | str) -> np.ndarray:
         """An array's, as copying.py describes them. They hold for as long as the layout of `rows` does."""
@@ -54,13 +53,6 @@ class RowReader:
         if key not in self._pointers:
             self._pointers[key] = pointers_to(rows.snapshot.columns[key], rows.staged_arrays.get(key))
         return self._pointers[key]
-
-    def index_pointers(self) -> list[np.ndarray] | None:
-        """Those of `_order`, `_steps` and `_runs`, if all are mapped and cached."""
-        if self._index_pointers[0] != self.rows.layout:
-            pointers = [self.pointers(name) for name in (ORDER, WORDS, RUNS)]
-            self._index_pointers = self.rows.layout, pointers if all(own[COMMITTED_ROWS] for own in pointers) else None
-        return None if self.maps_miss else self._index_pointers[1]
 
     def take(self, key: Key | str, addresses: np.ndarray) -> np.ndarray:
         """Return a fresh array with a row for each of the flat addresses."""
@@ -86,7 +78,9 @@ class RowReader:
         rows = self.rows
         if rows.reordered:
             addresses = addresses + self.fetch(PLACE, addresses)
-        return rows.real_ids(_shifted(rows.ids_by_address, addresses))
+        ids = addresses.copy()
+        _shift(rows.ids_by_address, ids)
+        return rows.real_ids(ids)
 
     def is_copied(self, key: Key | str) -> bool:
         """Whether its stored rows come from a map. Images that are not cached come quicker through system calls."""
@@ -155,9 +149,7 @@ def pointers_to(column: Column, staged: np.ndarray | None) -> np.ndarray:
     return np.array(pointers, np.int64)
 
 
-@kernel
-def _shifted(table: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    result = np.empty_like(numbers)
+@in_place
+def _shift(table: np.ndarray, numbers: np.ndarray) -> None:
     for row in range(len(numbers)):
-        result[row] = shifted(table, numbers[row])
-    return result
+        numbers[row] = shifted(table, numbers[row])

@@ -91,11 +91,15 @@ def note_change(counters: np.ndarray, place: int) -> None:
     counters[CHANGES] += 1
 
 
-def changed_since(counters: np.ndarray, changes: int) -> np.ndarray:
-    """The places that may have changed since `counters[CHANGES]` had that value, some of them more than once."""
-    if counters[CHANGES] - changes > LOG_SIZE:
-        return np.arange(counters[SIZE])
-    return counters[LOG + np.arange(changes, counters[CHANGES]) % LOG_SIZE]
+def count_changed(counters: np.ndarray, changes: int) -> int:
+    """How many places may have changed since `counters[CHANGES]` had that value. Some may count more than once."""
+    count = counters[CHANGES] - changes
+    return counters[SIZE] if count > LOG_SIZE else count
+
+
+def changed_place(counters: np.ndarray, changes: int, turn: Any) -> Any:
+    """The places that `count_changed` counts, from turn 0 on. It takes a number or an array."""
+    return turn if counters[CHANGES] - changes > LOG_SIZE else counters[LOG + (changes + turn) % LOG_SIZE]
 
 
 def show(episodes: np.ndarray, counters: np.ndarray, place: int) -> None:

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from diskreplay.store.read.compiled_table import changed_since
 from diskreplay.store.read.episode_index import EpisodeIndex
-from diskreplay.store.read.episode_table import CHANGES, LONG_AGO
+from diskreplay.store.read.episode_table import CHANGES, LONG_AGO, SIZE, changed_place, count_changed
 
 
 class Follower:
@@ -12,6 +11,7 @@ class Follower:
 
     Attributes:
         table: A row of numbers for each place in the index. It starts as zeros, and moves with its episode.
+        changes: The index's count of changes when it last caught up.
     """
 
     def __init__(self, index: EpisodeIndex, columns: int):
@@ -20,21 +20,26 @@ class Follower:
         self._ids = np.zeros(0, np.int64)
         self._size = 0
         self._moves = index.moves
-        self._changes = LONG_AGO
+        self.changes = LONG_AGO
 
     def changed(self) -> np.ndarray:
         """Call with the index in sync. A place may come more than once, and may have changed in no way that matters."""
+        self.align()
+        counters = self._index.counters
+        return changed_place(counters, self.changes, np.arange(count_changed(counters, self.changes)))
+
+    def align(self) -> None:
+        """Give `table` a row for each episode, in its place of now."""
         index = self._index
-        size = index.size
+        size = index.numbers[SIZE]
         if self._moves != index.moves or size > len(self._ids):
             self._lay_out(size)
         elif size > self._size:
             self._ids[self._size : size] = index.ids[self._size : size]
             self._size = size
-        return changed_since(index.counters, self._changes)
 
     def caught_up(self) -> None:
-        self._changes = self._index.numbers[CHANGES]
+        self.changes = self._index.numbers[CHANGES]
 
     def _lay_out(self, size: int) -> None:
         index = self._index

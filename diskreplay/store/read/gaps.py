@@ -17,14 +17,14 @@ class Gaps:
         self.records = records
         real, packed, counts = records[:, FIRST_ID], records[:, TARGET], records[:, COUNT]
         self.to_real = shift_table(packed, counts, real, elsewhere=0)
-        self.to_packed = shift_table(real, counts, packed, elsewhere=0)
+        self._to_packed = shift_table(real, counts, packed, elsewhere=0)
 
     def real(self, packed: np.ndarray) -> np.ndarray:
         return shifted(self.to_real, packed)
 
     def packed(self, ids: np.ndarray) -> np.ndarray:
         """For ids of steps that are stored."""
-        return shifted(self.to_packed, ids)
+        return shifted(self._to_packed, ids)
 
     def packed_if_kept(self, ids: np.ndarray) -> np.ndarray:
         """For any ids: -1 for that of a removed step, whose number now stands for another."""

@@ -7,7 +7,6 @@ import numpy as np
 from diskreplay.block import End
 from diskreplay.searching import last_at_most
 from diskreplay.storage import records as r
-from diskreplay.store.read.episode_table import DamagedIndex
 from diskreplay.store.read.rows import ReadRows, Rows, damaged_index
 from diskreplay.tree import Key
 
@@ -46,38 +45,22 @@ class Located(NamedTuple):
 
 
 def locate(rows: Rows, packed_ids: np.ndarray, read: ReadRows) -> Located:
-    """Find steps that are stored and not evicted. They may be deleted or trimmed away.
-
-    A kernel can go through the same three stages, and read the index arrays between them by itself.
-    """
-    span = last_at_most(rows.spans["first_id"], packed_ids)
-    addresses = addresses_as_added(rows.spans, span, packed_ids)
+    """Find steps that are stored and not evicted. They may be deleted or trimmed away."""
+    spans = rows.spans
+    span = last_at_most(spans["first_id"], packed_ids)
+    addresses = packed_ids + (spans["first_step"] + spans["step_offset"] - spans["first_id"])[span]
     if rows.reordered:
         addresses += read(r.ORDER, addresses)
     entries = read(r.WORDS, addresses)
-    records = read(r.RUNS, addresses_of_runs(rows.spans, span, entries))
-    return Located(*episodes_and_numbers(rows.spans, span, addresses, records), addresses, entries, records, span)
-
-
-def addresses_as_added(spans: np.ndarray, span: np.ndarray, packed_ids: np.ndarray) -> np.ndarray:
-    """Where the steps would be if they lay in the order of adding. `span` has a position in `spans` for each."""
-    return packed_ids + (spans["first_step"] + spans["step_offset"] - spans["first_id"])[span]
-
-
-def addresses_of_runs(spans: np.ndarray, span: np.ndarray, entries: np.ndarray) -> np.ndarray:
     runs = (entries >> 2) + spans["run_offset"][span]
     if ((runs < spans["run_start"][span]) | (runs >= spans["run_stop"][span])).any():
-        raise DamagedIndex
-    return runs
-
-
-def episodes_and_numbers(
-    spans: np.ndarray, span: np.ndarray, addresses: np.ndarray, records: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+        raise damaged_index(rows)
+    records = read(r.RUNS, runs)
     within_run = addresses - spans["step_offset"][span] - records[:, r.START]
     if ((within_run < 0) | (within_run >= records[:, r.LENGTH])).any():
-        raise DamagedIndex
-    return records[:, r.EPISODE] + spans["episode_offset"][span], records[:, r.STEP] + within_run
+        raise damaged_index(rows)
+    episodes = records[:, r.EPISODE] + spans["episode_offset"][span]
+    return Located(episodes, records[:, r.STEP] + within_run, addresses, entries, records, span)
 
 
 def find_steps(rows: Rows, packed_ids: np.ndarray) -> Steps:
@@ -89,10 +72,7 @@ def find_steps(rows: Rows, packed_ids: np.ndarray) -> Steps:
         distinct, which = np.unique(addresses, return_inverse=True)
         return rows.scan(name, distinct)[which]
 
-    try:
-        episodes, numbers, addresses, entries, records, span = locate(rows, packed_ids, scan)
-    except DamagedIndex:
-        raise damaged_index(rows) from None
+    episodes, numbers, addresses, entries, records, span = locate(rows, packed_ids, scan)
     spans = rows.spans
     observations = addresses + records[:, r.SHIFT] + (spans["observation_offset"] - spans["step_offset"])[span]
     if (
