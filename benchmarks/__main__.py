@@ -14,6 +14,7 @@ SUITES = (
     "cached",
     "uncached",
     "beyond",
+    "working_set",
     "growth",
     "edits",
     "versions",

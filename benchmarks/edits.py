@@ -57,6 +57,12 @@ def _relabel(path: Path) -> float:
         return timed(lambda: store.derive("reward", lambda batch: batch["action"][:, 2], ["action"]))
 
 
+def _views(store: dr.Store) -> dict[str, dr.View]:
+    """Each has about half of the steps."""
+    store.set_info(slice(None, None, 2), success=True)
+    return {"episode info": store.where(success=True), "a step field": store.where(reward=[0, 2, 4, 6])}
+
+
 def _after_edits(folder: Path) -> Iterator[Result]:
     """Uniform batches from an edited store, against its unedited twin."""
     steps = _scaled(4 * 10**6, 100_000)
@@ -64,13 +70,18 @@ def _after_edits(folder: Path) -> Iterator[Result]:
     with dr.open(paths[0], "a") as store, dr.open(paths[1]) as twin:
         samplers = {"edited": dr.Sampler(store, 256), "twin": dr.Sampler(twin, 256)}
 
-        def compare(work: str) -> Result:
+        def compare(work: str, ours: str = "edited") -> Result:
             for sampler in samplers.values():  # the first touch of a page costs a fault, even when it is cached
                 for _ in range(20):
                     sampler.sample(steps // 100)
-            data.check(samplers["edited"].sample(), 100)
+            data.check(samplers[ours].sample(), 100)
             seconds = race({name: sampler.sample for name, sampler in samplers.items()}, _scaled(1000, 10), 9)
-            return Result(f"uniform 256, {work}", "s", seconds["edited"], "with no edit", seconds["twin"])
+            return Result(f"uniform 256, {work}", "s", seconds[ours], "with no edit", seconds["twin"])
+
+        for name, view in _views(store).items():
+            samplers["view"] = dr.Sampler(view, 256)
+            yield compare(f"a `where` view by {name}", "view")
+        del samplers["view"]
 
         deletions = store.num_episodes // 4
         store.delete(np.random.default_rng(0).choice(store.num_episodes, deletions, replace=False))

@@ -1,5 +1,6 @@
 """diskreplay sample."""
 
+import re
 import time
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,17 @@ if TYPE_CHECKING:
 POSITIVE = click.IntRange(1, 10**9)
 
 
+class Bytes(click.ParamType):
+    name = "size"
+
+    def convert(self, value: str, param: click.Parameter | None, context: click.Context | None) -> float:
+        found = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?) ?(?:([kmgt])(i?))?b?", str(value).lower())
+        if not found:
+            self.fail(f"{value!r} is no size. Give one such as 500MB or 2GB.", param, context)
+        number, prefix, is_binary = found.groups()
+        return float(number) * (1024 if is_binary else 1000) ** " kmgt".index(prefix or " ")
+
+
 @click.command("sample", context_settings={"show_default": True})
 @click.argument("store")
 @click.option("--batch-size", type=POSITIVE, default=256, metavar="N", help="Rows in a batch.")
@@ -23,6 +35,7 @@ POSITIVE = click.IntRange(1, 10**9)
 @click.option("--window", type=POSITIVE, metavar="LENGTH", help="Draw windows of steps in place of transitions.")
 @click.option("--prioritized", is_flag=True, help="Draw by priority, and update priorities after each batch.")
 @click.option("--field", "fields", multiple=True, metavar="NAME", help="Read only this field. Repeatable.")
+@click.option("--working-set", type=Bytes(), metavar="SIZE", help="Draw from so much of STORE at a time, such as 2GB.")
 @click.option("--seconds", type=click.FloatRange(0, 86400), default=1.0, metavar="S", help="How long to sample.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Seed of the draws.")
 @at_option
@@ -36,6 +49,7 @@ def command(
     window: int | None,
     prioritized: bool,
     fields: tuple[str, ...],
+    working_set: float | None,
     seconds: float,
     seed: int,
 ) -> None:
@@ -49,6 +63,7 @@ def command(
       diskreplay sample walker.zarr --expert-ratio 0.25
       diskreplay sample pong.zarr --batch-size 32 --n-step 3 --frame-stack 4
       diskreplay sample pusht.zarr --window 16 --field action
+      diskreplay sample antmaze.zarr --batch-size 1024 --working-set 2GB --seconds 30
     """
     if window and max(n_step, frame_stack) > 1:
         raise click.UsageError("--n-step and --frame-stack shape transitions. Leave them out with --window.")
@@ -56,6 +71,7 @@ def command(
     from humanize import naturalsize
 
     import diskreplay as dr
+    from diskreplay.sampling.sampler import stream_of
     from diskreplay.tree import flatten, name_of
 
     with dr.open(store, at=at) as source:
@@ -67,6 +83,7 @@ def command(
             select=dr.Prioritized() if prioritized else dr.Uniform(),
             shape=dr.Windows(window) if window else dr.Transitions(n_step=n_step, frame_stack=frame_stack),
             fields=list(fields) or None,
+            working_set=working_set,
         )
         arrays = flatten(sampler.sample())
         items = "windows" if window else "transitions"
@@ -75,12 +92,15 @@ def command(
         print_table(("key", "dtype", "shape"), rows, text_columns=3)
 
         rate = batches_per_second(sampler, seconds, update_priorities=prioritized)
+        waits = stream_of(sampler).sources.readers[0].reads_miss
 
     batch_bytes = sum(array.nbytes for array in arrays.values())
     click.echo(
         f"\n{rate:,.1f} batches/s ({1000 / rate:.3f} ms each), {rate * batch_size:,.0f} rows/s, "
         f"{naturalsize(rate * batch_bytes)}/s"
     )
+    if waits and not (working_set or prioritized):
+        click.echo("Batches are waiting for their rows. If STORE is larger than RAM, try --working-set 2GB.")
 
 
 def batches_per_second(sampler: "Sampler", seconds: float, update_priorities: bool) -> float:

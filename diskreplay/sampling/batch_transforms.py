@@ -19,6 +19,8 @@ class ScaleReward(Transform):
 
     scale: float
 
+    changes = ("reward",)
+
     def __post_init__(self) -> None:
         checks.real("scale", self.scale)
 

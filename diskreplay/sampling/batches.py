@@ -4,25 +4,30 @@ import itertools
 import multiprocessing
 import os
 import zlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import InvalidType, NotEnoughData
+from diskreplay.errors import InvalidInput, NotEnoughData
 from diskreplay.sampling.draw.data_watch import BATCHES_BETWEEN_LOOKS, DataWatch
-from diskreplay.sampling.draw.items import Draw
+from diskreplay.sampling.draw.items import Draw, Items
 from diskreplay.sampling.draw.pacing import Ledger, wait_until
 from diskreplay.sampling.draw.selector import SamplerContext, Selector
 from diskreplay.sampling.draw.shares import Dealer
 from diskreplay.sampling.draw.state import STATE_VERSION, check_state, pack_draw, unpack_draw
+from diskreplay.sampling.draw.working_set import WorkingSet
 from diskreplay.sampling.epochs import EpochState
 from diskreplay.sampling.fill.plan import Arrays
 from diskreplay.sampling.fill.shape import Shape
 from diskreplay.sampling.mix import Mix
+from diskreplay.sampling.shapes import Transitions
 from diskreplay.sampling.sources import Sources
-from diskreplay.sampling.transform import Batch, Found, Setup, Transform, check_all
+from diskreplay.sampling.transform import Batch, Found, Pipeline, Setup, check_all
+from diskreplay.storage.read.page_cache import MissDetector
 from diskreplay.store.image_sizes import ImageSize
 from diskreplay.store.view import View
 from diskreplay.tree import flatten, nest
@@ -46,6 +51,7 @@ class Settings:
     prefetch: int
     replay_ratio: float | None = None
     image_size: ImageSize = None
+    working_set: float | None = None
 
     @property
     def views(self) -> list[View]:
@@ -53,27 +59,44 @@ class Settings:
 
 
 class BatchStream:
-    def __init__(self, settings: Settings, entropy: int, seeded: bool):
+    sources: Sources
+
+    def __init__(self, settings: Settings, entropy: int, seeded: bool, part_of: "BatchStream | None" = None):
+        """With `part_of`, it has that one's items, and its shape may name fields that it leaves out."""
         self.settings = settings
         views = settings.views
+        mix = settings.source if isinstance(settings.source, Mix) else None
+        pad = bool(mix and mix.pad)
         setup = Setup(
+            lambda: self.sources.fields(),
             views,
-            getattr(settings.source, "pad", False),
+            pad,
             settings.shape,
             lambda *arguments: self.sources.read_observations(*arguments),
         )
-        self._transforms = [
-            transform.start(setup) if isinstance(transform, Transform) else transform
-            for transform in settings.transforms
-        ]
-        self._built_in = [transform for transform in self._transforms if isinstance(transform, Transform)]
+        self._pipeline = Pipeline(settings.transforms, setup)
+        built_in = self._pipeline.built_in
 
         split = settings.expert_ratio is not None
-        mix = settings.source if isinstance(settings.source, Mix) else None
         added = (("source",) if mix else ()) + settings.select.adds
-        later = {name for transform in self._built_in for name in transform.adds}
-        pad = bool(mix and mix.pad)
-        self.sources = Sources(views, settings.shape, settings.fields, added, later, split, pad, settings.image_size)
+        later = {name for transform in built_in for name in transform.adds}
+        rule = part_of.sources.pools[0].rule if part_of else None
+        self.sources = Sources(
+            views, settings.shape, settings.fields, added, later, split, pad, settings.image_size, rule
+        )
+        if mix and any(part.transforms for part in mix.parts) and any(own.reads_stored_values for own in built_in):
+            raise InvalidInput(
+                "Goals and Hindsight would mix stored values with those that a Source's transforms have changed. "
+                "Give the transforms to the sampler, after them."
+            )
+        for position, part in enumerate(mix.parts if mix else ()):
+            self.sources.renames[position] = part.rename
+            if part.transforms:
+                shape = settings.shape
+                if isinstance(shape, Transitions):  # frames move to the last axis only after a source's own transforms
+                    shape = replace(shape, stack_axis=1)
+                own_setup = replace(setup, shape=shape, is_for_one_source=True, renamed=part.rename)
+                self.sources.pipelines[position] = Pipeline(part.transforms, own_setup)
 
         rank, world = settings.shard or (0, 1)
         rng, self.transform_rng = np.random.default_rng([entropy, rank]).spawn(2)
@@ -81,6 +104,9 @@ class BatchStream:
         self.context = SamplerContext(
             self.sources.pools, mix, settings.expert_ratio, Dealer(split), rng, seed, rank, world
         )
+        if settings.working_set is not None:
+            self.context.working_set = WorkingSet(settings.working_set, self.sources.pools, settings.shape.offsets)
+            self.sources.misses = MissDetector(this_thread_only=True)
         self.selector = settings.select.start(self.context)
         self.epochs = self.selector if isinstance(self.selector, EpochState) else None
 
@@ -93,12 +119,17 @@ class BatchStream:
         self.pid = os.getpid()
         self.unpickled_in = -1
         self._ledger = Ledger(self.sources.pools)
-        reads_neighbours = len(settings.shape.offsets) > 1 or any(own.reads_neighbours for own in self._built_in)
+        reads_neighbours = len(settings.shape.offsets) > 1 or any(own.reads_neighbours for own in built_in)
         self._watch = DataWatch(self.sources.pools, reads_neighbours)
         self._batches_until_look = 0
 
         has_fields = any(view.fields for view in views)
-        check_all(self._transforms, self.sources.lock(self.sources.follow_fields, True) if has_fields else None)
+        check_all(
+            self._pipeline.transforms, self.sources.lock(self.sources.follow_fields, True) if has_fields else None
+        )
+        if self.context.working_set and has_fields:
+            with suppress(NotEnoughData):
+                self.sources.hold(self._check_working_set)
 
     def next_batch(self, size: int) -> Batch | None:
         """Return the next batch, or None at the end of an epoch."""
@@ -107,13 +138,13 @@ class BatchStream:
         taken = self.sources.lock(partial(self._take, size), True)
         if taken is None:
             return None
-        return self._transformed(*taken) if self._transforms else self.sources.nested(taken[0])
+        return self._transformed(*taken) if self._pipeline.transforms else self.sources.nested(taken[0])
 
     def next_batches(self, size: int, count: int) -> Batch:
         """Return so many full batches, read together and stacked on a new first axis."""
         self._get_ready(size * count)
         arrays, found = self.sources.lock(partial(self._take_full, size, count), True)
-        if not self._transforms:
+        if not self._pipeline.transforms:
             return self.sources.nested(
                 {key: rows.reshape(count, size, *rows.shape[1:]) for key, rows in arrays.items()}
             )
@@ -122,6 +153,18 @@ class BatchStream:
             rows = slice(start, start + size)
             batches.append(flatten(self._transformed(_only(arrays, rows), [_only(own, rows) for own in found])))
         return nest({key: np.stack([batch[key] for batch in batches]) for key in batches[0]})
+
+    def batch_of(self, pick: Callable[[], Items]) -> Batch:
+        """Read and transform the items of the only pool that `pick` gives. It is called with the store held still."""
+
+        def read() -> tuple[Arrays, list[Found]]:
+            self.sources.begin_batch()
+            if not self._batches_until_look:
+                self._look_at_the_data()
+            return self.sources.read([{0: pick()}], self._pipeline, self.transform_rng)
+
+        self._get_ready(0)
+        return self._transformed(*self.sources.lock(read, True))
 
     def available(self) -> int:
         """How many items there are in the pools that batches come from. Call inside `sources.hold`."""
@@ -193,6 +236,11 @@ class BatchStream:
         self._reseed(worker, turn)
         self.queue.clear()
 
+    def _check_working_set(self) -> None:
+        context = self.context
+        assert context.working_set
+        context.working_set.stays(context.rates(self.settings.batch_size, self.selector.available()), context.world, 1)
+
     def _get_ready(self, items: int) -> None:
         if self.pid != os.getpid():
             self._moved()
@@ -257,7 +305,7 @@ class BatchStream:
     def _read(self, count: int) -> tuple[Arrays, list[Found]]:
         """Read the first batches of the queue. They leave it only then, so that a failed read can be run again."""
         draws = self.queue[:count]
-        arrays, found = self.sources.read(draws, self._built_in, self.transform_rng)
+        arrays, found = self.sources.read(draws, self._pipeline, self.transform_rng)
         if "weight" in self.settings.select.adds:
             weights = [self.selector.weights(draw) for draw in draws]
             arrays["weight",] = weights[0] if count == 1 else np.concatenate(weights)
@@ -272,15 +320,7 @@ class BatchStream:
         self._batches_until_look = BATCHES_BETWEEN_LOOKS if any(pool.count for pool in self.sources.pools) else 0
 
     def _transformed(self, arrays: Arrays, found: list[Found]) -> Batch:
-        batch = self.sources.nested(arrays)
-        for transform in self._transforms:
-            if isinstance(transform, Transform):
-                batch = transform.apply(batch, found.pop(0), self.transform_rng)
-            else:
-                batch = transform(batch)
-            if batch is None:
-                raise InvalidType(f"the transform {transform!r} returned None. Have it return the batch.")
-        return batch
+        return self._pipeline.apply(self.sources.nested(arrays), found, self.transform_rng)
 
     def _identity(self) -> dict[str, Any]:
         """What must be the same for a state's ids and positions to name the same items."""
@@ -308,6 +348,7 @@ class BatchStream:
         inherited = self.context.rng.bit_generator.state["state"]["state"]
         rng, self.transform_rng = np.random.default_rng([inherited, *entropy]).spawn(2)
         self.context.use(rng)
+        self.selector.part_ways()
         if not self.epochs:
             self.queue.clear()
         self.pid = os.getpid()

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.sampling.draw.items import Draw, FrozenItems
+from diskreplay.sampling.draw.items import Draw, FrozenItems, Items
 from diskreplay.sampling.draw.permutation import Permutation
 from diskreplay.sampling.draw.selector import SamplerContext, Selector, SelectorState
 from diskreplay.sampling.draw.shares import Dealer, Rates, whole_counts
 from diskreplay.sampling.draw.state import pack, unpack
+from diskreplay.sampling.draw.stretches import Stay, StretchOrder
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,9 @@ class EpochState(SelectorState):
         """The items of each pool that takes part in the epoch under way."""
         self._deals_alike = context.world > 1
         """Whether ranks deal the items in one order whatever their seeds. An epoch saved before 0.3 does not."""
+        self._stays: dict[int, Stay] = {}
+        """For each of those pools that does not fit into the working set."""
+        self._stretch_orders: dict[int, tuple[int, StretchOrder]] = {}
         self._orders: dict[tuple[int, bool], tuple[int, Permutation]] = {}
 
     @property
@@ -106,6 +110,9 @@ class EpochState(SelectorState):
     def begin(self, size: int) -> None:
         """Fix the items of the next epoch."""
         rates = self._rates(size)
+        working_set = self.context.working_set
+        stays = working_set.stays(rates, self.context.world, 1) if working_set else []  # workers share their stretches
+        self._stays = {position: stay for position, stay in enumerate(stays) if stay}
         self._plan(rates, {position: self.pools[position].freeze() for position, rate in enumerate(rates) if rate})
         self._batch = self.context.worker
         self._deals_alike = self.context.world > 1
@@ -133,7 +140,8 @@ class EpochState(SelectorState):
         for pool, items in self._frozen.items():
             assert self._schedule is not None
             shares.append([pool, self._schedule.rates[pool], [pack(column) for column in items]])
-        return {"epoch": self._epoch, "batch": self._batch, "shares": shares, "deals_alike": self._deals_alike}
+        order = {"deals_alike": self._deals_alike, "stays": [[pool, *stay] for pool, stay in self._stays.items()]}
+        return {"epoch": self._epoch, "batch": self._batch, "shares": shares, **order}
 
     def load(self, state: dict[str, Any]) -> None:
         rates = [0.0] * len(self.pools)
@@ -150,6 +158,7 @@ class EpochState(SelectorState):
         self._epoch = state["epoch"]
         self._batch = state["batch"]
         self._deals_alike = state.get("deals_alike", False)
+        self._stays = {pool: Stay(*stay) for pool, *stay in state.get("stays", ())}
 
     def _rates(self, size: int) -> Rates:
         return self.context.rates(size, [pool.count // self.context.world for pool in self.pools])
@@ -157,6 +166,7 @@ class EpochState(SelectorState):
     def _plan(self, rates: Rates, frozen: dict[int, FrozenItems]) -> None:
         totals = {pool: int(items.stops[-1]) for pool, items in frozen.items()}
         self._orders = {}
+        self._stretch_orders = {}
         self._frozen = frozen
         self._schedule = _Schedule(self.context, rates, totals) if frozen else None
 
@@ -167,9 +177,32 @@ class EpochState(SelectorState):
         total = int(self._frozen[pool].stops[-1])
         own = len(range(rank, total, world))
         laps, in_lap = np.divmod(np.arange(positions.start, positions.stop), own)
+        if pool in self._stays:
+            numbers = [
+                self._by_stretches(pool, total, lap, in_lap[laps == lap]) for lap in range(laps[0], laps[-1] + 1)
+            ]
+            return np.concatenate(numbers)
         for lap in range(max(not self._deals_alike, laps[0]), laps[-1] + 1):
             in_lap[laps == lap] = self._order(pool, own, lap + self._deals_alike)[in_lap[laps == lap]]
         return self._order(pool, total, 0)[in_lap * world + rank]
+
+    def _by_stretches(self, position: int, total: int, lap: int, in_lap: np.ndarray) -> np.ndarray:
+        context = self.context
+        stay = self._stays[position]
+        if self._stretch_orders.get(position, (-1,))[0] != lap:
+            seed = [context.seed, self._epoch, position, lap, context.rank]
+            self._stretch_orders[position] = (
+                lap,
+                StretchOrder(total, context.rank, context.world, stay, seed, self._epoch),
+            )
+        order = self._stretch_orders[position][1]
+
+        def items_of(stretch: int) -> Items:
+            return self.pools[position].pick_frozen(self._frozen[position], order.numbers_of(stretch))
+
+        if context.working_set:
+            context.working_set.hold(position, order, order.entered(int(in_lap[-1])), items_of)
+        return order[in_lap]
 
     def _order(self, pool: int, size: int, turn: int) -> Permutation:
         """Turn 0 deals the items to the ranks, which may have different seeds. Each later one orders a rank's lap."""

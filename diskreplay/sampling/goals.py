@@ -49,6 +49,8 @@ class Goals(Transform):
     geometric: float | None = None
     name: str = field(default="goal", kw_only=True)
 
+    reads_stored_values = True
+
     def __post_init__(self) -> None:
         total = sum(checks.real(name, getattr(self, name), 0, 1) for name in ("current", "future", "random"))
         if not math.isclose(total, 1, abs_tol=1e-6):

@@ -1,7 +1,7 @@
 """Hindsight experience replay: pretend that the goal was one which the episode went on to achieve."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from diskreplay.sampling import checks
 from diskreplay.sampling.fill.kernels import NEXT_OBSERVATION, OBSERVATION, PLACE, STEP
 from diskreplay.sampling.fill.mixed_fields import padded
 from diskreplay.sampling.fill.plan import Plan
-from diskreplay.sampling.shapes import Transitions
+from diskreplay.sampling.shapes import Episodes, Transitions
 from diskreplay.sampling.transform import Batch, Found, Setup, Transform, absent, arrays_named, replaced, with_next
 from diskreplay.storage import records as r
 from diskreplay.storage.manifest import Field
@@ -63,9 +63,6 @@ class Hindsight(Transform):
         super().__setattr__(name, checks.real(name, value, 0, 1) if name == "probability" else value)
 
     def start(self, setup: Setup) -> Transform:
-        for source in setup.sources:
-            if source.fields:
-                _achieved_key(self, source.fields)
         return _Relabelling(self, setup)
 
 
@@ -79,9 +76,11 @@ class _Relabelling(Transform):
     def __init__(self, options: Hindsight, setup: Setup):
         self._options = options
         self._shape = setup.shape
-        self._sources = setup.sources
+        self._fields = setup.fields
 
     def check(self, blank: Batch) -> Batch:
+        for fields in filter(None, self._fields()):
+            _achieved_key(self._options, fields)
         self._desired_in(blank)
         return blank
 
@@ -105,11 +104,11 @@ class _Relabelling(Transform):
         latest = np.maximum(latest, last)
         goal_steps = rng.integers(last, latest + 1) if self._options.strategy == "future" else latest
 
-        key = _achieved_key(self._options, plan.reader.rows.manifest.fields)
+        stores = self._fields()
+        key = _achieved_key(self._options, stores[plan.pool.source])
         goals = index.stretches(places, goal_steps, goal_steps + 1).observations + 1
-        reached = plan.reader.fetch(key, np.column_stack([next_observations, goals]))
-        if len(self._sources) > 1 and reached.ndim == 3:  # a Mix may pad vectors to the longest of its stores
-            stores = [source.fields for source in self._sources]
+        reached = plan.reader.fetch(plan.reader.stored_keys[key], np.column_stack([next_observations, goals]))
+        if len(stores) > 1 and reached.ndim == 3:  # a Mix may pad vectors to the longest of its stores
             reached = padded(reached, max(fields[key].shape[-1] for fields in stores if key in fields))
         if key in plan.reader.orders:
             reached = reached.take(plan.reader.orders[key], -1)
@@ -136,7 +135,8 @@ class _Relabelling(Transform):
             else:  # every frame of a stack, or row of a window, gets it
                 rows[chosen] = np.expand_dims(goals, shape.stack_axis if isinstance(shape, Transitions) else 1)
         if "reward" in batch:
-            reward_shape = batch["reward"].shape[1 if isinstance(shape, Transitions) else 2 :]
+            is_each_row = isinstance(shape, Episodes)  # each batch of these has another number of rows
+            reward_shape = batch["reward"].shape[1 + shape.columns_of("reward").ndim :]
             rewards = self._rewards(found["reached"][chosen], goals, reward_shape)
             arrays[REWARD] = batch["reward"].copy()
             if isinstance(shape, Transitions):
@@ -147,7 +147,7 @@ class _Relabelling(Transform):
             else:
                 is_step = found["is_step"][chosen]
                 rewards = np.where(is_step.reshape(is_step.shape + (1,) * len(reward_shape)), rewards, 0)
-                arrays[REWARD][chosen] = rewards[:, shape.columns().get("reward", slice(None))]
+                arrays[REWARD][chosen] = rewards if is_each_row else rewards[:, shape.columns_of("reward")]
         return replaced(batch, arrays)
 
     def _desired_in(self, batch: Batch) -> dict[Key, Any]:
@@ -172,7 +172,7 @@ class _Relabelling(Transform):
         return rewards.reshape(items, steps, *reward_shape)
 
 
-def _achieved_key(options: Hindsight, fields: dict[Key, Field]) -> Key:
+def _achieved_key(options: Hindsight, fields: Mapping[Key, Field]) -> Key:
     keys = keys_named(fields, options.achieved) + keys_named(fields, options.desired)
     achieved = fields[keys[0]]
     desired = fields[keys[-1]]

@@ -1,17 +1,61 @@
 """Several stores or views as one source."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
 
-from diskreplay.errors import FixedSetting, InvalidType, NotEnoughData
+from diskreplay.errors import FixedSetting, InvalidInput, InvalidType, NotEnoughData
 from diskreplay.sampling import checks
 from diskreplay.sampling.fill.mixed_fields import common_fields, element_orders
+from diskreplay.sampling.transform import Transform
 from diskreplay.store.meaning import Meaning
-from diskreplay.store.schema import NO_REWARD, REWARD, keys_named
+from diskreplay.store.schema import NO_REWARD, RESERVED, REWARD, keys_named
 from diskreplay.store.stats import as_quantiles, statistics
 from diskreplay.store.view import View, summarise
 from diskreplay.tree import Key, covers, spelled_out
+
+_STORED = {"observation", "action", "reward"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """One dataset of a `Mix`, with its own names and its own normalisation.
+
+    Args:
+        view: A store or a view.
+        weight: Its weight in the mix.
+        rename: The name that batches know a field or a group of fields by, in place of the stored one. The sampler's
+            `fields`, shape and transforms use the new names, and so do this source's transforms.
+        transforms: Run on this source's rows alone, before they are padded and joined to the others. They keep the
+            keys of the batch and the shapes of its arrays.
+
+    Example:
+        ```python
+        normalize = dr.Normalize(franka.stats("action"), "action")
+        source = dr.Source(franka, 0.7, rename={"observation/cam0": "observation/wrist"}, transforms=[normalize])
+        dr.Sampler(dr.Mix([source, (aloha, 0.3)], pad=True), 64)
+        ```
+    """
+
+    view: View
+    weight: float = 1.0
+    _: KW_ONLY
+    rename: Mapping[str, str] = field(default_factory=dict)
+    transforms: Sequence[Any] = ()
+
+    def __post_init__(self) -> None:
+        checks.instance("the view of a Source", self.view, View, "a store or a view")
+        rename = {old: spelled_out(new) for old, new in checks.by_field("rename", self.rename).items()}
+        for old, new in rename.items():
+            checks.instance(f"the new name of {old}", new, str, '"observation/wrist"')
+            if covers("observation", old) != covers("observation", new) or new.split("/")[0] in RESERVED - _STORED:
+                raise InvalidInput(f"{old} cannot be called {new}. Keep observations under observation, and no others.")
+        object.__setattr__(self, "rename", rename)
+        object.__setattr__(self, "transforms", checks.transforms(self.transforms))
+        for transform in self.transforms:
+            if isinstance(transform, Transform) and (transform.adds or transform.reads_stored_values):
+                raise InvalidInput(f"{transform.title} works on a whole batch. Give it to the sampler instead.")
 
 
 class Mix:
@@ -25,7 +69,7 @@ class Mix:
     Named elements are put in the first store's order. Other names, units or frame rates are refused.
 
     Args:
-        sources: Pairs of a store or a view and its weight.
+        sources: Each a `Source`, or a pair of a store or a view and its weight.
         pad: For different robots, which may differ in names and in rate.
             Shorter vectors are padded with zeros, and a camera or other array that a store
             lacks is all zeros. Batches gain `valid`, which is nested like them and is true on what was really stored:
@@ -44,13 +88,16 @@ class Mix:
     sources: Sequence[View]
     weights: list[float]
     pad = False
+    parts: Sequence[Source] = ()
 
-    def __init__(self, sources: Iterable[tuple[View, float]], *, pad: bool = False):
-        pairs: list[Any] = list(sources) if isinstance(sources, Iterable) else [sources]
+    def __init__(self, sources: Iterable[tuple[View, float] | Source], *, pad: bool = False):
+        given: list[Any] = list(sources) if isinstance(sources, Iterable) else [sources]
+        pairs = [pair for pair in given if not isinstance(pair, Source)]
         if not all(isinstance(pair, Sequence) and len(pair) == 2 and isinstance(pair[0], View) for pair in pairs):
             raise InvalidType("Mix takes pairs of a store or view and its weight, as in Mix([(a, 0.7), (b, 0.3)]).")
-        self.sources = tuple(source for source, _ in pairs)
-        self.weights = [weight for _, weight in pairs]
+        self.parts = tuple(part if isinstance(part, Source) else Source(*part) for part in given)
+        self.sources = tuple(part.view for part in self.parts)
+        self.weights = [part.weight for part in self.parts]
         self.pad = checks.instance("pad", pad, bool, "True")
 
     def stats(self, name: Key | str, quantiles: Any = None) -> dict[str, Any]:
@@ -63,6 +110,14 @@ class Mix:
         """
         name = spelled_out(name)
         quantiles = as_quantiles(quantiles)
+        renamed = [own for part in self.parts for pair in part.rename.items() for own in pair]
+        if any(part.transforms for part in self.parts) or any(
+            covers(name, own) or covers(own, name) for own in renamed
+        ):
+            raise InvalidInput(
+                f"a Source of this Mix renames {name} or has transforms, which these statistics would leave out. "
+                "Normalise each source by its own: dr.Dataset(view, transforms=...).stats(name) gives them."
+            )
         for view in self.sources:
             view.refresh()
         used = [(view, weight) for view, weight in zip(self.sources, self.weights, strict=True) if weight and len(view)]

@@ -21,7 +21,10 @@ Numbers = dict[str, np.ndarray]
 
 
 class Normalize(Transform):
-    """Bring a field to a standard range. An observation's statistics serve `next_observation` and goals too.
+    """Bring a field to a standard range.
+
+    An observation's statistics serve `next_observation` and goals too,
+    and an action's serve `next_action`.
 
     Floats keep their dtype, and integers become float32. The padding of a `Mix` stays zero.
 
@@ -42,6 +45,7 @@ class Normalize(Transform):
 
     method = "mean_std"
     _observation_keys = ("observation", "next_observation")
+    _fields: Any = None
 
     def __init__(
         self, stats: Mapping[str, Any], field: str = "observation", *, eps: float = 1e-6, method: str = "mean_std"
@@ -70,7 +74,14 @@ class Normalize(Transform):
         started = copy.copy(self)
         started._shape = setup.shape if isinstance(setup.shape, Transitions) else Transitions()
         started._observation_keys = tuple(setup.observation_keys)  # type: ignore[assignment]
+        started._fields = setup.fields
+        if setup.renamed:  # the statistics may have been taken under the stored names
+            started._numbers = {_renamed(name, setup.renamed): numbers for name, numbers in self._numbers.items()}
         return started
+
+    @property
+    def changes(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (self.field, f"next_{self.field}")
 
     def check(self, blank: Batch) -> Batch:
         return self({key: values for key, values in blank.items() if key != "valid"})
@@ -84,7 +95,7 @@ class Normalize(Transform):
         for name, (centre, spread) in self._numbers.items():
             is_observation = covers("observation", name)
             copies = [root + name.removeprefix("observation") for root in self._observation_keys]
-            for own_name in copies if is_observation else [name]:
+            for own_name in copies if is_observation else self._with_next_value(name, batch):
                 for key, rows in arrays_named(batch, own_name).items():
                     stored_name = name_of(("observation", *key[1:]) if is_observation else key).removeprefix("next_")
                     is_stacked_last = shape.stack_axis == -1 and shape.is_stacked(stored_name)
@@ -95,6 +106,18 @@ class Normalize(Transform):
         if not arrays:
             raise UnknownKey(absent(self, " or ".join(self._numbers), batch))
         return replaced(batch, arrays)
+
+    def _with_next_value(self, name: str, batch: Batch) -> list[str]:
+        """A sampler's `next_action` is on the scale of its `action`, unless a store has an extra of that name."""
+        root = f"next_{name.split('/')[0]}"
+        if root not in batch or not self._fields or any(key[0] == root for own in self._fields() for key in own):
+            return [name]
+        return [name, f"next_{name}"]
+
+
+def _renamed(name: str, rename: Mapping[str, str]) -> str:
+    old = max((old for old in rename if covers(old, name)), key=len, default=None)
+    return name if old is None else rename[old] + name.removeprefix(old)
 
 
 def _centres_and_spreads(stats: Mapping[str, Any], field: str, method: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:

@@ -71,6 +71,11 @@ class Prioritized(Selector):
                 setattr(state.options, name, value)
 
     def start(self, context: SamplerContext) -> SelectorState:
+        if context.working_set:
+            raise InvalidInput(
+                "Prioritized draws from all of its source at every batch, so it cannot keep to a working set. "
+                "Leave working_set out, or use Uniform or Epochs."
+            )
         if id(self) not in _users:
             _users[id(self)] = WeakSet()
             finalize(self, _users.pop, id(self))

@@ -11,12 +11,11 @@ from diskreplay.sampling.fetch.row_reader import RowReader
 from diskreplay.sampling.fill.kernels import ADDRESS, PLACE, STEP
 from diskreplay.sampling.fill.mixed_fields import common_fields
 from diskreplay.sampling.fill.plan import Plan
-from diskreplay.sampling.fill.shape import Columns
 from diskreplay.sampling.transform import Batch, Found, Setup, Transform
 from diskreplay.storage.records import WORDS
 from diskreplay.store.read.episode_index import EpisodeIndex
 from diskreplay.store.schema import NO_REWARD, REWARD
-from diskreplay.store.view import View, handle_of
+from diskreplay.store.view import handle_of
 
 FAN = 32
 """A cell of level 0 is one step, and a cell of each next level is this many of the level below."""
@@ -49,7 +48,7 @@ class Returns(Transform):
         checks.real("gamma", self.gamma, 0, 1)
 
     def start(self, setup: Setup) -> Transform:
-        return _Summing(float(self.gamma), setup.sources, setup.pad, setup.shape.columns().get("return", slice(None)))
+        return _Summing(float(self.gamma), setup)
 
 
 class _Summing(Transform):
@@ -58,26 +57,29 @@ class _Summing(Transform):
     adds = Returns.adds
     reads_neighbours = True
 
-    def __init__(self, gamma: float, sources: list[View], pad: bool, columns: Columns):
-        self._pad = pad
+    def __init__(self, gamma: float, setup: Setup):
         self._gamma = gamma
-        self._columns = columns
-        self._tails = {handle_of(source).index: _Tails(gamma, handle_of(source).index) for source in sources}
+        self._setup = setup
+        self._tails = [_Tails(gamma, handle_of(source).index) for source in setup.sources]
 
     def check(self, blank: Batch) -> Batch:
         return {**blank, "return": np.zeros(1)}
 
     def gather(self, plan: Plan, rng: np.random.Generator) -> Found:
-        is_sequence = plan.rows(STEP).ndim > 1
-        places, steps, addresses = (plan.rows(track).reshape(len(plan.counts), -1) for track in (PLACE, STEP, ADDRESS))
-        stored = [index.rows.manifest.fields.get(REWARD, NO_REWARD) for index in self._tails]
+        columns = plan.shape.columns_of("return")
+        places, steps, addresses = plan.found[[PLACE, STEP, ADDRESS]]
+        is_window = isinstance(plan.shape.usual_columns, slice)
+        if not is_window:  # its rows need not be neighbours, so each is summed alone
+            places, steps = places[:, columns].reshape(-1, 1), steps[:, columns].reshape(-1, 1)
+        stores = self._setup.fields()
+        stored = [fields.get(REWARD, NO_REWARD) for fields in stores]
         element_shape = max(row.shape for row in stored)
         returns = np.zeros((*steps.shape, prod(element_shape)))
-        own = plan.reader.rows.manifest.fields.get(REWARD)
+        own = plan.reader.field(REWARD)
         if own is None:
-            common_fields([index.rows.manifest.fields for index in self._tails], "reward".__eq__, self._pad)
+            common_fields(stores, "reward".__eq__, self._setup.pad)
         else:
-            tails = self._tails[plan.index]
+            tails = self._tails[plan.pool.source]
             own_returns = returns[..., : prod(own.shape)]  # a Mix may pad it
             with np.errstate(all="ignore"):
                 is_step = steps < plan.index.stop[places]  # else it is a final observation
@@ -86,11 +88,11 @@ class _Summing(Transform):
                 if steps.shape[1] > 1:
                     self._go_back(own_returns, steps, is_step, plan.reader, addresses[:, :-1])
 
-        returns = returns.reshape(steps.shape + element_shape)
+        returns = returns.take(columns, axis=1) if is_window else returns
+        returns = returns.reshape(len(plan.counts), *columns.shape, *element_shape)
         if REWARD in plan.reader.orders:
             returns = returns.take(plan.reader.orders[REWARD], -1)
-        wanted = returns[:, self._columns] if is_sequence else returns[:, 0]
-        return {"return": wanted.astype(np.result_type(np.float32, *(row.dtype for row in stored)), order="C")}
+        return {"return": returns.astype(np.result_type(np.float32, *(row.dtype for row in stored)), order="C")}
 
     def _go_back(
         self, returns: np.ndarray, steps: np.ndarray, is_step: np.ndarray, reader: RowReader, addresses: np.ndarray
@@ -98,7 +100,9 @@ class _Summing(Transform):
         """Fill in the rows of windows from their last. A padded row is the same step as its neighbour."""
         repeats = (steps[:, :-1] == steps[:, 1:])[..., None]
         is_step = is_step[:, :-1, None]
-        rewards = np.where(repeats | ~is_step, 0, reader.fetch(REWARD, addresses).reshape(returns[:, :-1].shape))
+        rewards = np.where(
+            repeats | ~is_step, 0, reader.fetch(reader.stored_keys[REWARD], addresses).reshape(returns[:, :-1].shape)
+        )
         goes_on = reader.fetch(WORDS, addresses)[..., None] & TERMINATED == 0
         factors = np.where(repeats, 1, self._gamma * (goes_on & is_step))
         for row in reversed(range(repeats.shape[1])):
@@ -125,9 +129,9 @@ class _Tails:
 
     def returns(self, reader: RowReader, places: np.ndarray, steps: np.ndarray) -> np.ndarray:
         self._reader = reader
-        self._elements = prod(reader.rows.manifest.fields[REWARD].shape)
+        self._elements = prod(reader.rows.manifest.fields[reader.stored_keys[REWARD]].shape)
         # After writes are undone an episode may have other steps, and after an edit other rewards.
-        basis = reader.rows.resets, reader.rows.edits.revision(REWARD)
+        basis = reader.rows.resets, reader.rows.edits.revision(reader.stored_keys[REWARD])
         if self._basis != basis:
             self._tables = {}
             self._basis = basis
@@ -171,7 +175,9 @@ class _Tails:
     def _steps(self, places: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> Sums:
         stretches = self._index.stretches(places, starts, starts + counts)
         addresses = ranges(stretches.addresses, stretches.lengths)
-        rewards = self._reader.fetch(REWARD, addresses).reshape(len(addresses), self._elements)
+        rewards = self._reader.fetch(self._reader.stored_keys[REWARD], addresses).reshape(
+            len(addresses), self._elements
+        )
         return rewards, self._reader.fetch(WORDS, addresses) & TERMINATED
 
     def _cells(self, level: int, places: np.ndarray, cells: np.ndarray) -> Sums:

@@ -60,6 +60,9 @@ class Sampler:
             workers share the allowance evenly. A newly assigned ratio holds for the steps that arrive from then on.
         image_size: `(height, width)` for every image, or a dict of those by field. Images are resized as they are
             decoded. Pictures are blended bilinearly, and depth and masks take the nearest pixel.
+        working_set: For a source that is larger than RAM: draw from about so many of its bytes, in stretches that are
+            chosen at random and renewed all the time. Over a long run every item is equally likely, and with `Epochs`
+            each comes once. A source that fits is sampled exactly. `Prioritized` refuses it.
 
     Example:
         ```python
@@ -79,6 +82,7 @@ class Sampler:
     prefetch: int
     replay_ratio: float | None
     image_size: ImageSize
+    working_set: float | None
 
     def __init__(
         self,
@@ -95,6 +99,7 @@ class Sampler:
         prefetch: int = 0,
         replay_ratio: float | None = None,
         image_size: tuple[int, int] | Mapping[str, Any] | None = None,
+        working_set: float | None = None,
     ):
         if not isinstance(source, View | Mix):
             raise InvalidType(f"the source is {type(source).__name__}. Give a store from `open`, a view or a Mix.")
@@ -110,6 +115,7 @@ class Sampler:
             prefetch=_checked("prefetch", prefetch),
             replay_ratio=_checked("replay_ratio", replay_ratio),
             image_size=as_image_size(image_size),
+            working_set=None if working_set is None else checks.real("working_set", working_set, 1),
         )
         entropy: Any = np.random.SeedSequence(None if seed is None else checks.whole("seed", seed, 0)).entropy
         self._start(settings, int(entropy), seeded=seed is not None)
@@ -235,7 +241,7 @@ class Sampler:
                     "sampler's source, or has no next observation. "
                     'Use recent ids, or give missing="mask".'
                 )
-            arrays, _ = sources.read([draw], (), self._stream.transform_rng)
+            arrays, _ = sources.read([draw], None, self._stream.transform_rng)
             batch = {key: _placed(arrays[key], rows, len(ids)) for key in sources.spec.keys if key in arrays}
             if missing == "mask":
                 batch["found",] = found

@@ -228,3 +228,45 @@ class Episodes(Shape):
 
     def fitted(self, longest: int) -> Shape:
         return Windows(min(longest, self.max_length or longest))
+
+
+@dataclass(frozen=True)
+class Offsets(Shape):
+    """Single steps, in which some fields hold other steps of the episode too: chunks of actions, and histories.
+
+    Every step is an item. A field that is named gains an axis, with a row for each of its offsets. Outside the episode
+    the edge row repeats, and `is_pad`, which is nested like the batch, is true. `next_observation` comes only when
+    `fields` names it.
+
+    Args:
+        steps: For each field or group of fields, how far from the item's own step its rows lie.
+
+    Example:
+        ```python
+        dr.Dataset(store, shape=dr.Offsets({"action": range(50), "observation/images": [-1, 0]}))
+        ```
+    """
+
+    steps: Mapping[str, Sequence[int]] = field(hash=False)
+
+    marks_padding = True
+
+    def __post_init__(self) -> None:
+        steps = {}
+        for name, given in checks.by_field("Offsets", self.steps).items():
+            if np.ndim(given) != 1 or not len(given):
+                raise InvalidType(f"Offsets has {given!r} for {name}. Give a list of steps, such as [-1, 0].")
+            limit = WHOLE_EPISODES - 1
+            steps[name] = tuple(checks.whole(f"an offset of {name}", offset, -limit, limit) for offset in given)
+        object.__setattr__(self, "steps", steps)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        return np.unique([0, *(offset for own in self.steps.values() for offset in own)])
+
+    @property
+    def usual_columns(self) -> Columns:
+        return self.own_column
+
+    def columns(self) -> dict[str, Columns]:
+        return {name: self.offsets.searchsorted(own) for name, own in self.steps.items()}

@@ -1,6 +1,6 @@
 """A sampler's stores taken together: holding them still, and turning drawn items into one batch."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -9,21 +9,22 @@ from typing import Any, TypeVar
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.sampling.draw.items import ANCHOR, PLACE, WHOLE_EPISODES, Draw, Items, items_at
+from diskreplay.sampling.draw.items import ANCHOR, PLACE, WHOLE_EPISODES, Draw, ItemRule, Items, items_at
 from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.fetch.row_reader import RowReader
 from diskreplay.sampling.fill.batch_spec import BatchSpec, batch_spec
-from diskreplay.sampling.fill.mixed_fields import element_orders
+from diskreplay.sampling.fill.mixed_fields import element_orders, renamed_keys
 from diskreplay.sampling.fill.plan import Arrays, Plan
 from diskreplay.sampling.fill.shape import Shape
-from diskreplay.sampling.transform import Batch, Found, Transform
+from diskreplay.sampling.transform import Batch, Found, Pipeline
+from diskreplay.storage.manifest import Field
 from diskreplay.storage.read.page_cache import MissDetector
 from diskreplay.store.claims import ID_BITS
 from diskreplay.store.handle import read_together
 from diskreplay.store.image_sizes import ImageSize, resized_fields
 from diskreplay.store.meaning import Meaning
 from diskreplay.store.view import View, handle_of, selection_of
-from diskreplay.tree import name_of, nest
+from diskreplay.tree import Key, flatten, name_of, nest
 
 T = TypeVar("T")
 
@@ -52,13 +53,19 @@ class Sources:
         split: bool,
         pad: bool,
         image_size: ImageSize = None,
+        rule: ItemRule | None = None,
     ):
-        """With `split`, each view has two pools: its expert items, then its online ones. See also `batch_spec`."""
+        """With `split`, each view has two pools: its expert items, then its online ones. See also `batch_spec`.
+
+        A `rule` is that of a sampler with more fields, of which the shape may name any.
+        """
         self._shape = shape
-        self._make_spec = partial(batch_spec, shape=shape, fields=fields, added=added, later=later, pad=pad)
+        self._make_spec = partial(
+            batch_spec, shape=shape, fields=fields, added=added, later=later, pad=pad, is_partial=rule is not None
+        )
         self._split = split
         names = shape.default_keys if fields is None else [name.split("/")[0] for name in fields]
-        rule = shape.rule._replace(needs_next="next_observation" in names)
+        rule = rule or shape.rule._replace(needs_next="next_observation" in names)
         self._has_whole_episodes = rule.stride == WHOLE_EPISODES
         self.readers = [RowReader(handle_of(view).rows) for view in views]
         self.pools = [
@@ -76,9 +83,13 @@ class Sources:
         if len(stores) > _MOST_STORES:
             raise InvalidInput(f"a Mix takes {_MOST_STORES} stores at most. Merge some of them.")
         self.id_offsets = [stores.index(path) << ID_BITS for path in paths]
+        self.renames: list[Mapping[str, str]] = [{}] * len(views)
+        self.pipelines: dict[int, Pipeline] = {}
+        """The transforms of those sources that have their own."""
+        self._views = views
         self._image_size = image_size
         self.has_remote = any(reader.rows.backend.is_remote for reader in self.readers)
-        self._misses = MissDetector()
+        self.misses = MissDetector()
         self._layouts = [-1] * len(views)
         self._declared: list[Any] = []
         self._plans: dict[tuple[Any, ...], Plan] = {}
@@ -100,22 +111,28 @@ class Sources:
             pool.sync()
             if pool.rows.layout != self._layouts[pool.source]:
                 self.follow_fields()
-        reads_miss = self._misses.is_cold()
+        reads_miss = self.misses.is_cold()
         if reads_miss or self.readers[0].reads_miss:
             for reader in self.readers:
                 reader.reads_miss = reads_miss
-                reader.maps_miss = reads_miss and not self._misses.are_maps_warm
+                reader.maps_miss = reads_miss and not self.misses.are_maps_warm
 
     def follow_fields(self) -> BatchSpec:
         manifests = [reader.rows.manifest for reader in self.readers]
         declared = [(list(own.fields.items()), list(own.info_keys.items()), own.attrs) for own in manifests]
         if declared != self._declared:
-            meanings = [Meaning(manifest.attrs, manifest.fields) for manifest in manifests]
+            meanings = []
+            for reader, manifest, rename in zip(self.readers, manifests, self.renames, strict=True):
+                moved = renamed_keys(manifest.fields, rename)
+                reader.stored_keys = {new: old for old, new in moved.items()}
+                meaning = Meaning(manifest.attrs, manifest.fields)
+                fields = {new: manifest.fields[old] for old, new in moved.items()}
+                meanings.append(meaning.changed(fields, moved) if rename else meaning)
             resized = resized_fields(meanings, self._image_size)
             self._resized_manifests = []
-            for reader, manifest, images in zip(self.readers, manifests, resized, strict=True):
-                reader.resized = dict(images.items())
-                self._resized_manifests.append(replace(manifest, fields=manifest.fields | images))
+            for reader, manifest, meaning, images in zip(self.readers, manifests, meanings, resized, strict=True):
+                reader.resized = {reader.stored_keys[key]: row for key, row in images.items()}
+                self._resized_manifests.append(replace(manifest, fields={**meaning.fields, **images}))
             self.spec = self._make_spec(self._resized_manifests)
             self._names = [key[0] for key in self.spec.keys]
             self._observation_spec = None
@@ -126,25 +143,39 @@ class Sources:
                 for reader, own_orders in zip(self.readers, orders, strict=True):
                     reader.orders = own_orders
             self._declared = declared
+        for reader in self.readers:
+            reader.want(self.spec.reads)
         self._plans = {}
         self._layouts = [reader.rows.layout for reader in self.readers]
         return self.spec
+
+    def fields(self) -> list[Mapping[Key, Field]]:
+        """Each source's, under the keys that batches know them by."""
+        stores = [view.fields for view in self._views]
+        return [
+            {new: fields[old] for old, new in renamed_keys(fields, rename).items()}
+            for fields, rename in zip(stores, self.renames, strict=True)
+        ]
 
     def highest_id(self) -> int:
         """No batch has had an id above this."""
         return max(pool.rows.highest_id() + self.id_offsets[pool.source] for pool in self.pools)
 
     def read(
-        self, draws: Sequence[Draw], transforms: Sequence[Transform], rng: np.random.Generator
+        self, draws: Sequence[Draw], pipeline: Pipeline | None, rng: np.random.Generator
     ) -> tuple[Arrays, list[Found]]:
         """Return the items of all the draws, one draw after another, and what each transform found for them."""
         began = perf_counter()
         pieces = []
         for plan, items in self._planned(draws):
             arrays = plan.read(items)
-            found = [transform.gather(plan, rng) for transform in transforms] if transforms else []
+            if self.pipelines:
+                self._transform_source(plan, arrays, rng)
+            for stage in plan.conforming:
+                stage(arrays)
+            found = pipeline.gather(plan, rng) if pipeline and pipeline.built_in else []
             pieces.append((arrays, found))
-        self._misses.seconds = perf_counter() - began
+        self.misses.seconds = perf_counter() - began
         if len(pieces) == 1:
             return pieces[0]
 
@@ -165,7 +196,10 @@ class Sources:
         key = (pool, len(items))
         if key not in self._plans:
             self._plans[key] = Plan(pool, self._observation_spec, shape, len(items), with_final=True)
-        return {key: values for key, values in self._plans[key].read(items).items() if key[0] == "observation"}
+        arrays = self._plans[key].read(items)
+        for stage in self._plans[key].conforming:
+            stage(arrays)
+        return {key: values for key, values in arrays.items() if key[0] == "observation"}
 
     def still_offered(self, draw: Draw) -> Draw:
         kept = {position: self.pools[position].still_offered(items) for position, items in draw.items()}
@@ -204,6 +238,15 @@ class Sources:
         if self.spec.is_nested:
             return nest({key: arrays[key] for key in self.spec.keys})
         return dict(zip(self._names, map(arrays.__getitem__, self.spec.keys)))  # type: ignore[arg-type]  # noqa: B905
+
+    def _transform_source(self, plan: Plan, arrays: Arrays, rng: np.random.Generator) -> None:
+        pipeline = self.pipelines.get(plan.pool.source)
+        if pipeline:
+            changed = flatten(pipeline.apply(nest(arrays), pipeline.gather(plan, rng), rng))
+            if changed.keys() != arrays.keys():
+                names = ", ".join(sorted(map(name_of, changed.keys() ^ arrays.keys())))
+                raise InvalidInput(f"a Source's transforms added or removed {names}. Do that in the sampler's instead.")
+            arrays.update(changed)
 
     def _planned(self, draws: Sequence[Draw]) -> list[tuple[Plan, Items]]:
         """The items of a source's two pools, and of all the draws, are read together."""

@@ -1,17 +1,20 @@
 """What a built-in transform is. A user's is any callable from batch to batch."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import InvalidInput
+from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.sampling.draw.items import Items
 from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.fill.batch_spec import BatchSpec
 from diskreplay.sampling.fill.plan import Arrays, Plan
 from diskreplay.sampling.fill.shape import Shape
+from diskreplay.storage.manifest import Field
 from diskreplay.store.schema import NO_REWARD
 from diskreplay.store.view import View
 from diskreplay.tree import Key, covers, flatten, name_of, nest
@@ -24,12 +27,18 @@ Found = dict[Any, np.ndarray]
 class Setup:
     """What a transform learns of its sampler."""
 
+    fields: Callable[[], list[Mapping[Key, Field]]]
+    """Gives each source's fields, under the keys that batches know them by."""
     sources: list[View]
     pad: bool
     shape: Shape
     read_observations: Callable[[Pool, Items, Shape], Arrays]
     observation_keys: list[str] = field(default_factory=lambda: ["observation", "next_observation"])
     """The keys that hold observations, with those that the transforms so far have added."""
+    is_for_one_source: bool = False
+    """Whether it is among the transforms of a `Source`, whose rows are not yet padded."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """For the transforms of one `Source`: its `rename`."""
 
 
 class Transform:
@@ -41,6 +50,10 @@ class Transform:
     """Whether it puts stored values into the batch, which would undo an earlier change for some rows only."""
     reads_neighbours = False
     """Whether it looks at other steps of an item's episode."""
+    changes: tuple[str, ...] | None = None
+    """The only names whose values it changes, if it can say."""
+    needs: tuple[str, ...] = ()
+    """Other names, whose values those depend on."""
 
     @property
     def title(self) -> str:
@@ -62,6 +75,37 @@ class Transform:
     def apply(self, batch: Batch, found: Found, rng: np.random.Generator) -> Batch:
         """Transform a batch, given what `gather` found for all its rows. By default that is added to it."""
         return {**batch, **found}
+
+
+class Pipeline:
+    """The transforms of a sampler, or of one of its sources, once they have started."""
+
+    def __init__(self, transforms: Iterable[Any], setup: Setup):
+        self.transforms = [own.start(setup) if isinstance(own, Transform) else own for own in transforms]
+        self.built_in = [own for own in self.transforms if isinstance(own, Transform)]
+        self._takes_rng = list(map(_takes_rng, self.transforms))
+
+    def gather(self, plan: Plan, rng: np.random.Generator) -> list[Found]:
+        return [transform.gather(plan, rng) for transform in self.built_in]
+
+    def apply(self, batch: Batch, found: list[Found], rng: np.random.Generator) -> Batch:
+        found_by_each = iter(found)
+        for transform, takes_rng in zip(self.transforms, self._takes_rng, strict=True):
+            if isinstance(transform, Transform):
+                batch = transform.apply(batch, next(found_by_each), rng)
+            else:
+                batch = transform(batch, rng=rng) if takes_rng else transform(batch)
+            if batch is None:
+                raise InvalidType(f"the transform {transform!r} returned None. Have it return the batch.")
+        return batch
+
+
+def _takes_rng(transform: Any) -> bool:
+    """One that `functools.partial` has already given a generator keeps its own."""
+    with suppress(TypeError, ValueError):  # some callables have no signature
+        parameter = inspect.signature(transform).parameters.get("rng")
+        return parameter is not None and parameter.default in (parameter.empty, None)
+    return False
 
 
 def check_all(transforms: Iterable[Any], spec: BatchSpec | None) -> None:
@@ -87,8 +131,9 @@ def check_all(transforms: Iterable[Any], spec: BatchSpec | None) -> None:
 def _blank(spec: BatchSpec) -> Batch:
     """A batch of one step of zeros. Whatever is not stored stands as a float."""
     batch = {}
+    rows = {name: spec.stored[key] for key, names in spec.reads.items() for name in names}
     for key in spec.keys:
-        row = spec.stored.get(("observation", *key[1:]) if key[0] == "next_observation" else key, NO_REWARD)
+        row = rows.get(key, NO_REWARD)
         batch[key] = np.zeros((1, *row.shape), row.dtype)
     return nest(batch)
 

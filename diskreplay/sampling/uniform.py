@@ -1,12 +1,15 @@
 """Every item equally likely."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from diskreplay.sampling.draw.items import Draw, Items
 from diskreplay.sampling.draw.new_items import first_then
 from diskreplay.sampling.draw.selector import SamplerContext, Selector, SelectorState, too_few
+from diskreplay.sampling.draw.stretches import RandomStretches, Stay
+from diskreplay.sampling.draw.working_set import WorkingSet
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,21 @@ class _UniformState(SelectorState):
     def __init__(self, context: SamplerContext, options: Uniform):
         super().__init__(context, options.new_first)
         self._replace = options.replace
+        self._stretches: dict[int, RandomStretches] = {}
+        """For each pool that does not fit into the working set."""
 
     def draw(self, size: int) -> Draw:
         context = self.context
+        if context.working_set:
+            self._follow_working_set(context.working_set, size)
         draw = {}
         for position, count in enumerate(self.counts(size)):
             if not count:
                 continue
             pool = self.pools[position]
-            if self._replace:
+            if position in self._stretches:
+                items = self._from_stretches(position, count)
+            elif self._replace:
                 items = pool.draw(count, context.random_source, context.rank, context.world)
             elif count <= (available := self.available()[position]):
                 numbers = context.rng.choice(available, count, replace=False)
@@ -49,7 +58,53 @@ class _UniformState(SelectorState):
             draw[position] = self._after_new(position, items) if self.new_items else items
         return draw
 
+    def part_ways(self) -> None:
+        self._stretches = {}
+
+    def state(self) -> dict[str, Any]:
+        stretches = [[position, own.state()] for position, own in self._stretches.items()]
+        return super().state() | ({"stretches": stretches} if stretches else {})
+
+    def load(self, state: dict[str, Any]) -> None:
+        super().load(state)
+        saved = state.get("stretches", ()) if self.context.working_set else ()
+        self._stretches = {position: RandomStretches.load(self.pools[position], own) for position, own in saved}
+
+    def _follow_working_set(self, working_set: WorkingSet, size: int) -> None:
+        """A pool keeps its stretches for as long as it is too large to do without."""
+        context = self.context
+        stays = working_set.stays(context.rates(size, self.available()), context.world, context.workers)
+        for position, (pool, stay) in enumerate(zip(self.pools, stays, strict=True)):
+            own = self._stretches.get(position)
+            if own and (stay is None or not _can_stand_for(own.stay, stay, pool.count // context.world)):
+                del self._stretches[position]
+                working_set.release(position)
+            if stay and position not in self._stretches:
+                self._stretches[position] = RandomStretches(pool, stay, int(context.rng.integers(1 << 62)))
+
+    def _from_stretches(self, position: int, count: int) -> Items:
+        context = self.context
+        assert context.working_set
+        stretches = self._stretches[position]
+        items = stretches.draw(count, context.random_source, context.rank, context.world)
+        if not self._replace and count > (available := self.available()[position] // 2):
+            raise too_few(self.pools[position], available, count)
+        while not self._replace and len(items := _without_repeats(items)) < count:  # a stretch may enter twice
+            more = stretches.draw(count - len(items), context.random_source, context.rank, context.world)
+            items = np.concatenate([items, more])
+        context.working_set.hold(position, stretches, stretches.entered, stretches.items_of)
+        return items
+
     def _after_new(self, position: int, drawn: Items) -> Items:
         pool = self.pools[position]
         new = self.take_new(position, len(drawn))
         return np.concatenate([new, drawn[first_then(pool.ids_of(new), pool.ids_of(drawn), self._replace)]])
+
+
+def _can_stand_for(stay: Stay, wanted: Stay, items: int) -> bool:
+    """Whether stretches that were chosen earlier still take about the bytes that their pool of `items` may have."""
+    return stay.length <= items and 0.5 < stay.length * stay.rounds / (wanted.length * wanted.rounds) < 1.1
+
+
+def _without_repeats(items: Items) -> Items:
+    return items[np.sort(np.unique(items, axis=0, return_index=True)[1])]

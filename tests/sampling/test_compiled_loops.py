@@ -76,11 +76,14 @@ def test_a_damaged_index_gives_an_error_or_stored_rows_and_never_a_crash(tmp_pat
         try:
             with dr.open(path) as reader:
                 select = dr.Prioritized() if turn % 3 == 0 else dr.Uniform()
-                batch = dr.Sampler(reader, 300, seed=0, shape=shapes[turn % 4], select=select).sample()
+                sampler = dr.Sampler(reader, 300, seed=0, shape=shapes[turn % 4], select=select)
+                batch = sampler.sample()
+                again = sampler.get(batch["id"], missing="mask")
+                observations = np.append(batch["observation"], again["observation"][again["found"]])
         except dr.CorruptStore:
             errors += 1
         else:
-            assert ((batch["observation"] >= 1000) & (batch["observation"] < 1300)).all()
+            assert ((observations >= 1000) & (observations < 1300)).all()
     assert errors > 5
 
 

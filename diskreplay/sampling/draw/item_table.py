@@ -147,6 +147,29 @@ def is_anchor(table: np.ndarray, matches: np.ndarray, steps: np.ndarray, stride:
     return position_in_list(matches, steps, place, step + 1) > position_in_list(matches, steps, place, step)
 
 
+@in_place
+def number_of(
+    table: np.ndarray,
+    steps: np.ndarray,
+    stride: int,
+    ids: np.ndarray,
+    before: np.ndarray,
+    blocks: np.ndarray,
+    matches: np.ndarray,
+    size: int,
+    episode: int,
+    anchor: int,
+) -> int:
+    """The reverse of `pick_items`, for one item of an index with `size` episodes. It is -1 if the item has gone."""
+    place = place_of(ids[:size], episode)
+    if place < 0 or not is_anchor(table, matches, steps, stride, place, anchor):
+        return -1
+    first = blocks[1, place // BLOCK] + before[place]
+    if table[place, LISTED] < 0:
+        return first + (anchor - table[place, LOW] if stride == 1 else (anchor - table[place, LOW]) // stride)
+    return first + position_in_list(matches, steps, place, anchor) - table[place, LISTED]
+
+
 @inlined
 def first_anchor(episodes: np.ndarray, lag: int, stride: int, needs_next: bool, place: int, step: int) -> int:
     """Where the first item that goes by a step's id would be anchored, or -1. A last step stands for those past it."""

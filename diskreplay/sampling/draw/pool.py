@@ -96,7 +96,8 @@ class Pool:
         self.testing: tuple[Any, ...] = (index.episodes, self.table, *self.matching, *self.rule[:3])
         """The first arguments of the kernels that tell which steps are items."""
         self._counting = (*self.testing, self._segments, tests_steps, self.links, index.counters, *self._totals)
-        self._picking: tuple[Any, ...] = (self.table, self.matching[1], self.rule.stride, index.ids, *self._totals)
+        self.picking: tuple[Any, ...] = (self.table, self.matching[1], self.rule.stride, index.ids, *self._totals)
+        """The same for those that go by items' numbers."""
         self._episodes = index.episodes
 
     # By number.
@@ -104,13 +105,13 @@ class Pool:
     def draw(self, count: int, random: RandomSource, rank: int = 0, world: int = 1) -> Items:
         """Draw evenly, with repeats, from a rank's share of the items. That must not be empty."""
         items = np.empty((count, ITEM_COLUMNS), np.int64)
-        item_table.draw_items(*self._picking, *random, rank, world, items)
+        item_table.draw_items(*self.picking, *random, rank, world, items)
         return items
 
     def pick(self, numbers: np.ndarray) -> Items:
         items = np.empty((len(numbers), ITEM_COLUMNS), np.int64)
         items[:, ANCHOR] = numbers
-        item_table.pick_items(*self._picking, items)
+        item_table.pick_items(*self.picking, items)
         return items
 
     def freeze(self) -> FrozenItems:

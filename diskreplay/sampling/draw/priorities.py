@@ -35,6 +35,9 @@ class Priorities:
     count: int
     tree: SumTree
     _follower: Follower
+    _layout: int
+    _changes: int
+    _resets: int
     _arrays: tuple[np.ndarray, ...]
     """The first arguments of the kernels in slots.py."""
 

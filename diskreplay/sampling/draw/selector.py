@@ -13,6 +13,7 @@ from diskreplay.sampling.draw.new_items import NewItems
 from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.draw.randomness import source_of
 from diskreplay.sampling.draw.shares import Dealer, Rates, rates_of
+from diskreplay.sampling.draw.working_set import WorkingSet
 
 
 @dataclass
@@ -32,6 +33,7 @@ class SamplerContext:
     world: int
     worker: int = 0
     workers: int = 1
+    working_set: WorkingSet | None = None
 
     def __post_init__(self) -> None:
         self.use(self.rng)
@@ -82,6 +84,9 @@ class SelectorState(ABC):
     @abstractmethod
     def draw(self, size: int) -> Draw | None:
         """Choose a batch, with `counts` rows from each pool. None means that the epoch is over."""
+
+    def part_ways(self) -> None:  # noqa: B027
+        """This copy has been reseeded, and is to draw other batches than the sampler that it was copied from."""
 
     def weights(self, draw: Draw) -> np.ndarray:
         """The importance weight of each item. Only a selector that adds `weight` is asked."""

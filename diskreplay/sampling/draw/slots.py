@@ -168,7 +168,9 @@ def admit(
     peak = max(peaks[-1, 0], others_peak) or 1.0
     slots = np.empty(len(ids), np.int64)
     count = 0
-    for row in np.flatnonzero(are_items):
+    for row in range(len(ids)):
+        if not are_items[row]:
+            continue
         slot = _use(regions, ids[row])
         if not anchors[slot, 1]:
             priority = priorities[min(row, len(priorities) - 1)]

@@ -10,8 +10,6 @@ import numpy as np
 
 from diskreplay.storage.read.column import Column
 
-_LOCAL_THREADS = 2
-"""One can wait for the disk while the other decodes, which uses every core by itself."""
 _REMOTE_THREADS = 32
 """These mostly wait for replies."""
 
@@ -23,10 +21,11 @@ class ReadAhead:
     here gives just what it would give now, and one that is out of date is never found.
     """
 
-    def __init__(self, is_remote: bool) -> None:
+    def __init__(self, is_remote: bool, local_threads: int = 2) -> None:
+        """Of two threads, one can wait for the disk while the other decodes, which uses every core by itself."""
         self.started: dict[tuple[Column, bytes], Future[np.ndarray]] = {}
         """The oldest first."""
-        self._thread_count = _REMOTE_THREADS if is_remote else _LOCAL_THREADS
+        self._thread_count = _REMOTE_THREADS if is_remote else local_threads
         self._threads: ThreadPoolExecutor | None = None
         self._pid = os.getpid()
 

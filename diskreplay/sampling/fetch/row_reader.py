@@ -1,19 +1,25 @@
 """From addresses to values: the one way that a sampler reads a field or an index array."""
 
 from collections.abc import Iterable
+from functools import partial
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from diskreplay.compiling import in_place
 from diskreplay.sampling.fetch.copying import COMMITTED_ROWS, STAGED_ROWS, copy_rows
+from diskreplay.sampling.fetch.held_rows import HeldRows
 from diskreplay.sampling.fetch.read_ahead import ReadAhead
 from diskreplay.searching import shifted
 from diskreplay.storage import threads
+from diskreplay.storage.codecs.encoded import lossy_codec
+from diskreplay.storage.codecs.registry import is_lossy
+from diskreplay.storage.codecs.settings import codecs_in_use
 from diskreplay.storage.images import resize_rows
 from diskreplay.storage.layout import WIDE
 from diskreplay.storage.manifest import Field
 from diskreplay.storage.read.column import Column
-from diskreplay.storage.records import PLACE
+from diskreplay.storage.records import INDEX, PLACE, WORDS
 from diskreplay.store.read.rows import Rows
 from diskreplay.tree import Key
 
@@ -36,13 +42,35 @@ class RowReader:
         """Whether reads have lately gone to the disk. Asking ahead for pages that are cached only costs time."""
         self.maps_miss = False
         """The same for mapped arrays alone, which tend to stay cached when big images no longer do."""
+        self.stored_keys: dict[Key, Key] = {}
+        """For each field, under the key that batches know it by, the key that the store has for it."""
         self.orders: dict[Key, np.ndarray] = {}
         """In a mix: the vectors whose elements are in another order than the first store's. See `Join`."""
         self.resized: dict[Key | str, Field] = {}
         """The images that are read at another size than they are stored at."""
+        self.wanted: list[Key | str] = []
+        """The arrays that batches read."""
+        self.step_bytes = 1.0
+        """About how many bytes a step takes in those."""
+        self.held: WeakKeyDictionary[Column, HeldRows] = WeakKeyDictionary()
+        """Rows that a working set keeps here, since they are not mapped."""
         self.ahead = ReadAhead(rows.backend.is_remote)
         self._pointers: dict[Key | str, np.ndarray] = {}
         self._layout = -1
+
+    def want(self, keys: Iterable[Key]) -> None:
+        """Set `wanted` and `step_bytes`, for these fields."""
+        manifest = self.rows.manifest
+        codecs = codecs_in_use(manifest)
+        fields = [self.stored_keys[key] for key in keys if key in self.stored_keys]
+        self.wanted = [WORDS, *[PLACE] * self.rows.reordered, *fields]
+        ratios = [lossy_codec(codecs[key]).usual_ratio if is_lossy(codecs[key]) else 1 for key in fields]
+        sizes = [manifest.fields[key].nbytes / ratio for key, ratio in zip(fields, ratios, strict=True)]
+        self.step_bytes = sum(sizes, float(INDEX[WORDS][1].nbytes))
+
+    def field(self, key: Key) -> Field | None:
+        """The stored row of the field that batches know by this key, if the store has it."""
+        return self.rows.manifest.fields[self.stored_keys[key]] if key in self.stored_keys else None
 
     def pointers(self, key: Key | str) -> np.ndarray:
         """An array's, as copying.py describes them. They hold for as long as the layout of `rows` does."""
@@ -114,8 +142,8 @@ class RowReader:
                 self.ahead.run(self.rows.snapshot.columns[key].prefetching(addresses))
 
     def _start(self, key: Key | str, addresses: np.ndarray) -> None:
-        if key not in self.rows.edits.overlays:
-            column = self.rows.snapshot.columns[key]
+        column = self.rows.snapshot.columns[key]
+        if key not in self.rows.edits.overlays and column not in self.held:
             shape = self.resized.get(key, column.row).shape
             self.ahead.start(column, addresses, column.reading(addresses, shape, self.reads_miss))
 
@@ -129,7 +157,9 @@ class RowReader:
             return np.ndarray((len(addresses), *row.shape), row.dtype, content)
 
         values = self.ahead.claim(column, addresses) if self.ahead.started else None
-        if values is None and resized is None:
+        if values is None and resized is None and self.held and column in self.held:
+            values = self.held[column].take(addresses, partial(column.take, cold=True))
+        elif values is None and resized is None:
             values = column.take(addresses, self.reads_miss)
         elif values is None:
             values = column.reading(addresses, resized.shape, self.reads_miss)()  # type: ignore[union-attr]

@@ -33,6 +33,8 @@ class BatchSpec(NamedTuple):
     info: dict[str, str]
     """The wanted keys of episode info, with their types."""
     has_row_ids: bool
+    about_next_step: list[str]
+    """Which of "has_next" and "n_steps" are wanted."""
     pad: bool
     """Whether vectors are lengthened to the longest of a mix, and `valid` says what is real."""
     is_nested: bool
@@ -45,8 +47,12 @@ def batch_spec(
     added: Collection[str] = (),
     later: Collection[str] = (),
     pad: bool = False,
+    is_partial: bool = False,
 ) -> BatchSpec:
-    """`added` are the keys that the selector and the source add whatever `fields` says. Transforms add `later`."""
+    """`added` are the keys that the selector and the source add whatever `fields` says. Transforms add `later`.
+
+    If it `is_partial`, the shape may name what `fields` leaves out.
+    """
     stored: dict[Key, Field] = {REWARD: NO_REWARD}
     stored |= common_fields([manifest.fields for manifest in manifests], partial(_is_wanted, fields), pad)
     stored = {key: row for key, row in stored.items() if key[0] not in shape.required_keys}
@@ -55,25 +61,36 @@ def batch_spec(
         later = {*later, "valid"}
     offered = _offered_keys(stored, shape, added)
     offers_row_ids = not len(shape.discounts) and "row_id" not in {*info, *(key[0] for key in stored)}
+    taken = {*info, *(key[0] for key in offered)}
+    about_next_step = [name for name in ("has_next", "n_steps") if name not in taken]
+    next_values = {key: _next(key) for key in stored if key[0] != "reward" and _next(key)[0] not in taken}
     if fields is None:
         chosen = [key for key in offered if key[0] != "next_observation" or key[0] in shape.default_keys]
     else:
         offered += [(name,) for name in info]
         if offers_row_ids:
             offered.append(("row_id",))
+        offered += [*next_values.values(), *((name,) for name in about_next_step)]
         asked = [name for name in (*fields, *shape.required_keys, *added) if name not in later]
         chosen = [key for name in asked for key in keys_named(offered, name)]
-    keys = _with_columns(chosen, stored, shape, added, later)
+    left_out = [
+        name for name in shape.columns() if is_partial and not any(covers(name, name_of(key)) for key in chosen)
+    ]
+    keys = _with_columns(chosen, stored, shape, added, [*later, *left_out])
     names = frozenset(str(key[0]) for key in keys)
 
     reads = {}
     for key in stored:
-        wanted = [name for name in ([key, _next(key)] if key[0] == "observation" else [key]) if name in keys]
+        wanted = [key, _next(key)] if key[0] == "observation" or key in next_values else [key]
+        wanted = [name for name in wanted if name in keys]
         if wanted:
             reads[key] = wanted
 
+    if shape.marks_padding:
+        named = [key for key, columns in keys.items() if columns is not None]
+        keys.update(_marking("is_pad", "Offsets", named, names))
     if pad:
-        keys.update(_valid_keys(reads))
+        keys.update(_marking("valid", "a Mix that pads", [name for own in reads.values() for name in own], names))
 
     widened: dict[Key, np.dtype] = {}
     stacked_last = []
@@ -94,6 +111,7 @@ def batch_spec(
         stacked_last=stacked_last,
         info={name: kind for name, kind in info.items() if name in names and name not in shape.required_keys},
         has_row_ids=offers_row_ids and "row_id" in names,
+        about_next_step=[name for name in about_next_step if name in names],
         pad=pad,
         is_nested=any(len(key) > 1 for key in keys),
     )
@@ -115,7 +133,7 @@ def _with_columns(
     # Sorted, "observation/pixels" comes after "observation", and so overrides it.
     for name, columns in sorted(shape.columns().items()):
         if name in ("id", *added):
-            raise InvalidInput(f"lengths or rows names {name}, which has one value for a whole window. Leave it out.")
+            raise InvalidInput(f"the shape names {name}, which has one value for a whole item. Leave it out.")
         if len(shape.discounts):  # both observations stack alike, whichever of them is wanted
             named = [twin for key in keys_named(stored, name) for twin in (key, _next(key)) if twin in keys]
         else:
@@ -129,11 +147,13 @@ def _is_wanted(fields: Collection[str] | None, name: str) -> bool:
     return fields is None or any(covers(asked, name) or covers(asked, f"next_{name}") for asked in fields)
 
 
-def _valid_keys(reads: dict[Key, list[Key]]) -> dict[Key, None]:
-    if any(key[0] == "valid" for key in reads):
-        raise InvalidInput("a Mix that pads adds `valid`, and a store has an extra of that name. Rename the extra.")
-    return {("valid", *name): None for wanted in reads.values() for name in wanted}
+def _marking(mark: str, adder: str, marked: list[Key], names: Collection[str]) -> dict[Key, None]:
+    if marked and mark in names:
+        raise InvalidInput(
+            f"{adder} adds `{mark}`, and a store has that name too. Rename it, or leave it out of fields."
+        )
+    return {(mark, *key): None for key in marked}
 
 
 def _next(key: Key) -> Key:
-    return ("next_observation", *key[1:])
+    return (f"next_{key[0]}", *key[1:])

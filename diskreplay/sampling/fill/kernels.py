@@ -26,7 +26,8 @@ ADDRESS = 4  # 0 for a final observation, which is an address that reads as zero
 OBSERVATION = 5
 NEXT_OBSERVATION = 6
 ID = 7
-TRACKS = 8
+NEXT_ADDRESS = 8  # that of the step which the next observation belongs to, or 0. The plan fills this one in.
+TRACKS = 9
 
 # The columns of `copies`, which has a row for each array to copy. The array's pointers come first.
 TRACK = POINTERS  # which track has its addresses

@@ -8,7 +8,7 @@ import numpy as np
 from diskreplay.errors import InvalidInput
 from diskreplay.storage.manifest import Field
 from diskreplay.store.meaning import Join, Meaning
-from diskreplay.store.schema import enter_info_key
+from diskreplay.store.schema import enter_info_key, keys_named
 from diskreplay.tree import Key, name_of
 
 Fields = Mapping[Key, Field]
@@ -106,3 +106,15 @@ def _check_nesting(keys: list[Key]) -> None:
 
 def _misfit(cause: str) -> InvalidInput:
     return InvalidInput(f"the stores of this Mix do not fit together: {cause}")
+
+
+def renamed_keys(fields: Fields, rename: Mapping[str, str]) -> dict[Key, Key]:
+    """The key that each field has once a `Source` has renamed some fields, or groups of them."""
+    moved = {key: key for key in fields}
+    for old, new in sorted(rename.items()) if fields else ():  # so "observation/a/b" overrides "observation/a"
+        for key in keys_named(fields, old, " to rename"):
+            depth = next(depth for depth in range(len(key) + 1) if name_of(key[:depth]) == old)
+            moved[key] = (*new.split("/"), *key[depth:])
+    if len(set(moved.values())) < len(moved):
+        raise InvalidInput(f"rename={dict(rename)} gives two fields one name. Rename the other one too.")
+    return moved

@@ -14,7 +14,16 @@ from diskreplay.sampling.fetch.copying import COMMITTED_ROWS, LEAVE_STAGED, POIN
 from diskreplay.sampling.fetch.row_reader import pointers_to
 from diskreplay.sampling.fill import kernels
 from diskreplay.sampling.fill.batch_spec import BatchSpec
-from diskreplay.sampling.fill.kernels import ADDRESS, ID, NEXT_OBSERVATION, OBSERVATION, PLACE
+from diskreplay.sampling.fill.kernels import (
+    ADDRESS,
+    ID,
+    IS_REAL,
+    NEXT_ADDRESS,
+    NEXT_OBSERVATION,
+    OBSERVATION,
+    PLACE,
+    STEP,
+)
 from diskreplay.sampling.fill.mixed_fields import padded, valid_mask
 from diskreplay.sampling.fill.shape import Columns, Shape
 from diskreplay.storage import records as r
@@ -25,7 +34,7 @@ from diskreplay.store.read.episode_info import infos_in_batch
 from diskreplay.store.read.overlays import DerivedValues
 from diskreplay.store.read.strings import read_strings
 from diskreplay.store.schema import REWARD
-from diskreplay.tree import Key
+from diskreplay.tree import Key, name_of
 
 Arrays = dict[Key, np.ndarray]
 """A batch before it is nested: each array under its path."""
@@ -34,14 +43,13 @@ _ALIGNMENT = 64
 _MOST_BYTES = 1 << 30
 """No dtype can describe twice as many."""
 _NO_SHIFT = np.array([[0], [0]])
-_TRACKS: dict[str | int, int] = {"observation": OBSERVATION, "next_observation": NEXT_OBSERVATION}
 _NUMBERS = ("id", "row_id", "episode", "step")
 
 
 class Output(NamedTuple):
     """One array of a batch that comes from a stored one."""
 
-    key: Key | str
+    key: Key
     track: int
     columns: np.ndarray
     """Positions among an item's rows. It has no axis if the field gets none for them."""
@@ -88,12 +96,19 @@ class Plan:
         """What is left to do after the kernels, in order."""
 
         rows = reader.rows
-        stored_reward = rows.manifest.fields.get(REWARD)
+        stored_reward = reader.field(REWARD)
         powers = shape.discounts.astype(
             np.float64 if stored_reward and stored_reward.dtype.itemsize == 8 else np.float32
         )
         own = shape.own_column
         self._step_columns = np.arange(own, own + len(powers)) if len(powers) else np.arange(len(shape.offsets))
+        self.conforming: list[Callable[[Arrays], None]] = []
+        """What the caller does after a source's own transforms, to bring its arrays to the form of the batch."""
+        self._has_next_steps = bool(spec.about_next_step) or any(
+            _track_of(key, names[-1]) == NEXT_ADDRESS for key, names in spec.reads.items()
+        )
+        if self._has_next_steps:
+            self._stages.append(self._find_next_steps)
         self._plan_index()
         targets = self._plan_worked_out(powers)
         for key in spec.reads:
@@ -115,14 +130,14 @@ class Plan:
         self._is_remote = rows.backend.is_remote
 
     def read(self, items: Items) -> Arrays:
-        """The result has every key of the spec but `weight`, and maybe a few more."""
+        """After `conforming`, the result has every key of the spec but `weight`."""
         index = self.index
         kernels.walk(index.episodes, index.entries, self.pool.links, items, *self._walking)
         if self.reader.maps_miss or self._is_remote:
             self.reader.request(self._reads())
         content = np.empty(self._bytes, np.uint8)
         for output, start in self._unmapped_index:
-            values = self.reader.take(output.key, self.addresses(output).ravel()).view(np.uint8)
+            values = self.reader.take(str(output.key[0]), self.addresses(output).ravel()).view(np.uint8)
             content[start : start + len(values)] = values
         kernels.fill(index.episodes, index.ids, *self._filling, content)
         batch = dict(zip(self._keys, np.ndarray((), self._record, content).item()))  # noqa: B905
@@ -141,7 +156,11 @@ class Plan:
 
     def rows(self, track: int, key: Key | None = None) -> np.ndarray:
         """One track of `found`, for the rows that a key of the batch has, or that fields usually have."""
-        return self.found[track][:, self._columns_of(key)]
+        return self.found[track].take(self._columns_of(key), axis=1)
+
+    def reads(self, name: str) -> bool:
+        """Whether the batch has the array with this name."""
+        return name in map(name_of, self._spec.keys)
 
     def addresses(self, output: Output) -> np.ndarray:
         return self.found[output.track].take(output.columns, axis=1)
@@ -150,11 +169,11 @@ class Plan:
 
     def _plan_index(self) -> None:
         rows = self.reader.rows
-        has_derived = any(self._derived(key) for key in self._spec.reads)
+        has_derived = any(self._derived(self.reader.stored_keys.get(key, ())) for key in self._spec.reads)
         own = np.array([self.shape.own_column])
         id_columns = self._step_columns if has_derived or self._spec.has_row_ids else own
         for name, columns in (r.WORDS, self._step_columns), (r.PLACE, id_columns):
-            output = Output(name, ADDRESS, columns)
+            output = Output((name,), ADDRESS, columns)
             start = self._reserve((len(self.counts), len(columns)), r.INDEX[name][1].dtype)
             if name == r.PLACE and not rows.reordered:
                 self._add_copy(np.zeros(POINTERS, np.int64), output, start)
@@ -187,48 +206,52 @@ class Plan:
 
     def _plan_field(self, key: Key) -> None:
         reader = self.reader
-        row = reader.rows.manifest.fields.get(key)
-        outputs = [
-            Output(name, _TRACKS.get(name[0], ADDRESS), self._columns_of(name)) for name in self._spec.reads[key]
-        ]
+        outputs = [Output(name, _track_of(key, name), self._columns_of(name)) for name in self._spec.reads[key]]
+        row = reader.field(key)
         if row is None:
-            self._stages.append(partial(self._add_zeros, outputs, self._spec.stored[key]))
+            self.conforming.append(partial(self._add_zeros, outputs, self._spec.stored[key], key in self._spec.texts))
             return
         is_summed = key == REWARD and self.shape.changes_rewards
         if is_summed:
             outputs = [Output(key, ADDRESS, self._step_columns)]
-        self._outputs[key] = outputs
+        stored = reader.stored_keys[key]
+        self._outputs[stored] = outputs
 
-        derived = self._derived(key)
-        is_plain = key not in reader.rows.edits.overlays or derived is not None
+        derived = self._derived(stored)
+        is_plain = stored not in reader.rows.edits.overlays or derived is not None
         size = len(self.counts) * row.nbytes * sum(output.columns.size for output in outputs)
-        if is_plain and row.nbytes < WIDE and self._bytes + size < _MOST_BYTES and reader.is_copied(key):
+        is_narrow = row.nbytes < WIDE and self._bytes + size < _MOST_BYTES
+        if is_plain and is_narrow and reader.is_copied(stored) and outputs[-1].track != NEXT_ADDRESS:
             for output in outputs:
                 shape = (len(self.counts), *output.columns.shape, *row.shape)
                 start = self._reserve(shape, row.dtype)
-                self._views.append((output.key, shape, row.dtype, start))  # type: ignore[arg-type]
-                self._add_copy(reader.pointers(key), output, start)
+                self._views.append((output.key, shape, row.dtype, start))
+                self._add_copy(reader.pointers(stored), output, start)
                 if derived:
                     self._lay_over(derived, output, start)
         else:
-            self._stages.append(partial(self._take, key, outputs))
+            self._stages.append(partial(self._take, stored, outputs))
         if key in self._spec.texts:
-            self._stages.append(partial(self._look_up_strings, outputs[0]))
+            self._stages += [partial(self._look_up_strings, output) for output in outputs]
         if is_summed:
             self._stages.append(partial(self.shape.sum_rewards, self.counts))
 
     def _plan_finishing(self) -> None:
         spec = self._spec
+        if spec.info:
+            self._stages.append(self._add_info)
+        if self.shape.marks_padding:
+            self._stages.append(self._mark_padding)
         for stage, is_needed in (
-            (self._add_info, spec.info),
             (self._add_source, ("source",) in spec.keys),
             (self._pad, spec.pad),
             (self._reorder, self.reader.orders),
             (self._widen, spec.widened),
-            (self._stack_last, spec.stacked_last),
         ):
             if is_needed:
-                self._stages.append(stage)
+                self.conforming.append(stage)
+        if spec.stacked_last:
+            self.conforming.append(self._stack_last)
 
     def _columns_of(self, key: Key | None) -> np.ndarray:
         columns: Columns | None = self._spec.keys.get(key)  # type: ignore[arg-type]
@@ -263,6 +286,8 @@ class Plan:
     # The stages after the kernels.
 
     def _reads(self) -> Iterator[tuple[Key | str, np.ndarray]]:
+        if self._has_next_steps:
+            self._find_next_steps({})
         for key, outputs in self._outputs.items():
             yield key, np.concatenate([self.addresses(output) for output in outputs], None)
 
@@ -279,16 +304,34 @@ class Plan:
                 name_episode(partial(self.reader.take, key), flat, self.index.ids[np.concatenate(places, None)])
                 raise
             for output, own in zip(together, addresses, strict=True):
-                batch[output.key] = values[: own.size].reshape(own.shape + values.shape[1:])  # type: ignore[index]
+                batch[output.key] = values[: own.size].reshape(own.shape + values.shape[1:])
                 values = values[own.size :]
 
-    def _add_zeros(self, outputs: list[Output], row: Field, batch: Arrays) -> None:
+    def _find_next_steps(self, batch: Arrays) -> None:
+        is_transition = len(self.shape.discounts) > 0
+        places = self.found[PLACE]
+        counts = self.counts[:, None] if is_transition else 1
+        steps = self.found[STEP] + counts
+        has_next = steps < self.index.stop[places]
+        following = self.index.stretches(places[has_next], steps[has_next], steps[has_next] + 1)
+        self.found[NEXT_ADDRESS] = 0
+        self.found[NEXT_ADDRESS][has_next] = following.addresses
+        for name in self._spec.about_next_step:
+            values = has_next if name == "has_next" else np.where(self.found[ADDRESS] != 0, counts, 0)
+            batch[name,] = values.take(self._columns_of((name,)), axis=1)
+
+    def _mark_padding(self, batch: Arrays) -> None:
+        for mark, *key in self._spec.keys:
+            if mark == "is_pad" and key:
+                batch[(mark, *key)] = self.rows(IS_REAL, tuple(key)) == 0
+
+    def _add_zeros(self, outputs: list[Output], row: Field, is_text: bool, batch: Arrays) -> None:
         for output in outputs:
             shape = (len(self.counts), *output.columns.shape, *row.shape)
-            batch[output.key] = np.zeros(shape, "U1" if output.key in self._spec.texts else row.dtype)  # type: ignore[index]
+            batch[output.key] = np.zeros(shape, "U1" if is_text else row.dtype)
 
     def _look_up_strings(self, output: Output, batch: Arrays) -> None:
-        batch[output.key] = read_strings(self.reader.rows, batch[output.key], self.addresses(output))  # type: ignore[index]
+        batch[output.key] = read_strings(self.reader.rows, batch[output.key], self.addresses(output))
 
     def _cut(self, key: Key, batch: Arrays) -> None:
         batch[key] = batch[key].take(self._columns_of(key), axis=1)
@@ -302,7 +345,7 @@ class Plan:
 
     def _pad(self, batch: Arrays) -> None:
         for key, names in self._spec.reads.items():
-            own = self.reader.rows.manifest.fields.get(key)
+            own = self.reader.field(key)
             common = self._spec.stored[key]
             for name in names:
                 if own and len(own.shape) == 1 and own.shape != common.shape:
@@ -321,8 +364,15 @@ class Plan:
 
     def _widen(self, batch: Arrays) -> None:
         for key, dtype in self._spec.widened.items():
-            batch[key] = batch[key].astype(dtype, copy=False)
+            batch[key] = batch[key].astype(np.promote_types(batch[key].dtype, dtype), copy=False)
 
     def _stack_last(self, batch: Arrays) -> None:
         for key in self._spec.stacked_last:
             batch[key] = np.stack(list(batch[key].swapaxes(0, 1)), -1)
+
+
+def _track_of(field: Key, name: Key) -> int:
+    """Which addresses lead to the array of a batch that has this name and comes from this field."""
+    if field[0] == "observation":
+        return OBSERVATION if name == field else NEXT_OBSERVATION
+    return ADDRESS if name == field else NEXT_ADDRESS

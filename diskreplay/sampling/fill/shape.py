@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from diskreplay.sampling.draw.items import ItemRule
-from diskreplay.tree import Key
+from diskreplay.tree import Key, covers
 
 Columns = slice | int | np.ndarray
 """Some of an item's rows, as positions in its shape's `offsets`. A single number gives the field no axis for them."""
@@ -18,6 +18,8 @@ class Shape(ABC):
 
     default_keys: ClassVar[tuple[str, ...]] = ()
     """The keys that a batch has by default besides the stored fields, the flags and where its rows are from."""
+    marks_padding: ClassVar[bool] = False
+    """Whether batches have `is_pad`, for each key that `columns` names."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what is only cached."""
@@ -52,6 +54,11 @@ class Shape(ABC):
     def columns(self) -> dict[str, Columns]:
         """The fields that hold other rows than that, by name. A longer name overrides a shorter one."""
         return {}
+
+    def columns_of(self, name: str) -> np.ndarray:
+        """The positions of the rows that the array with this name holds. It has no axis if the array gets none."""
+        named = {given: columns for given, columns in self.columns().items() if covers(given, name)}
+        return np.asarray(np.arange(len(self.offsets))[named[max(named, key=len)] if named else self.usual_columns])
 
     def fitted(self, longest: int) -> "Shape":
         """For whole episodes: the shape of a batch whose longest has so many steps."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -200,6 +201,16 @@ class Column:
                     source.prefetch(wanted)
 
         return prefetch
+
+    def holding(self, starts: np.ndarray, counts: np.ndarray) -> tuple[Callable[[], None], Callable[[], None]] | None:
+        """For mapped rows: the call that brings these ranges into memory, and the one that lets go of them.
+
+        Neither needs a lock.
+        """
+        if self.mapped is None:
+            return None
+        assert self._contiguous
+        return partial(self._contiguous.hold, starts, counts), partial(self._contiguous.release, starts, counts)
 
     def _check(self, addresses: np.ndarray) -> None:
         if addresses.size and addresses.item(addresses.argmax()) >= self.layout.size:

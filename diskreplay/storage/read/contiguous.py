@@ -36,6 +36,12 @@ class Contiguous(ABC):
     def prefetch(self, addresses: np.ndarray) -> None:  # noqa: B027
         """Start the disk on these rows, which are in order, without waiting for it."""
 
+    def hold(self, starts: np.ndarray, counts: np.ndarray) -> None:  # noqa: B027
+        """Wait until these ranges of rows are in memory."""
+
+    def release(self, starts: np.ndarray, counts: np.ndarray) -> None:  # noqa: B027
+        """Let these be the first to leave it. They stay readable."""
+
 
 class MappedSideBySide(Contiguous):
     """Each chunk is mapped at its own addresses. That takes chunks that start and end on a page."""
@@ -59,6 +65,12 @@ class MappedSideBySide(Contiguous):
         firsts = addresses[starts]
         counts = addresses[stops - 1] + 1 - firsts
         self._memory.prefetch(firsts * self._width, counts * self._width)
+
+    def hold(self, starts: np.ndarray, counts: np.ndarray) -> None:
+        self._memory.load(starts * self._width, counts * self._width)
+
+    def release(self, starts: np.ndarray, counts: np.ndarray) -> None:
+        self._memory.unload(starts * self._width, counts * self._width)
 
 
 class CopiedToRam(Contiguous):

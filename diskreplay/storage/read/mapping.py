@@ -34,6 +34,10 @@ _NETWORK_FILE_SYSTEMS = {
 """By the number that Linux's `statfs` gives them."""
 _MAP_FIXED = 0x10
 _MAP_FAILED = ctypes.c_void_p(-1).value
+_MADV_COLD = 20
+_MADV_POPULATE_READ = 22
+_LONGEST_PREFETCH = 128 << 10
+"""Linux cuts a longer request short, unless the disk is set up to read further ahead."""
 _PROCESS_MADVISE = 440
 _MAX_VECTORS = 1024
 
@@ -102,6 +106,24 @@ class Reservation:
     def prefetch(self, starts: np.ndarray, sizes: np.ndarray) -> None:
         """Start reading these byte ranges from disk, all at once, without waiting for them."""
         prefetch_ranges(self.address + starts, sizes)
+
+    def load(self, starts: np.ndarray, sizes: np.ndarray) -> None:
+        """Read these byte ranges and, on Linux, wait until they can be touched without a fault."""
+        for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
+            for first in range(start, start + size, _LONGEST_PREFETCH):
+                self._advise(first, min(start + size - first, _LONGEST_PREFETCH), mmap.MADV_WILLNEED)
+        for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
+            self._advise(start, size, _MADV_POPULATE_READ)
+
+    def unload(self, starts: np.ndarray, sizes: np.ndarray) -> None:
+        """Take byte ranges of mapped files out of the process's memory, and have the page cache drop them first."""
+        for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
+            self._advise(start, size, _MADV_COLD)
+            self._advise(start, size, mmap.MADV_DONTNEED)
+
+    def _advise(self, start: int, size: int, advice: int) -> None:
+        """A system that does not know the advice refuses it, which does no harm."""
+        _libc.madvise(self.address + start // PAGE * PAGE, size + start % PAGE, advice)
 
     def _map(self, start: int, size: int, flags: int, descriptor: int, offset: int) -> None:
         assert 0 <= start < start + size <= len(self.bytes)

@@ -10,6 +10,7 @@ _PATIENCE = 2
 """Reads count as cached once more batches than this, one after another, have had few misses."""
 _QUICK_SECONDS = 1e-3
 """A read that took less time had few misses, so the system need not be asked."""
+_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 _unmapped_blocks = 0
 """How many of the process's blocks were read for rows that are not mapped."""
@@ -20,7 +21,9 @@ _fetches = 0
 class MissDetector:
     """Watches the process's count of blocks read from disk, on behalf of one sampler."""
 
-    def __init__(self) -> None:
+    def __init__(self, this_thread_only: bool = False) -> None:
+        """With a working set other threads read all the time, and only what a batch itself misses counts."""
+        self._this_thread_only = this_thread_only
         self.seconds = 0.0
         """How long the last read took. The sampler sets it."""
         self._blocks = 0
@@ -40,9 +43,9 @@ class MissDetector:
         return self._batches_with_warm_maps > _PATIENCE
 
     def _count_misses(self) -> None:
-        blocks = _blocks_read()
+        blocks = _blocks_of(_THIS_THREAD) if self._this_thread_only else _blocks_read()
         missed = blocks - self._blocks
-        missed_in_maps = missed - (_unmapped_blocks - self._unmapped_blocks)
+        missed_in_maps = missed if self._this_thread_only else missed - (_unmapped_blocks - self._unmapped_blocks)
         self._warm_batches = 0 if missed >= _COLD_BLOCKS else self._warm_batches + 1
         self._batches_with_warm_maps = 0 if missed_in_maps >= _COLD_BLOCKS else self._batches_with_warm_maps + 1
         self._blocks = blocks
@@ -65,5 +68,9 @@ def count_as_missed() -> None:
 
 
 def _blocks_read() -> int:
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    return usage.ru_inblock + 8 * usage.ru_majflt + _COLD_BLOCKS * _fetches
+    return _blocks_of(resource.RUSAGE_SELF) + _COLD_BLOCKS * _fetches
+
+
+def _blocks_of(whom: int) -> int:
+    usage = resource.getrusage(whom)
+    return usage.ru_inblock + 8 * usage.ru_majflt

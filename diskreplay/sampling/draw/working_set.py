@@ -1,0 +1,127 @@
+"""A working set: how its bytes are shared among the pools, and which of their items are to be in memory."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from humanize import naturalsize
+
+from diskreplay.errors import InvalidInput
+from diskreplay.sampling.draw.items import ANCHOR, PLACE, WHOLE_EPISODES, Items
+from diskreplay.sampling.draw.pool import Pool
+from diskreplay.sampling.draw.stretches import Stay
+from diskreplay.sampling.fetch.holding import Holding
+from diskreplay.storage.read.mapping import PAGE
+from diskreplay.store.read.episode_index import Stretches
+
+STRETCH_BYTES = 1 << 20
+"""Longer stretches would be read no faster, and would mix worse."""
+STRETCHES_A_ROW = 1.0
+"""There are at least so many stretches for each row of a batch. docs/beyond-ram.md shows what fewer would cost."""
+_FEWEST_STRETCHES = 256
+_FEWEST_BATCHES = 4
+"""A working set holds at least so many batches."""
+_SHORTEST_READ = 256 << 10
+_READS_A_BATCH = 64
+"""The working set grows by so many reads at each batch, so that the first batches need not wait for all."""
+
+
+class WorkingSet:
+    """Use inside `sources.hold`. It only chooses items and reads ahead: the batches never depend on what has come."""
+
+    _pid: int
+    _holdings: list[Holding]
+    _orders: list[Any]
+
+    def __init__(self, size: float, pools: list[Pool], offsets: np.ndarray):
+        """`offsets` are those of the shape."""
+        self._size = size
+        self._pools = pools
+        self._reach = int(offsets[0]), int(offsets[-1]) + 1
+        self._start_afresh()
+
+    def stays(self, rates: Sequence[float], world: int, workers: int) -> list[Stay | None]:
+        """For each pool, given its rows of a batch. One that fits into its share has None, and is sampled exactly."""
+        item_bytes = [self._item_bytes(pool) for pool in self._pools]
+        sizes = [pool.count * own for pool, own in zip(self._pools, item_bytes, strict=True)]
+        demands = [rate * own for rate, own in zip(rates, item_bytes, strict=True)]
+        stays: list[Stay | None] = [None] * len(sizes)
+        left = self._size
+        waiting = sorted((sizes[at] / demand, at) for at, demand in enumerate(demands) if demand)
+        while waiting and waiting[0][0] <= left / sum(demands[at] for _, at in waiting):
+            left -= sizes[waiting.pop(0)[1]]
+        if not waiting:
+            return stays
+
+        batch_bytes = sum(demands[at] for _, at in waiting)
+        batches = left / workers / batch_bytes
+        if batches < _FEWEST_BATCHES:
+            enough = 1.1 * _FEWEST_BATCHES * workers * sum(demands)
+            raise InvalidInput(
+                f"a working set of {naturalsize(self._size)} is too small to mix batches of "
+                f"{naturalsize(sum(demands))}. Give working_set={enough:.2g} or, for good mixing, far more."
+            )
+        for _, at in waiting:
+            items = batches * rates[at] * 8 / 9  # the rest is for the stretches that come next
+            longest = min(STRETCH_BYTES / item_bytes[at], items / max(rates[at], _FEWEST_STRETCHES) / STRETCHES_A_ROW)
+            length = 1 << int(np.log2(max(min(longest, self._pools[at].count / world), 1)))
+            stays[at] = Stay(length, max(int(items / length), 1))
+        return stays
+
+    def hold(self, position: int, order: Any, entered: range, items_of: Callable[[int], Items]) -> None:
+        """Have the stretches that have `entered` read, wait for those that are due, and let go of earlier ones.
+
+        `order` numbers a pool's stretches, and has their `stay`. Another one starts afresh.
+        """
+        if self._pid != os.getpid():  # threads do not come along through a fork
+            self._start_afresh()
+        if self._orders[position] is not order:
+            self.release(position)
+            self._orders[position] = order
+        pool = self._pools[position]
+        holding = self._holdings[position]
+
+        # Short stretches are read a few together.
+        together = int(min(max(_SHORTEST_READ / order.stay.length / pool.reader.step_bytes, 1), order.stay.ahead))
+        oldest = entered.start // together
+        released = holding.release_before(oldest)
+        first = max(holding.stop, oldest)
+        for read in range(first, min(first + released + _READS_A_BATCH, entered.stop // together)):
+            stretches = range(max(read * together, entered.start), (read + 1) * together)
+            holding.add(read, self._rows_of(pool, np.concatenate([items_of(stretch) for stretch in stretches])))
+        holding.wait_for((entered.start + order.stay.rounds - 1) // together)
+
+    def release(self, position: int) -> None:
+        if self._pid == os.getpid():
+            self._holdings[position].release_before(None)
+
+    def _start_afresh(self) -> None:
+        self._pid = os.getpid()
+        self._holdings = [Holding(pool.reader) for pool in self._pools]
+        self._orders = [None] * len(self._pools)
+        for pool in self._pools:
+            pool.reader.held.clear()
+
+    def _item_bytes(self, pool: Pool) -> float:
+        """The stored bytes that a stretch has for each of its items."""
+        step_bytes = pool.reader.step_bytes
+        span = self._reach[1] - self._reach[0]
+        if pool.rule.stride == WHOLE_EPISODES:
+            return step_bytes * pool.selection.count_steps() / max(pool.count, 1)
+        steps = min(pool.rule.stride, span + PAGE / step_bytes)
+        if pool.selection.conditions and pool.selection.tests().of_steps:  # its items may lie far apart
+            steps = min(pool.rows.count(pool.selection.segments) / max(pool.count, 1), span + PAGE / step_bytes)
+        return step_bytes * steps
+
+    def _rows_of(self, pool: Pool, items: Items) -> Stretches:
+        """The rows that these items hold in their own episodes."""
+        index = pool.index
+        before, after = (0, WHOLE_EPISODES) if pool.rule.stride == WHOLE_EPISODES else self._reach
+        places, anchors = items[:, PLACE], items[:, ANCHOR]
+        is_apart = (np.diff(places) != 0) | (np.abs(np.diff(anchors)) > after - before)
+        firsts = np.flatnonzero(np.append(len(items) > 0, is_apart))
+        lasts = np.append(firsts[1:], len(items))[: len(firsts)] - 1
+        places = places[firsts]
+        starts = (anchors[firsts] + before).clip(index.first[places], index.stop[places] - 1)
+        return index.stretches(places, starts, np.minimum(anchors[lasts] + after, index.stop[places]))
