@@ -57,6 +57,7 @@ nav:
       - teleoperation.md
       - sampling.md
       - transforms.md
+      - beyond-ram.md
   - Datasets:
       - importing.md
       - saved-objects.md
