@@ -11,6 +11,11 @@ import psutil
 import diskreplay as dr
 from benchmarks import data
 from benchmarks.measuring import Result, files_in, race, workspace
+from diskreplay.storage.history import Action
+from diskreplay.storage.layers import described
+from diskreplay.store.read.edits import StagedEntries
+from diskreplay.store.view import handle_of
+from diskreplay.store.write.history_rows import write_with_history
 
 SCALE = float(os.environ.get("DISKREPLAY_VERSIONS_SCALE", 1))
 """Below 1, everything is that much smaller, to see that the suite runs."""
@@ -51,10 +56,9 @@ def _long_history(folder: Path) -> Iterator[Result]:
     path, twin = (data.write_vectors(folder / name, 100_000, 1000) for name in ("versions.zarr", "twin.zarr"))
     for each, count in (path, tags), (twin, 1):
         with dr.open(each, "a") as store:
+            store.set_info([0], score=0)
             for tag in range(count):
-                with store.transaction():
-                    for position in range(100):
-                        store.set_info([position], score=tag + position)
+                _label_one_by_one(store, tag)
                 if each == path:
                     store.tag(str(tag))
 
@@ -72,6 +76,14 @@ def _long_history(folder: Path) -> Iterator[Result]:
         seconds = race({name: dr.Sampler(view, 256).sample for name, view in views.items()}, _scaled(2000, 10), 9)
     for name in work, "at a tag":
         yield Result(f"uniform 256, {name}", "s", seconds[name], "with no tag and 100 entries", seconds["twin"])
+
+
+def _label_one_by_one(store: dr.Store, first_score: int) -> None:
+    """Commit what a transaction of 100 calls of `set_info` would. Making 100,000 such calls takes minutes."""
+    lines = [{"episodes": [id], "info": {"score": first_score + id}} for id in range(100)]
+    actions = [Action(*described(line), lines=range(id, id + 1), removes=("", id)) for id, line in enumerate(lines)]
+    writer = handle_of(store).writing()
+    writer.edit(lambda manifest: write_with_history(writer.backend, manifest, (StagedEntries(lines, actions),)))
 
 
 def _ring(folder: Path) -> Iterator[Result]:
