@@ -53,7 +53,7 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.ClickException as error:  # it may quote an argument
-            error.message = without_credentials(error.message)
+            error.message = without_credentials(error.message)  # type: ignore[misc]
             raise
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)

@@ -116,6 +116,7 @@ def test_info_without_numbers_to_show(make_store, episodes):
         ("--expert-ratio 0.5", "next_observation float32 (4, 1)"),
         ("--n-step 2 --frame-stack 3", "observation float32 (4, 3, 1)"),
         ("--window 2 --field action --prioritized", "action float32 (4, 2)"),
+        ("--working-set 2GB --n-step 2", "next_observation float32 (4, 1)"),
     ],
 )
 @one_kind_is_quick

@@ -84,9 +84,9 @@ def test_every_setting_can_be_assigned_or_says_that_it_cannot(store):
     assert sampler.sample()["expert"].tolist() == [True, False, False, False]
 
 
-@pytest.mark.parametrize("release", ["v1", "v2"])
+@pytest.mark.parametrize("release", ["v1", "v2", "v3"])
 @pytest.mark.parametrize("way", ["pickle", "state"])
-def test_samplers_that_earlier_releases_saved_go_on(tmp_path, release, way):
+def test_samplers_that_any_release_saved_go_on(tmp_path, release, way):
     folder = shutil.copytree(ROOT / "tests/fixtures/samplers" / release, tmp_path / release)
     saved = json.loads((folder / "states.json").read_text())
     samplers = pickle.loads((folder / "samplers.pkl").read_bytes().replace(b"STORE", bytes(folder / "store.zarr")))

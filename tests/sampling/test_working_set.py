@@ -177,6 +177,18 @@ def test_a_url_gives_the_batches_of_the_local_store(tmp_path, make_store, select
             np.testing.assert_equal(ours.sample(), local.sample())
 
 
+def test_a_tag_gives_the_same_batches_after_edits_and_a_compact(tmp_path):
+    with fill(dr.open(tmp_path / "store.zarr", "a")) as store:
+        store.tag("first")
+        before = drawn(dr.Sampler(store, 8, seed=0, working_set=THIRD), 100)
+        store.delete([3])
+        store.derive("action", lambda batch: -batch["action"])
+        store.compact()
+    tagged = dr.open(store.path, at="first")
+    assert np.array_equal(drawn(dr.Sampler(tagged, 8, seed=0, working_set=THIRD), 100), before)
+    assert pickle.loads(pickle.dumps(dr.Dataset(tagged)))[[0, 10, STEPS - 1]]["action"].tolist() == [0, 10, STEPS - 1]
+
+
 @pytest.mark.parametrize("select", [dr.Uniform(), dr.Epochs()])
 def test_workers_draw_different_items(store, select):
     torch = pytest.importorskip("torch")

@@ -15,7 +15,7 @@ from diskreplay.storage.manifest import FORMAT_VERSION
 from diskreplay.storage.registry import backend_for
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-RELEASED_VERSIONS = [1, 2]
+RELEASED_VERSIONS = [1, 2, 3]
 KINDS = {"raw.zarr": {}, "compressed.zarr": {"compress": True}, "ring.zarr": {"capacity": 13}, "single.h5": {}}
 
 
@@ -78,8 +78,8 @@ def copy_of(version, name, folder):
     return path
 
 
-def test_every_earlier_format_version_has_fixtures():
-    assert list(range(1, FORMAT_VERSION)) == RELEASED_VERSIONS
+def test_every_format_version_has_fixtures():
+    assert list(range(1, FORMAT_VERSION + 1)) == RELEASED_VERSIONS
     assert all(any((FIXTURES / f"v{version}").iterdir()) for version in RELEASED_VERSIONS)
 
 
@@ -143,6 +143,7 @@ def write_edited(path, compact):
 
 
 def write_edited_text(path):
+    """How release 0.2 made captions.zarr."""
     write_plain(path, ())
     with dr.open(path, "a") as store:
         store.derive("caption", lambda batch: [f"Bild {action}" for action in batch["action"]], fields=["action"])
@@ -187,12 +188,14 @@ def codecs_in(path):
     return {array.codec.partition(":")[0] for part in parts for array in part.arrays.values()} - {"raw"}
 
 
-@pytest.mark.parametrize(("name", "codecs"), [("cameras.zarr", LOSSY), ("text.h5", ())])
-def test_a_store_of_version_2_opens_whole_and_goes_on(tmp_path, name, codecs):
+@pytest.mark.parametrize(
+    ("version", "name", "codecs"), [(2, "cameras.zarr", LOSSY), (2, "text.h5", ()), (3, "text.h5", ())]
+)
+def test_a_store_with_cameras_or_text_opens_whole_and_goes_on(tmp_path, version, name, codecs):
     if codecs:
         pytest.importorskip("av")
         pytest.importorskip("simplejpeg")
-    path = copy_of(2, name, tmp_path)
+    path = copy_of(version, name, tmp_path)
     assert codecs_in(path) == set(codecs)
     check_steps(dr.open(path), [range(5), range(5, 10)], codecs)
     check_goes_on(path, codecs)
@@ -203,6 +206,12 @@ def test_a_store_of_version_2_keeps_its_edits_and_goes_on(tmp_path, name):
     path = copy_of(2, name, tmp_path)
     assert codecs_in(path) == set(LOSSLESS)
     store = dr.open(path)
+    check_edits(store)
+    assert (1 in store.deleted["id"]) == (name == "edited.zarr")
+    check_goes_on(path, LOSSLESS)
+
+
+def check_edits(store):
     batch = check_steps(store, [range(5), range(11, 14), range(15, 20)], LOSSLESS)
     action = batch["action"]
     assert not {"count", "junk"} & batch.keys()
@@ -213,8 +222,6 @@ def test_a_store_of_version_2_keeps_its_edits_and_goes_on(tmp_path, name):
     np.testing.assert_array_equal(batch["truncated"], action == 13)
     infos = {store.episode(n)["action"][0]: store.episode_info(n) for n in range(3)}
     assert infos == {0: {"success": True, "task": "öffnen"}, 11: {}, 15: {}}
-    assert (1 in store.deleted["id"]) == (name == "edited.zarr")
-    check_goes_on(path, LOSSLESS)
 
 
 def test_a_store_of_version_2_keeps_its_edited_text_and_goes_on(tmp_path):
@@ -225,11 +232,35 @@ def test_a_store_of_version_2_keeps_its_edited_text_and_goes_on(tmp_path):
     check_goes_on(path, ())
 
 
-def write_version_2(folder):
-    write_edited_text(folder / "captions.zarr")
-    write_plain(folder / "cameras.zarr", LOSSY)
-    write_edited(folder / "edited.zarr", compact=False)
-    write_edited(folder / "compacted.zarr", compact=True)
+def write_tagged(path):
+    """Only the tag holds the first episodes, and the last edit can be undone."""
+    write_edited(path, compact=False)
+    with dr.open(path, "a") as store:
+        store.tag("edited")
+        store.set_info([0], success=False)
+        store.delete([1])
+        store.compact()
+        store.update_attrs({"cited": dr.open(path, at="edited").fingerprint()})
+        store.trim(0, 0, 2)
+
+
+def test_a_store_of_version_3_keeps_its_tag_and_its_history_and_goes_on(tmp_path):
+    path = copy_of(3, "tagged.zarr", tmp_path)
+    tagged = dr.open(path, at="edited")
+    check_edits(tagged)
+    with dr.open(path, "a") as store:
+        assert tagged.fingerprint() == store.attrs["cited"]
+        assert [entry["action"] for entry in store.history()][-4:] == ["set_info", "delete", "compact", "trim"]
+        assert store.episodes["length"][0] == 2
+        store.undo()
+        assert store.episodes["length"][0] == 5
+        store.revert("edited")
+        check_edits(store)
+    check_goes_on(path, LOSSLESS)
+
+
+def write_version_3(folder):
+    write_tagged(folder / "tagged.zarr")
     single = folder / "text.h5"
     write_plain(single, ())
     (folder / "text.h5.gz").write_bytes(gzip.compress(single.read_bytes(), mtime=0))  # it is mostly empty room
@@ -237,4 +268,4 @@ def write_version_2(folder):
 
 
 if __name__ == "__main__":
-    write_version_2(Path(sys.argv[1]))
+    write_version_3(Path(sys.argv[1]))
