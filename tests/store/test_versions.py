@@ -204,7 +204,7 @@ def test_undo_gives_back_the_same_data_to_open_samplers(store, name):
     assert [entry["undoable"] for entry in store.history()] == [True, True, False, False]
 
 
-@pytest.mark.parametrize("name", EDITS.keys() - {"rename", "drop"})
+@pytest.mark.parametrize("name", sorted(EDITS.keys() - {"rename", "drop"}))
 @pytest.mark.parametrize("own", [True, False], ids=["own", "other"])
 def test_undo_leaves_a_recorder_and_its_steps_alone(store, name, own):
     recorder = store if own else dr.open(store.path, "a")
