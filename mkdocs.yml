@@ -80,6 +80,7 @@ nav:
   - Integrations:
       - gymnasium.md
       - pytorch.md
+      - trainers.md
       - stable-baselines3.md
       - ray.md
   - Reference:

@@ -24,6 +24,7 @@ SUITES = (
     "bags",
     "kinds",
     "training",
+    "trainers",
     "viewer",
 )
 ROOT = Path(__file__).parents[1]
