@@ -56,3 +56,10 @@ def test_rlpd_trains_on_demonstrations_and_its_own_steps(tmp_path, monkeypatch):
     assert (len(store.expert), len(store.online)) == (2000, 20)
     demonstrator, before, after = map(int, re.findall(r"return (-?\d+)", output))
     assert demonstrator > before != after
+
+
+@pytest.mark.sweep
+def test_a_policy_learns_to_reach_from_chunks_of_relative_actions(tmp_path):
+    pytest.importorskip("torch")
+    before, after = map(int, re.findall(r"(\d+)%", run("reach_from_demos.py", tmp_path / "reach")))
+    assert before < 10 and after > 90
