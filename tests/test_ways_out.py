@@ -7,6 +7,7 @@ A marker is put where it must not be seen, and sought in every byte of the outpu
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from fractions import Fraction
 from functools import partial
 from typing import NamedTuple
 
@@ -14,14 +15,16 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from diskreplay.formats.export import FORMATS
+from diskreplay.formats.export import FORMATS, FORMATS_WITH_VIDEO
 from diskreplay.progress import silent
+from diskreplay.storage.codecs.video import _images_coded_in
 from diskreplay.storage.registry import is_store
 from diskreplay.store.write import hardlink
 
 for module in ("av", "pyarrow", "PIL"):
     pytest.importorskip(module)
 
+import av  # noqa: E402
 from unpacking import everything_in  # noqa: E402
 
 STEPS = 12
@@ -99,7 +102,8 @@ def merge_chosen(store, out, progress):
 
 
 def export(store, out, progress, format):
-    dr.export(store, out, format=format, episode=-1 if format == "mp4" else None, progress=progress)
+    fps = 30 if format in FORMATS_WITH_VIDEO else None
+    dr.export(store, out, format=format, episode=-1 if format == "mp4" else None, fps=fps, progress=progress)
 
 
 def ray_dataset(store, out, progress):
@@ -339,6 +343,120 @@ def test_a_copy_has_no_rows_from_between_a_tag_and_the_rest_of_a_ring(tmp_path):
     dr.copy(ring.path, tmp_path / "out.zarr")
     assert not markers_in(tmp_path / "out.zarr")
     assert dr.verify(tmp_path / "out.zarr")
+
+
+# Video, in which a frame is stored as its difference from others.
+
+ENCODERS = {"h264": ("libx264", {"bf": "0"}), "av1": ("libsvtav1", {"preset": "8", "svtav1-params": "lp=1"})}
+VIDEO_WAYS = "copy", "merge, linked", "convert", "resample", "export lerobot-v2", "export mp4", "repair"
+VIDEO_CUTS = {
+    "head trimmed": (range(16, 19), lambda store: store.trim(1, 3)),
+    "tail trimmed": (range(27, 32), lambda store: store.trim(1, 0, 10)),
+    "the episode before deleted": (range(16), lambda store: store.delete([0])),
+}
+"""The frames that an edit hides, of one video with two episodes of 16 frames."""
+
+
+def filmed(store, codec):
+    """Add two episodes that share one key frame. Return the video's packets."""
+    name, options = ENCODERS[codec]
+    encoder = av.CodecContext.create(name, "w")
+    encoder.width = encoder.height = 64
+    encoder.pix_fmt = "yuv420p"
+    encoder.time_base = Fraction(1, 30)
+    encoder.options = {"g": "32", "sc_threshold": "0", **options}
+    random = np.random.default_rng(0)
+    scene = random.integers(200, size=(64, 64, 3), dtype=np.uint8)
+    packets = []
+    for number in range(32):
+        image = scene.copy()
+        image[16:48, 16:48] = random.integers(255, size=(32, 32, 3))
+        frame = av.VideoFrame.from_ndarray(image, "rgb24")
+        frame.pts = number
+        packets += encoder.encode(frame)
+    packets += encoder.encode(None)
+    video = dr.Encoded.from_video(codec, packets, [packet.is_keyframe for packet in packets], scene.shape)
+    assert len(video.frames[-1]) == 32
+    for rows in video[:16], video[16:]:
+        store.add_episode({"camera": rows}, np.ones((15, 2), np.float32), truncated=True, expert=True)
+    return list(map(bytes, packets))
+
+
+def revealing(packets, codec, hidden):
+    """Bytes from within the packets that code hidden frames. AV1 sends some early, in packets that are the larger."""
+    if codec == "av1" and hidden.stop == len(packets):
+        early = next(n for n in reversed(range(hidden.start)) if _images_coded_in(packets[n]) > 1 and n % 8 == 1)
+        hidden = [early, *hidden]
+    marks = [packets[number][-60:-20] for number in hidden if len(packets[number]) > 100]
+    assert marks
+    return marks
+
+
+def holds_any(path, marks):
+    return any(mark in content for content in everything_in(path) for mark in marks)
+
+
+@pytest.mark.parametrize(
+    "way", ["compact", "merge", "export lerobot", *(pytest.param(way, marks=pytest.mark.sweep) for way in VIDEO_WAYS)]
+)
+@pytest.mark.parametrize("cut", VIDEO_CUTS)
+@pytest.mark.parametrize("codec", ENCODERS)
+def test_video_that_is_cut_between_key_frames_loses_the_hidden_frames_and_keeps_its_pixels(store, codec, cut, way):
+    hidden, hide = VIDEO_CUTS[cut]
+    marks = revealing(filmed(store, codec), codec, hidden)
+    hide(store)
+    store.flush()
+    assert holds_any(store.path, marks)
+    shown = store.episode(-1)["observation"]["camera"]
+
+    out = store.path
+    if way == "compact":
+        store.compact()
+    elif way == "repair":
+        store.add_episode({"camera": shown[:2]}, np.ones((1, 2), np.float32), truncated=True)
+        store.close()
+        (chunk,) = max(out.glob("parts/*/action"), key=lambda array: int(array.parent.name)).glob("c.*")
+        with chunk.open("r+b") as file:
+            file.write(b"damage")
+        dr.repair(out)
+    else:
+        out = leave(WAYS[way], store)
+    assert not holds_any(out, marks)
+
+    if way == "export mp4":
+        return
+    if not is_store(out):
+        assert list(out.rglob("*.mp4"))
+        dr.import_data(out, out := out.with_name("again.zarr"))
+    assert dr.verify(out)
+    with dr.open(out) as again:
+        found = again.episode(-1)["observation"]["camera"]
+    assert len(shown) - len(found) == way.startswith("export")  # LeRobot has no final observation
+    np.testing.assert_array_equal(found, shown[: len(found)])
+
+
+@pytest.mark.parametrize("codec", ENCODERS)
+def test_a_cut_is_mended_across_blocks_and_runs(store, codec, monkeypatch):
+    packets = filmed(store, codec)
+    store.trim(1, 3, 10)
+    shown = store.episode(1)["observation"]["camera"]
+    blocks = list(store.select([1]).blocks(max_bytes=1, encoded=True, check=False))
+    assert len(blocks) == 7
+    assert not {frame for block in blocks for row in block.data["observation", "camera"].frames for frame in row} & {
+        *packets
+    }
+    monkeypatch.setattr("diskreplay.store.edit.packing.COMMIT_STEPS", 2)
+    store.compact()
+    assert not holds_any(store.path, revealing(packets, codec, range(16, 19)))
+    assert dr.verify(store.path)
+    np.testing.assert_array_equal(store.episode(1)["observation"]["camera"], shown)
+
+
+def test_video_that_is_not_cut_keeps_every_packet(store):
+    packets = filmed(store, "h264")
+    with dr.open(leave(WAYS["merge"], store)) as merged:
+        rows = [row for block in merged.blocks(encoded=True) for row in block.data["observation", "camera"].frames]
+    assert [row[-1] for row in rows] == packets
 
 
 @each_way()

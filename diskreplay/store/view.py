@@ -204,7 +204,8 @@ class View:
         Args:
             fields: Just these fields.
             max_bytes: About how much a block may hold. A longer episode comes in several.
-            encoded: Give JPEG and video fields as `Encoded`, whose bytes `add_block` stores unchanged.
+            encoded: Give JPEG and video fields as `Encoded`, whose bytes `add_block` stores unchanged. Frames
+                that depend on trimmed or left-out ones are encoded again, without loss.
             check: Compare the steps with their checksums. A checksum covers all of a step's fields, so this reads
                 those that are not asked for too.
 

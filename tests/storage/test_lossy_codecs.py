@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import diskreplay as dr
 from diskreplay.storage import disk
 from diskreplay.storage.zarr import shard
+from diskreplay.store.view import handle_of
 
 av = pytest.importorskip("av")
 pytest.importorskip("simplejpeg")
@@ -173,7 +174,13 @@ def test_any_rows_of_a_video_are_stored_without_being_encoded_again(tmp_path_fac
             store.add_block(episode_block(video[rows]))
     store = dr.open(path)
     rows = np.concatenate(chosen)
-    assert stored_frames(store) == video[rows].frames.tolist()
+    manifest = handle_of(store).rows.manifest
+    (part,) = (part for part in manifest.parts.values() if part.visible)
+    commit = handle_of(store).backend.stored_commit(manifest)
+    stored = commit.read_encoded(part, "observation", part.rows(part.arrays["observation"]))
+    assert stored.frames.tolist() == video[rows].frames.tolist()
+    passed_on = np.concatenate([block.data["observation",] for block in store.blocks(encoded=True)])
+    np.testing.assert_array_equal(np.asarray(passed_on), np.asarray(video[rows]))
     batch = dr.Sampler(store, 5, seed=0).sample()
     wanted = [chosen[episode][step] for episode, step in zip(batch["episode"], batch["step"], strict=True)]
     assert numbers_in(batch["observation"]).tolist() == wanted
@@ -372,7 +379,8 @@ def test_takes_and_edits_leave_the_frames_as_they_are(path):
         store.trim(0, 1, 5)
         store.rename("observation/cam0", "observation/wrist")
         store.mark_expert([1])
-        assert sorted(stored_frames(store)) == sorted(before[1:6] + before[8:])
+        (at_the_cut,) = set(stored_frames(store)) - set(before)  # its key frame is trimmed away
+        assert sorted(stored_frames(store)) == sorted([at_the_cut, *before[2:6], *before[8:]])
     with dr.open(path, "a") as store:
         store.add_episode({"wrist": footage(300, 303)}, [300, 301], expert=True)
         store.flush()

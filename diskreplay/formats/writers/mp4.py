@@ -63,7 +63,8 @@ def _copy_packets(job: ExportJob, key: Key, video: VideoFile) -> bool:
     stream = PacketStream(job.fields[key])
     for rows in _rows(job, key):
         packets = stream.packets(rows)
-        if packets is None or len(packets) != len(rows):
+        is_rare_profile = stream.profile == "High 4:4:4 Predictive"  # lossless, after a trim; few players take it
+        if packets is None or len(packets) != len(rows) or is_rare_profile:
             return False
         video.add_packets(stream.codec, packets)
     return True

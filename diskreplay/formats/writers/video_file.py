@@ -112,11 +112,12 @@ class PacketStream:
         self._previous: Frames = ()
         self.codec = ""
         self.pixel_format = ""
+        self.profile = ""
 
     def packets(self, rows: Any) -> list[tuple[bytes, bool]] | None:
         """Return the packets to add for these rows, each with whether it is a key frame, or None if none will do.
 
-        If the first row needs earlier frames that the stream lacks, as after a trim, those come first.
+        If the first row needs earlier frames that the stream lacks, of the episode before, those come first.
         """
         codec = rows.codec.partition(":")[0] if isinstance(rows, Encoded) else None
         if codec not in _RAW_FORMATS or self.codec not in ("", codec):
@@ -129,6 +130,7 @@ class PacketStream:
                     return None
                 self.codec = codec
                 self.pixel_format = context.pix_fmt
+                self.profile = context.profile
         lead_in = () if first[:-1] == self._previous else first[:-1]
         packets = [(content, position == 0) for position, content in enumerate(lead_in)]
         self._previous = first[:-1]

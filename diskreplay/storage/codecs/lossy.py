@@ -61,6 +61,19 @@ class LossyCodec(Codec):
             Undecodable: The frames do not give one image each, of the stored height and width.
         """
 
+    def as_key_frame(self, frames: Frames) -> bytes:
+        """Return one frame that has exactly the pixels of the last of these, and nothing of the others.
+
+        Raises:
+            Undecodable: The frames do not decode.
+        """
+        (frame,) = frames
+        return frame
+
+    def holds_later_images(self, frames: Frames) -> bool:
+        """Whether these frames carry an image that is shown only after the last of them."""
+        return False
+
     def zarr_codecs(self, row: Field) -> list[dict[str, Any]]:
         return [{"name": f"diskreplay.{self.family}"}]
 

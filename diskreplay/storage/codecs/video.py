@@ -19,6 +19,8 @@ _KEY_FRAME_INTERVAL = 2
 """LeRobot's choice too. It halves the size of key frames alone, and a random row costs 1.5 frames of decoding."""
 _FRAME_RATE = 30
 """Encoders weigh quality by how long a frame is shown, so they need a rate. No time is stored."""
+_AV1_FRAME_HEADERS = 3, 6
+"""OBU_FRAME_HEADER and OBU_FRAME."""
 
 
 class _Decoder:
@@ -48,6 +50,7 @@ class _Video(LossyCodec):
     decoder_name: ClassVar[str]
     decoder_options: ClassVar[dict[str, str]]
     encoder_options: ClassVar[dict[str, str]]
+    lossless_options: ClassVar[dict[str, str]]
     shortest_side: ClassVar[int]
 
     def __init__(self, option: str | None = None):
@@ -94,6 +97,18 @@ class _Video(LossyCodec):
             self._fill(target, decoder, pictures[number], stored_size)
         idle.append(decoder)
 
+    def as_key_frame(self, frames: Frames) -> bytes:
+        picture = _pictures(_Decoder(self.decoder_name, self.decoder_options).context, frames)[-1]
+        encoder = self._new_encoder(picture.height, picture.width)
+        encoder.options = dict(self.lossless_options)
+        if picture.format.name in {format.name for format in encoder.codec.video_formats}:
+            encoder.pix_fmt = picture.format.name
+        encoder.colorspace = picture.colorspace
+        encoder.color_range = picture.color_range
+        picture.pts = 0
+        (packet,) = encoder.encode(picture) + encoder.encode(None)
+        return bytes(packet)
+
     def _fill(self, target: np.ndarray, decoder: _Decoder, picture: Any, stored_size: tuple[int, int]) -> None:
         size = picture.height, picture.width
         if size == stored_size:
@@ -131,6 +146,7 @@ class H264(_Video):
     encoder_name = "libx264"
     # The tricks that please an eye cost fidelity, and those that look ahead have nothing to gain in groups of two.
     encoder_options: ClassVar = {"preset": "veryfast", "tune": "psnr,fastdecode", "x264-params": "mbtree=0:scenecut=0"}
+    lossless_options: ClassVar = {"preset": "veryfast", "qp": "0"}
     decoder_name = "h264"
     decoder_options: ClassVar = {"err_detect": "explode"}  # by default it paints over damage
 
@@ -145,12 +161,37 @@ class Av1(_Video):
     shortest_side = 64
     encoder_name = "libsvtav1"
     encoder_options: ClassVar = {"preset": "10", "svtav1-params": "lp=1"}
+    lossless_options: ClassVar = {"preset": "10", "svtav1-params": "lp=1:lossless=1"}
     decoder_name = "libdav1d"
     decoder_options: ClassVar = {"max_frame_delay": "1"}
+
+    def holds_later_images(self, frames: Frames) -> bool:
+        """Each temporal unit shows one image, and may code others ahead of their time."""
+        return len(frames) > 1 and sum(map(_images_coded_in, frames)) > len(frames)
 
     def _new_encoder(self, height: int, width: int) -> Any:
         os.environ.setdefault("SVT_LOG", "1")  # the only way to keep it from printing 20 lines at each start
         return super()._new_encoder(height, width)
+
+
+def _images_coded_in(unit: bytes) -> int:
+    """Count the frame headers in an AV1 temporal unit, other than those that only show an earlier frame."""
+    count = 0
+    position = 0
+    while position < len(unit):
+        header = unit[position]
+        kind, has_extension, has_size = header >> 3 & 15, header >> 2 & 1, header >> 1 & 1
+        position += 1 + has_extension
+        size = 0 if has_size else len(unit)
+        for shift, byte in enumerate(unit[position : position + 8] if has_size else b""):
+            size |= (byte & 0x7F) << 7 * shift
+            position += 1
+            if byte < 0x80:
+                break
+        shows_earlier_frame = unit[position : position + 1] >= b"\x80"
+        count += kind in _AV1_FRAME_HEADERS and not shows_earlier_frame
+        position += size
+    return count
 
 
 def _pictures(context: Any, frames: Frames) -> list[Any]:

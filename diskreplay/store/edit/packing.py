@@ -10,6 +10,7 @@ import numpy as np
 from diskreplay.block import End, ranges
 from diskreplay.storage import layers, run_text
 from diskreplay.storage import records as r
+from diskreplay.storage.codecs.cuts import Cuts, Piece
 from diskreplay.storage.codecs.registry import RAW, is_lossy
 from diskreplay.storage.manifest import TEXT, Field, Part, Span, space_of
 from diskreplay.store.read.episode_index import EpisodeIndex
@@ -47,6 +48,7 @@ class Packer:
         self._sources = {part.number: part for part in sources}
         self._advance = advance
         self._codecs = _codecs_of(index, sources)
+        self._cuts = {key: Cuts() for key, codec in self._codecs.items() if is_lossy(codec)}
         self._spans: list[Span] = []
         self._ticket = 0
         self.gaps: list[np.ndarray] = []
@@ -174,10 +176,20 @@ class Packer:
         strings = []
         for key, codec in self._codecs.items():
             rows = self._read(key, codec, step_addresses if space_of(key) == "steps" else observations)
+            if key in self._cuts:
+                rows = self._cuts[key].mend(rows, self._pieces(commit.records[runs], key))
             if rows.dtype == TEXT:
                 strings.append(read_strings(self._rows, rows, step_addresses))
             commit.write_field(key, self._rows.manifest.array_of(key), rows, runs)
         return strings
+
+    def _pieces(self, records: np.ndarray, key: Key) -> Iterator[Piece]:
+        """What each run holds of a field."""
+        episodes, firsts, lengths = records[:, [r.EPISODE, r.STEP, r.LENGTH]].T
+        places, _ = self._index.places_of(episodes)
+        rows = lengths + (space_of(key) == "observations")
+        columns = episodes, rows, firsts == self._index.first[places], self._index.stop[places] - firsts - lengths
+        return map(Piece, *(column.tolist() for column in columns))
 
     def _read(self, key: Key, codec: str, addresses: np.ndarray) -> Any:
         if is_lossy(codec):

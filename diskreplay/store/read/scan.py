@@ -9,6 +9,7 @@ import numpy as np
 from diskreplay.block import Block, End, ranges
 from diskreplay.errors import CorruptStore, StorageError
 from diskreplay.storage import records as r
+from diskreplay.storage.codecs.cuts import BlockCuts
 from diskreplay.storage.codecs.encoded import Encoded, lossy_codec
 from diskreplay.storage.codecs.registry import is_lossy
 from diskreplay.storage.manifest import TEXT, Field, Part
@@ -80,7 +81,9 @@ def scan(
     portions = _portions(extracts, most_rows, partial(_end_of_run, handle, reach))
     reading = _Reading(handle, keys, check, is_live, encoded)
     blocks = (handle.read(partial(reading.block, portion)) for portion in portions)
-    return (piece for block in blocks if block is not None for piece in _within(block, most_rows))
+    cuts = BlockCuts()
+    mended = (cuts.mend(block, reading.steps_left) for block in blocks if block is not None)
+    return (piece for block in mended for piece in _within(block, most_rows))
 
 
 class _Reading:
@@ -95,6 +98,8 @@ class _Reading:
         self._revisions = self._revisions_now()
         self._checked_runs = np.zeros(0, np.int64)
         """The last of the last block, since a long run goes on in the next."""
+        self.steps_left = 0
+        """How many steps of the last block's last episode are still to be read."""
 
     def block(self, extracts: _Extracts) -> Block | None:
         rows = self._handle.rows
@@ -126,6 +131,7 @@ class _Reading:
                 if key in rows.edits.overlays:
                     ids = rows.ids_at(ranges(stretches.addresses, stretches.lengths), rows.scan)
                     check_through(rows.edits.overlays[key], ids)
+        self.steps_left = int(index.stop[places[-1]] - extracts.stops[-1]) if extracts.ends[-1] == End.OPEN else 0
         return block
 
     def _revisions_now(self) -> list[object]:

@@ -13,6 +13,7 @@ from diskreplay.storage import records as r
 from diskreplay.storage import run_text
 from diskreplay.storage.checking.checksums import check_runs
 from diskreplay.storage.checking.runs import RunRows, Runs, batches
+from diskreplay.storage.codecs.cuts import BlockCuts
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.manifest import TEXT, Part, space_of
 from diskreplay.storage.read.commit import StoredCommit
@@ -29,12 +30,14 @@ def kept_blocks(commit: StoredCommit, edits: StoredEdits, kept: RunTable) -> Ite
     last_sound_run = kept.run[kept.episode.searchsorted(kept.episode, "right") - 1]
     info_runs = np.where(ends_episode, last_sound_run, kept.run)
 
+    cuts = BlockCuts()
     part_changes = np.flatnonzero(np.diff(kept.part)) + 1
     for start, stop in pairwise([0, *part_changes.tolist(), len(kept.run)]):
         part = commit.manifest.parts[int(kept.part[start])]
         for batch in batches(part, kept.length[start:stop]):
             some = slice(start + batch.start, start + batch.stop)
-            yield _block(commit, edits, part, kept.only(some), ends_episode[some], info_runs[some])
+            block = _block(commit, edits, part, kept.only(some), ends_episode[some], info_runs[some])
+            yield cuts.mend(block, steps_left=0 if ends_episode[some][-1] else 1)
 
 
 def _block(

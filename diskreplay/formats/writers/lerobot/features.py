@@ -16,7 +16,6 @@ from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.images import channels_last, height_width_channels
 from diskreplay.storage.manifest import Field
 from diskreplay.store.meaning import DEPTH_DTYPES, DEPTH_LEVELS, as_distances, in_metres
-from diskreplay.text import counted
 
 _FRAMES_APART = 32
 _SAMPLED_SIDE = 64
@@ -204,7 +203,6 @@ class Video(Camera):
 
         super().__init__(name, row, depth)
         self._layout = layout
-        self._lead_ins = 0
         self._fps = fps
         self._new_file = video_file.VideoFile
         self._stream = video_file.PacketStream(row)
@@ -237,7 +235,6 @@ class Video(Camera):
             # Frames that only lead up to the first row can lie between two episodes, but not inside one.
             if packets is None or (len(packets) > len(rows) and self._first_frame is not None):
                 raise DoesNotFit(self)
-            self._lead_ins += len(packets) > len(rows)
             if not self._layout.shares_files:  # the episode must start at 0, and players skip what comes before
                 self._file.frames -= len(packets) - len(rows)
             self._file.add_packets(self._stream.codec, packets)
@@ -255,14 +252,6 @@ class Video(Camera):
             self._file_number += 1
             self._stream.restart()
         return {f"videos/{self.name}/{name}": value for name, value in place.items()}
-
-    def notes(self) -> list[str]:
-        if not self._lead_ins:
-            return []
-        return [
-            f"In {self.name}, {counted(self._lead_ins, 'episode')} cannot be decoded without the frames since the last "
-            "key frame, so the video has those too, unseen. To be rid of them, convert the store to another codec."
-        ]
 
     def close(self) -> None:
         file, self._file = self._file, None
