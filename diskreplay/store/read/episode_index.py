@@ -276,7 +276,7 @@ class EpisodeIndex:
             records = records[:_BATCH]
             where = (part_bits + first, part.episode_offset, int(part.expert), *progress.offsets)
             self._loops_for(len(records))
-            self._take_in(records, 0, len(records), where)
+            self._take_in(records, 0, len(records), where, (stop - first) / len(records))
             if self._edits_seen is not None and self.rows.edits.episodes.trims:
                 self._set_trims(np.unique(records[:, r.EPISODE]) + part.episode_offset)
         progress.committed = stop
@@ -301,26 +301,27 @@ class EpisodeIndex:
             growing = buffer.first_growing() if buffer.numbers[IS_OPEN] else buffer.run + stop
             progress.finished = max(growing, progress.finished)
 
-    def _take_in(self, records: np.ndarray, start: int, stop: int, where: tuple[int, ...]) -> None:
-        """`where` has the last five arguments of `take_runs`."""
+    def _take_in(self, records: np.ndarray, start: int, stop: int, where: tuple[int, ...], batches: float = 1) -> None:
+        """`where` has the last five arguments of `take_runs`. So many `batches` are to come, with this one."""
         while True:
             arrays = (self.ids, self.episodes, self.entries, self.counters)
             start = self._loops.take_runs(*arrays, records, start, stop, *where)
             if start == stop:
                 return
-            self._make_room(records[start:stop, r.EPISODE] + where[1])
+            self._make_room(records[start:stop, r.EPISODE] + where[1], batches)
 
-    def _make_room(self, ids: np.ndarray) -> None:
+    def _make_room(self, ids: np.ndarray, batches: float) -> None:
         """Give these episodes places, and see to it that the first one's list of runs can grow."""
         places, known = self.places_of(ids)
         listed = self.episodes[places[0], table.LIST_LENGTH] if known[0] else 0
         used = self.numbers[ENTRIES_USED]
-        self.entries = spill.with_room(self.entries, used, used + 2 * listed + len(ids))
+        self.entries = spill.with_room(self.entries, used, used + 2 * listed + int(len(ids) * batches))
 
-        new = np.unique(ids[~known])
+        new = np.sort(ids[~known])
+        new = new[np.diff(new, prepend=-1) > 0]  # `np.unique` hashes, which takes ten times as long here
         size = self.size
-        self.ids = spill.with_room(self.ids, size, size + len(new))
-        self.episodes = spill.with_room(self.episodes, size, size + len(new))
+        self.ids = spill.with_room(self.ids, size, size + int(len(new) * batches))
+        self.episodes = spill.with_room(self.episodes, size, size + int(len(new) * batches))
         places = self.id.searchsorted(new)
         if len(new) and (start := places[0]) < size:
             self.moves += 1
