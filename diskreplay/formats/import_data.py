@@ -15,7 +15,7 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats import import_sources
 from diskreplay.formats.align import Tolerance
 from diskreplay.formats.dtypes import IMPORTED, still_true
-from diskreplay.formats.import_progress import Record, Resumption, Tally, resumption, take_out_unfinished
+from diskreplay.formats.import_progress import ImportRecord, Resumption, Tally, resumption, take_out_unfinished
 from diskreplay.formats.import_sources import Dataset, OnDisk, local_path
 from diskreplay.formats.import_target import described, open_target
 from diskreplay.formats.ingest import pipeline
@@ -205,7 +205,7 @@ def import_data(
         attrs = {} if opened is None else opened.attrs
         fields = {} if opened is None else opened.fields
         job.store_attrs = attrs if fields else None
-        record = Record(attrs.get(IMPORTED, ()))
+        record = ImportRecord(attrs.get(IMPORTED, ()))
         job.imported = () if again else record
         fitter = Fitter(fields, dtypes or {}, expert, info or {}, job)
         job.target = described(target, opened, compress, setting, cast=list(fitter.dtypes))
@@ -321,7 +321,7 @@ def _not_yet_imported(datasets: list[Dataset], report: Imported, job: Job) -> It
 
 
 def _grown_files(
-    datasets: list[Dataset], record: Record, store: Store, job: Job, expert: bool
+    datasets: list[Dataset], record: ImportRecord, store: Store, job: Job, expert: bool
 ) -> dict[Path, Resumption]:
     """Find where to go on in the files that the store has the start of. Their unfinished episodes are taken out."""
     grown = {}
@@ -384,7 +384,7 @@ def _count(report: Imported, block: Block) -> None:
             report.reward_sum += float(block.data["reward",].sum(dtype=np.float64))
 
 
-def _new_attrs(held: Mapping[str, Any], record: Record, fitter: Fitter, job: Job) -> dict[str, Any]:
+def _new_attrs(held: Mapping[str, Any], record: ImportRecord, fitter: Fitter, job: Job) -> dict[str, Any]:
     """The store's own attributes win, and those that a cast or earlier steps would make false are left out."""
     # What the source says of its rewards need not hold for the earlier ones.
     changed = [key for key, row in fitter.given.items() if row != fitter.seen[key] or job.store_attrs is not None]

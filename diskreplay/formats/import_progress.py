@@ -51,7 +51,7 @@ def _name_and_place(path: Path) -> tuple[str, str]:
     return token_of(bytes(Path(whole.name)), 0)[:4], token_of(bytes(whole), 0)
 
 
-class Record:
+class ImportRecord:
     """The texts in a store's record of imports."""
 
     def __init__(self, texts: Iterable[str]):
@@ -74,7 +74,7 @@ class Record:
         """Return the texts after an import. A path keeps only its latest progress."""
         places = {rest.split(" ", 2)[1] for rest in tokens.values() if rest}
         rests = {token: "" if rest and rest.split(" ", 2)[1] in places else rest for token, rest in self._rests.items()}
-        rests = Record(others)._rests | rests | tokens
+        rests = ImportRecord(others)._rests | rests | tokens
         return [f"{token} {rest}".strip() for token, rest in rests.items()]
 
 

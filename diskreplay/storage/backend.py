@@ -1,4 +1,4 @@
-"""The writing half of a back end. With `Reader`, it is all that a kind of store must provide."""
+"""The writing half of a back end. With `StoreReader`, it is all that a kind of store must provide."""
 
 from abc import abstractmethod
 from contextlib import AbstractContextManager, nullcontext
@@ -14,18 +14,18 @@ from diskreplay.storage.layout import plan_array
 from diskreplay.storage.manifest import Array, Field, Manifest, Part
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
-from diskreplay.storage.reader import Reader
+from diskreplay.storage.reader import StoreReader
 
 CHUNK_BYTES = 64 << 20
 ALIGNMENT = 16 << 10
 """Chunks of narrow rows are a multiple of this, the larger of the common page sizes, so that they map side by side."""
 
 
-class Backend(Reader):
+class Backend(StoreReader):
     """The files of one store.
 
-    One thread at a time calls the methods that write. `is_claimed` and the methods of `Reader` may be called meanwhile
-    from another, and from a forked child. Callers ask what a back end can do, and never which class it is.
+    One thread at a time calls the methods that write. `is_claimed` and the methods of `StoreReader` may be called
+    meanwhile from another, and from a forked child. Callers ask what a back end can do, and never which class it is.
     """
 
     kind: ClassVar[str]
@@ -143,7 +143,7 @@ class Backend(Reader):
     def close(self) -> None:
         """Give up every claim and descriptor. It commits nothing, waits for nobody and does not fail."""
 
-    def can_graft(self, source: Reader) -> bool:
+    def can_graft(self, source: StoreReader) -> bool:
         """Whether `graft` can take parts from that store."""
         return False
 
@@ -151,6 +151,6 @@ class Backend(Reader):
         """Whether the files of an idle group have rows past these, or other arrays."""
         return False
 
-    def graft(self, source: Reader, part: Part, number: int, only: dict[str, Ranges] | None = None) -> None:
+    def graft(self, source: StoreReader, part: Part, number: int, only: dict[str, Ranges] | None = None) -> None:
         """Make the claimed, empty group `number` hold the rows of `part`, or `only` some chunks of them."""
         raise NotImplementedError

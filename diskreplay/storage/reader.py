@@ -16,7 +16,7 @@ from diskreplay.storage.read.source import ByteSource, LocalFiles
 from diskreplay.storage.tags import as_opened, require_tag
 
 
-class Reader(ABC):
+class StoreReader(ABC):
     """Reads the files of one store. It takes no lock and changes nothing, so any thread or forked child may call it."""
 
     quiet_seconds = 0.0

@@ -31,7 +31,7 @@ _FORKED = 'came through a fork, so it only reads. Open it here with mode "a".'
 _UNPICKLED = 'came through a pickle, so it only reads. Open it here with mode "a".'
 
 
-class Follower(Protocol):
+class RefreshListener(Protocol):
     def post_refresh(self) -> None: ...
 
 
@@ -55,7 +55,7 @@ class Handle:
         self.rows = self._reads.rows
         self.index = self._reads.index
         self.uid = self.rows.manifest.uid
-        self.followers: WeakSet[Follower] = WeakSet()
+        self.followers: WeakSet[RefreshListener] = WeakSet()
         self.salt = secrets.randbits(62)
         self._writer = Writer(self._reads, self.lock, by_flags) if writes else None
         if backend.is_remote:

@@ -22,7 +22,7 @@ from diskreplay.store import claims
 from diskreplay.store.edit import compact, derive, episodes, fields, tagging, undo, update
 from diskreplay.store.handle import AT_A_TAG, Handle
 from diskreplay.store.read import versions
-from diskreplay.store.read.episode_columns import DeletedEpisodes, Episodes
+from diskreplay.store.read.episode_columns import DeletedEpisodes, EpisodeColumns
 from diskreplay.store.selection import Selection
 from diskreplay.store.stream import Stream
 from diskreplay.store.take import Take, recording
@@ -449,7 +449,7 @@ class Store(View):
         episodes.delete(self, which)
 
     @property
-    def deleted(self) -> Episodes:
+    def deleted(self) -> EpisodeColumns:
         """The deleted episodes that can be restored, with the same columns as `episodes`."""
         return DeletedEpisodes(self._selection)
 

@@ -15,7 +15,7 @@ from diskreplay.storage.codecs.settings import codecs_in_use
 from diskreplay.storage.manifest import Field, Manifest
 from diskreplay.store.conditions import as_conditions
 from diskreplay.store.handle import Handle
-from diskreplay.store.read.episode_columns import Episodes
+from diskreplay.store.read.episode_columns import EpisodeColumns
 from diskreplay.store.read.episode_info import read_infos
 from diskreplay.store.read.scan import scan
 from diskreplay.store.read.versions import fingerprint
@@ -90,9 +90,9 @@ class View:
         return len(self._handle.read(self._selection.places))
 
     @property
-    def episodes(self) -> Episodes:
+    def episodes(self) -> EpisodeColumns:
         """The index as columns: "id", "length", "return", "end", "expert", "final", "first_step", and info."""
-        return Episodes(self._selection)
+        return EpisodeColumns(self._selection)
 
     @property
     def expert(self) -> "View":

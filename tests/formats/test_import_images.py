@@ -10,7 +10,7 @@ import pytest
 from import_support import imported, notes, refused
 
 import diskreplay as dr
-from diskreplay.formats.readers.tfds_features import Feature, decode
+from diskreplay.formats.readers.tfds_features import TfdsFeature, decode
 
 Image = pytest.importorskip("PIL.Image")
 
@@ -155,5 +155,5 @@ def test_channels_are_for_encoded_images(tmp_path):
 
 def test_tensorflow_datasets_converts_to_the_features_channels():
     files = [picture(200, "PNG", mode=mode) for mode in ("L", "RGBA", "RGB")]
-    pixels = decode("image", Feature("image", "uint8", (16, 24, 3)), files)[:]
+    pixels = decode("image", TfdsFeature("image", "uint8", (16, 24, 3)), files)[:]
     assert pixels[:, 0, 0].tolist() == [[60, 60, 60], [200, 0, 0], [200, 0, 0]]

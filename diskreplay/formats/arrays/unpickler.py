@@ -1,7 +1,7 @@
 """Read a pickle as data, without running its code.
 
 A pickle is a program that names classes and functions and calls them. Here no name is ever imported. The few that
-stand for containers, arrays and tensors lead to the functions in this module, and every other leads to a `Record`.
+stand for containers, arrays and tensors lead to the functions in this module, and every other leads to a `PickledCall`.
 NumPy's own constructors are kept out of reach too, since they can be made to take bytes for pointers.
 """
 
@@ -35,7 +35,7 @@ _STORAGE_DTYPES = {
 }
 
 
-class Record:
+class PickledCall:
     """What the pickle would have given to a class or a function. A subclass has that class's or function's name."""
 
     arguments: tuple[Any, ...]
@@ -45,7 +45,7 @@ class Record:
     elements: list[Any]
     """Its elements if it was a kind of list."""
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "Record":
+    def __new__(cls, *arguments: Any, **keywords: Any) -> "PickledCall":
         record = super().__new__(cls)
         record.arguments = arguments
         record.attributes = keywords
@@ -67,7 +67,7 @@ class Record:
     def append(self, element: Any) -> None:
         self.elements.append(element)
 
-    def __call__(self, *arguments: Any) -> "Record":
+    def __call__(self, *arguments: Any) -> "PickledCall":
         return type(self)(*arguments)
 
 
@@ -92,7 +92,7 @@ def _parts_of(value: Any) -> Collection[Any]:
         return value
     if isinstance(value, dict):
         return value.values()
-    if isinstance(value, Record):
+    if isinstance(value, PickledCall):
         return value.arguments, value.attributes, value.elements
     return value.ravel().tolist() if isinstance(value, np.ndarray) and value.dtype.kind == "O" else ()
 
@@ -123,7 +123,7 @@ class _Unpickler(LimitedUnpickler):
         if (package, name) in self.stand_ins:
             return self.stand_ins[package, name]
         if (module, name) not in self.classes:
-            self.classes[module, name] = type(name, (Record,), {"__module__": module})
+            self.classes[module, name] = type(name, (PickledCall,), {"__module__": module})
         return self.classes[module, name]
 
     def persistent_load(self, reference: Any) -> Any:

@@ -38,7 +38,7 @@ class _Packets:
     size: int = 0
 
 
-class Video:
+class VideoFile:
     """An open file. `trials` remembers, for each kind of stream, whether a store decodes it as its container does."""
 
     def __init__(self, path: Path, *, is_depth: bool, trials: dict[object, bool]):

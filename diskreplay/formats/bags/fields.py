@@ -26,7 +26,7 @@ Tracks = Callable[[Topic, tuple[int, ...]], Track]
 
 
 @dataclass(frozen=True)
-class Source:
+class TopicPath:
     """The right side of a `--map`: TOPIC.FIELD[COLUMNS]."""
 
     text: str
@@ -35,7 +35,7 @@ class Source:
     columns: tuple[str, ...]
 
     @classmethod
-    def parse(cls, text: str) -> "Source":
+    def parse(cls, text: str) -> "TopicPath":
         match = _SOURCE.fullmatch(text)
         if not match:
             raise InvalidInput(f"{text} is not a topic, or a field of one. Write it as /joint_states.position.")
@@ -95,7 +95,7 @@ class Signal:
 
 
 @dataclass
-class Field:
+class BagField:
     """Signals side by side, or a single one of any shape."""
 
     label: str
@@ -127,7 +127,7 @@ class Field:
         return np.column_stack([signal.at(ticks) for signal in self.signals])[:, self.order]
 
 
-def field_of(sources: list[Source], topics: dict[str, Topic], tracks: Tracks) -> Field:
+def field_of(sources: list[TopicPath], topics: dict[str, Topic], tracks: Tracks) -> BagField:
     """Return the field that has these sources side by side."""
     parts = []
     for source in sources:
@@ -150,10 +150,10 @@ def field_of(sources: list[Source], topics: dict[str, Topic], tracks: Tracks) ->
         names += own
         full_names += [f"{stem}.{name}" for name in own] if part.names else own
     label = ",".join(source.text for source in sources)
-    return Field(label, signals, names if len(set(names)) == len(names) else full_names, order)
+    return BagField(label, signals, names if len(set(names)) == len(names) else full_names, order)
 
 
-def _part(source: Source, topic: Topic, tracks: Tracks) -> Field:
+def _part(source: TopicPath, topic: Topic, tracks: Tracks) -> BagField:
     if topic.type.name == TRANSFORMS:
         raise InvalidInput("its messages are about different frames. Publish the one that you need as a pose.")
     if topic.type.name in (images.RAW, images.COMPRESSED) and source.path in ((), ("data",)):
@@ -161,7 +161,7 @@ def _part(source: Source, topic: Topic, tracks: Tracks) -> Field:
             raise InvalidInput("it is an image, which has no columns. Leave out the brackets.")
         signal = Signal(source.text, tracks(topic, ()), images.pixels)
         unit = images.depth_unit(signal.track.message(0), topic.name)
-        return Field(source.text, [signal], is_image=True, depth_unit=unit)
+        return BagField(source.text, [signal], is_image=True, depth_unit=unit)
 
     first = topic.message(topic.entries[0])
     has_only_data = set(topic.type.fields) <= {"header", "layout", "data"}
@@ -170,7 +170,7 @@ def _part(source: Source, topic: Topic, tracks: Tracks) -> Field:
     if topic.joints and isinstance(value, np.ndarray):
         return _joints(source, topic, tracks)
     if isinstance(value, str):
-        return Field(source.text, [Signal(source.text, tracks(topic, ()), partial(values.value_at, path=path))])
+        return BagField(source.text, [Signal(source.text, tracks(topic, ()), partial(values.value_at, path=path))])
     names = values.column_names(value)
     if topic.joints and (names or isinstance(value, list)):
         raise InvalidInput(f"its arrays go by joint name. Name one of them: {first_few(values.choices(first), 20)}.")
@@ -185,10 +185,10 @@ def _part(source: Source, topic: Topic, tracks: Tracks) -> Field:
 
     signal = Signal(source.text, tracks(topic, ()), take)
     chosen = [names[position] for position in positions] if names else None
-    return Field(source.text, [signal], chosen, positions if signal.first.ndim else None)
+    return BagField(source.text, [signal], chosen, positions if signal.first.ndim else None)
 
 
-def _joints(source: Source, topic: Topic, tracks: Tracks) -> Field:
+def _joints(source: TopicPath, topic: Topic, tracks: Tracks) -> BagField:
     """Joints that always come together make one signal."""
     known = list(topic.joints)
     names = [known[position] for position in source.positions(known)]
@@ -210,4 +210,4 @@ def _joints(source: Source, topic: Topic, tracks: Tracks) -> Field:
         Signal(source.text, tracks(topic, sets), partial(take, wanted=wanted)) for sets, wanted in together.items()
     ]
     side_by_side = [name for wanted in together.values() for name in wanted]
-    return Field(source.text, signals, names, [side_by_side.index(name) for name in names])
+    return BagField(source.text, signals, names, [side_by_side.index(name) for name in names])

@@ -12,7 +12,7 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.align import check_tolerance, checked_rate, latest
 from diskreplay.formats.arrays.lazy import Array, Lazy
 from diskreplay.formats.bags import containers
-from diskreplay.formats.bags.fields import Field, Source, field_of
+from diskreplay.formats.bags.fields import BagField, TopicPath, field_of
 from diskreplay.formats.bags.listing import listing
 from diskreplay.formats.bags.timeline import Timeline
 from diskreplay.formats.bags.topics import SECOND, Recording, Topic, Track, record
@@ -71,13 +71,13 @@ def read(path: Path, job: Job) -> Iterator[Table]:
             yield table
 
 
-def _sources(path: Path, job: Job) -> dict[str, list[Source]]:
-    sources: dict[str, list[Source]] = {}
+def _sources(path: Path, job: Job) -> dict[str, list[TopicPath]]:
+    sources: dict[str, list[TopicPath]] = {}
     for name, text in job.mapping:
         if name.startswith("/") and not text.startswith("/"):  # It was written as TOPIC=FIELD.
             name, text = text, name
         if name != SKIP:
-            sources.setdefault(usual_field(name) or name, []).append(Source.parse(text))
+            sources.setdefault(usual_field(name) or name, []).append(TopicPath.parse(text))
     missing = [role for role in ("observation", "action") if not any(name.split("/")[0] == role for name in sources)]
     if missing:
         raise InvalidInput(f"a bag does not say which topics are the {' and the '.join(missing)}. {listing(path)}")
@@ -89,13 +89,13 @@ def _rate_or_topic(clock: str | float | None) -> str | float | None:
         with suppress(ValueError):
             clock = float(clock)
     if isinstance(clock, str):
-        return Source.parse(clock).topic
+        return TopicPath.parse(clock).topic
     return None if clock is None else checked_rate(clock)
 
 
 def _readable(
-    sources: dict[str, list[Source]], recording: Recording, wanted: list[str], path: Path, job: Job
-) -> dict[str, list[Source]]:
+    sources: dict[str, list[TopicPath]], recording: Recording, wanted: list[str], path: Path, job: Job
+) -> dict[str, list[TopicPath]]:
     """Refuse a topic that is absent or cannot be read. With --partial, a field that can be done without is left out."""
     absent = [topic for topic in wanted if topic not in recording.topics and topic not in recording.unknown]
     if absent:
@@ -130,7 +130,7 @@ def _share_a_clock(topics: list[Topic], job: Job) -> bool:
     return True
 
 
-def _default_clock(fields: dict[str, Field], job: Job) -> Track:
+def _default_clock(fields: dict[str, BagField], job: Job) -> Track:
     """The slowest camera, or with none, the slowest of the observation's topics."""
     observed = [field for name, field in fields.items() if name.startswith("observation")]
     candidates = [field for field in observed if field.is_image] or observed
@@ -161,7 +161,7 @@ def _note_rate(clock: Track | float, job: Job) -> None:
         )
 
 
-def _table(fields: dict[str, Field], tracks: list[Track], ticks: np.ndarray, job: Job) -> Table:
+def _table(fields: dict[str, BagField], tracks: list[Track], ticks: np.ndarray, job: Job) -> Table:
     table = Table("ROS bag", {}, is_mapped=True, done="truncated")
     roles: dict[str, str] = {}
     described: dict[str, dict[str, Any]] = {NAMES: {}, DEPTH: {}}

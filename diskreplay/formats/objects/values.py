@@ -13,7 +13,7 @@ import numpy as np
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import MAX_ARRAYS, Array, Lazy, text_array
 from diskreplay.formats.arrays.memory import check_fits
-from diskreplay.formats.arrays.unpickler import Record
+from diskreplay.formats.arrays.unpickler import PickledCall
 from diskreplay.tree import MAX_DEPTH
 
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic)
@@ -55,7 +55,7 @@ def simplified(value: Any) -> Any:
         if array.dtype.kind == "O":
             return array.tolist() if array.ndim else _simplified_item(array.item())
         return array
-    if isinstance(value, Record):
+    if isinstance(value, PickledCall):
         return _simplified_record(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
@@ -74,7 +74,7 @@ def _simplified_item(item: Any) -> Any:
     return None if is_wrapper else simplified(item)
 
 
-def _simplified_record(record: Record) -> Any:
+def _simplified_record(record: PickledCall) -> Any:
     if "_tensordict" in record.attributes:
         return dict(record.attributes["_tensordict"])
     if type(record).__name__ == "Batch" and type(record).__module__.startswith("tianshou"):
@@ -88,7 +88,7 @@ def _simplified_record(record: Record) -> Any:
 
 def attributes_of(value: Any) -> dict[Any, Any] | None:
     """Return an object's attributes, whether it is alive or was pickled, or None if it has none."""
-    if isinstance(value, Record):
+    if isinstance(value, PickledCall):
         return value.attributes or None
     if isinstance(value, type) or callable(value):
         return None

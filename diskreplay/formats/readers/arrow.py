@@ -37,7 +37,7 @@ def read(path: Path, job: Job) -> Iterator[Table]:
         yield replace(table, info=table.info | {"split": split}) if split else table
 
 
-def _source(files: list[Path]) -> arrow_tables.Source:
+def _source(files: list[Path]) -> arrow_tables.ArrowSource:
     """The files are the consecutive parts of one table, so an episode may span two of them."""
 
     def batches(columns: list[str]) -> Iterator[Any]:
@@ -45,7 +45,7 @@ def _source(files: list[Path]) -> arrow_tables.Source:
 
     with require("pyarrow", "parquet").memory_map(str(files[0])) as content:
         schema = _open(content).schema
-    return arrow_tables.Source(schema, sum(batch.num_rows for batch in batches([])), batches)
+    return arrow_tables.ArrowSource(schema, sum(batch.num_rows for batch in batches([])), batches)
 
 
 def _open(content: Any) -> Any:

@@ -21,7 +21,7 @@ _EPISODES_AT_ONCE = 256
 
 
 @dataclass
-class Source:
+class ArrowSource:
     schema: Any
     rows: int
     batches: Callable[[list[str]], Iterable[Any]]
@@ -31,7 +31,7 @@ class Source:
         return (batch.column(name) for batch in self.batches([name]))
 
 
-def tables(source: Source, format: str, job: Job) -> Iterator[Table]:
+def tables(source: ArrowSource, format: str, job: Job) -> Iterator[Table]:
     steps_column = _column_of_steps(source.schema, job)
     if steps_column is None and not _has_episode_rows(source, job):
         arrays = convert(source.schema, source.rows, source.column, job)
@@ -77,7 +77,7 @@ def _column_of_steps(schema: Any, job: Job) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def _has_episode_rows(source: Source, job: Job) -> bool:
+def _has_episode_rows(source: ArrowSource, job: Job) -> bool:
     """Lists of actions that differ in length are episodes. Those of one length are left to the pipeline."""
     fields = {role_of(field.name, job): field for field in source.schema}
     if not all(is_list(fields[role].type) for role in ("action", "reward") if role in fields):
@@ -88,7 +88,7 @@ def _has_episode_rows(source: Source, job: Job) -> bool:
     return counted is not None and _lengths_differ(source, counted.name)
 
 
-def _lengths_differ(source: Source, name: str) -> bool:
+def _lengths_differ(source: ArrowSource, name: str) -> bool:
     lengths: set[int] = set()
     for chunk in source.column(name):
         lengths.update(list_lengths(chunk.drop_null()).tolist())

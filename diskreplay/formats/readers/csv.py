@@ -16,7 +16,7 @@ from diskreplay.formats.ingest import assignment, episode_axes
 from diskreplay.formats.ingest.key_roles import COUNTERS, ENVIRONMENTS, is_wanted, plain, qualified_field, role_of
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.readers import csv_rows
-from diskreplay.formats.readers.csv_columns import Column
+from diskreplay.formats.readers.csv_columns import CsvColumn
 from diskreplay.formats.readers.csv_rows import Row, Sheet
 from diskreplay.store.meaning import NAMES
 
@@ -54,9 +54,9 @@ def _one_table(path: Path, spool: IO[bytes], job: Job) -> Table:
     return table
 
 
-def _columns(sheet: Sheet, roles: Mapping[str, str], spool: IO[bytes], job: Job) -> list[Column]:
+def _columns(sheet: Sheet, roles: Mapping[str, str], spool: IO[bytes], job: Job) -> list[CsvColumn]:
     """Read the rest of the file, and return the columns that have a name and no flaw."""
-    columns = [Column(name, roles.get(name), sheet.delimiter != ",", spool) for name in sheet.header]
+    columns = [CsvColumn(name, roles.get(name), sheet.delimiter != ",", spool) for name in sheet.header]
     for batch in csv_rows.batches(sheet):
         lines, rows = zip(*batch, strict=True)
         for column, cells in zip(columns, zip(*rows, strict=True), strict=True):
@@ -80,7 +80,7 @@ def _columns(sheet: Sheet, roles: Mapping[str, str], spool: IO[bytes], job: Job)
     return kept
 
 
-def _explain_gaps(table: Table, columns: list[Column]) -> None:
+def _explain_gaps(table: Table, columns: list[CsvColumn]) -> None:
     """Take rows without an action for final observations, if the table ends with one. Refuse any other gap."""
     actions = [column for column in columns if column.role == "action"]
     final_rows = set.intersection(*(set(column.gaps) for column in actions)) if actions else set()

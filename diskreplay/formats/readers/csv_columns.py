@@ -25,7 +25,7 @@ _BOOLEANS = {"true": True, "false": False}
 _ABSENT_FROM_FINAL_ROWS = ("action", "reward", *END_FLAGS, "not_done")
 
 
-class Column:
+class CsvColumn:
     """One column's values so far. Its dtype is known only after its last cell, so they wait in a temporary file.
 
     A flaw stops the import if the column has a role. An extra with a flaw is left out, and its gaps read as NaN.

@@ -13,7 +13,7 @@ import xxhash
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import media
 from diskreplay.formats.arrays.lazy import BLOCK_BYTES, TEXT, Array, chunks_of, is_real, is_text, row_bytes, window
-from diskreplay.formats.arrays.video import Video
+from diskreplay.formats.arrays.video import VideoFile
 from diskreplay.formats.arrays.whole_files import json_bytes, refuse_lfs_pointer
 from diskreplay.formats.ingest import field_attrs
 from diskreplay.formats.ingest.blame import blaming
@@ -41,7 +41,7 @@ def read(path: Path, job: Job) -> Iterator[Table]:
     episodes, cameras = _present(metadata, [name for name in metadata.of_dtype("video") if name not in unwanted], job)
     flags, odd_flags, texts = lerobot_beside.patterns(metadata, episodes, job)
     kept_flags = {name.replace(".", "_") if "." in name else f"source_{name}": name for name in odd_flags}
-    scores = list(lerobot_beside.Scores.in_dataset(path, job))
+    scores = list(lerobot_beside.ScoreFile.in_dataset(path, job))
     _keep_for_each_step([*texts, *(name for name in LANGUAGE if name in metadata.features)], job)
     lerobot_beside.remember(metadata, flags, scores, job)
     described = _field_attrs(metadata, kept_flags)
@@ -226,7 +226,7 @@ class _Videos:
     def __init__(self, metadata: Metadata, job: Job):
         self._metadata = metadata
         self._job = job
-        self._open: dict[str, Video] = {}
+        self._open: dict[str, VideoFile] = {}
         self._trials: dict[object, bool] = {}
         self._starts: dict[str, set[tuple[Path, int]]] = {}
 
@@ -267,14 +267,14 @@ class _Videos:
             }
         return self._starts[camera]
 
-    def _video(self, episode: Episode, camera: str) -> Video:
+    def _video(self, episode: Episode, camera: str) -> VideoFile:
         path = self._metadata.file(episode, camera)
         if camera in self._open and self._open[camera].path != path:
             self._open.pop(camera).close()
         if camera not in self._open:
             refuse_lfs_pointer(path)
             is_depth = depth_in(self._metadata.features[camera]) is not None
-            self._open[camera] = Video(path, is_depth=is_depth, trials=self._trials)
+            self._open[camera] = VideoFile(path, is_depth=is_depth, trials=self._trials)
         return self._open[camera]
 
     def _check_count(self, frames: int, times: np.ndarray, camera: str) -> None:

@@ -73,7 +73,7 @@ def language_in(file: Path, name: str) -> np.ndarray | None:
     return np.array(texts, object)
 
 
-class Scores:
+class ScoreFile:
     """One file of `scores/`. It has a row for each frame that was scored."""
 
     def __init__(self, path: Path):
@@ -91,14 +91,14 @@ class Scores:
         self._group = lru_cache(1)(partial(_row_group, path, opened.metadata))
 
     @staticmethod
-    def in_dataset(root: Path, job: Job) -> Iterator["Scores"]:
+    def in_dataset(root: Path, job: Job) -> Iterator["ScoreFile"]:
         for path in sorted(root.glob(f"{SCORES}/[!.]*.parquet")):
             with _opened(path) as opened:
                 names = opened.schema_arrow.names
             if {"episode_index", "frame_index"} <= set(names) and not any(
                 "/" in name or name == IS_SCORED for name in names
             ):
-                yield Scores(path)
+                yield ScoreFile(path)
             else:
                 job.skip(f"{SCORES}/{path.name}: its columns are not those of a file of scores")
 
@@ -129,7 +129,7 @@ class Scores:
         return extras
 
 
-def remember(metadata: Metadata, flags: dict[str, str], scores: Sequence[Scores], job: Job) -> None:
+def remember(metadata: Metadata, flags: dict[str, str], scores: Sequence[ScoreFile], job: Job) -> None:
     """Put the dataset's `Origin` into the job's attributes. What the store remembers of an earlier one stays."""
     held = {**(job.store_attrs or {}), **job.updated_attrs}
     earlier = Origin.of(held)

@@ -30,7 +30,7 @@ def arrays_in(path: Path, job: Job) -> dict[str, Array]:
     return convert(source.schema, source.rows, source.column, job)
 
 
-def _source(path: Path) -> arrow_tables.Source:
+def _source(path: Path) -> arrow_tables.ArrowSource:
     parquet = require("pyarrow.parquet", "parquet")
     refuse_lfs_pointer(path)
     metadata = parquet.read_metadata(path)
@@ -42,4 +42,4 @@ def _source(path: Path) -> arrow_tables.Source:
             row_bytes = max(1, first_row.nbytes if first_row else 1)
             yield from in_batches(batch_size=min(_MAX_BATCH_ROWS, max(1, _BATCH_BYTES // row_bytes)))
 
-    return arrow_tables.Source(metadata.schema.to_arrow_schema(), metadata.num_rows, batches)
+    return arrow_tables.ArrowSource(metadata.schema.to_arrow_schema(), metadata.num_rows, batches)

@@ -13,7 +13,7 @@ from diskreplay.formats.ingest.key_roles import map_option
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.objects.fields import role_of
 from diskreplay.formats.readers import tfds_features, tfrecord
-from diskreplay.formats.readers.tfds_features import Feature
+from diskreplay.formats.readers.tfds_features import TfdsFeature
 
 _STEPS = "steps/"
 _INFO_FILE = "dataset_info.json"
@@ -51,7 +51,7 @@ def read(path: Path, job: Job) -> Iterator[Table]:
             raise ValueError(f"{shard.file.name} has {count:,} episodes, and {_INFO_FILE} lists {shard.episodes:,}")
 
 
-def _features(folder: Path, job: Job) -> dict[str, Feature]:
+def _features(folder: Path, job: Job) -> dict[str, TfdsFeature]:
     """Return the features to decode, by their names in an example."""
     description = read_json(folder / _FEATURES_FILE)
     if "featuresDict" not in description:
@@ -119,7 +119,7 @@ def _shards_to_read(path: Path, listed: list[Shard], job: Job) -> list[Shard]:
 
 
 def _episode(
-    example: dict[str, tfrecord.Values], features: dict[str, Feature], split: str, name: str, job: Job
+    example: dict[str, tfrecord.Values], features: dict[str, TfdsFeature], split: str, name: str, job: Job
 ) -> Table:
     steps: dict[str, Array] = {}
     info: dict[str, object] = {"split": split}

@@ -18,7 +18,7 @@ _PNG_BIT_DEPTH = 24
 
 
 @dataclass(frozen=True)
-class Feature:
+class TfdsFeature:
     """One leaf of the description. Its shape leaves out the axis of steps, and has -1 for a size that may vary."""
 
     encoding: str
@@ -27,12 +27,12 @@ class Feature:
     shape: Shape = ()
 
 
-def leaves(description: dict[str, Any], name: str = "") -> dict[str, Feature]:
+def leaves(description: dict[str, Any], name: str = "") -> dict[str, TfdsFeature]:
     """Return the features under a description, by the names that they have in an example."""
     if name.count("/") > MAX_DEPTH:
         raise InvalidInput(f"{name[:200]} is nested more than {MAX_DEPTH} deep. Flatten it.")
     if "featuresDict" in description:
-        found: dict[str, Feature] = {}
+        found: dict[str, TfdsFeature] = {}
         for key, child in description["featuresDict"].get("features", {}).items():
             found |= leaves(child, f"{name}/{key}" if name else key)
         return found
@@ -40,22 +40,22 @@ def leaves(description: dict[str, Any], name: str = "") -> dict[str, Feature]:
         return leaves(description["sequence"]["feature"], name)
     if "tensor" in description:
         tensor = description["tensor"]
-        return {name: Feature(tensor.get("encoding", "none").lower(), tensor["dtype"], _shape(tensor))}
+        return {name: TfdsFeature(tensor.get("encoding", "none").lower(), tensor["dtype"], _shape(tensor))}
     if "image" in description:
         image = description["image"]
-        return {name: Feature("image", image.get("dtype", "uint8"), _shape(image))}
+        return {name: TfdsFeature("image", image.get("dtype", "uint8"), _shape(image))}
     if "text" in description:
-        return {name: Feature("none", "string")}
+        return {name: TfdsFeature("none", "string")}
     if "classLabel" in description:
-        return {name: Feature("none", "int64")}
-    return {name: Feature("unsupported")}
+        return {name: TfdsFeature("none", "int64")}
+    return {name: TfdsFeature("unsupported")}
 
 
 def _shape(described: dict[str, Any]) -> Shape:
     return tuple(int(size) for size in described.get("shape", {}).get("dimensions", ()))
 
 
-def is_supported(feature: Feature) -> bool:
+def is_supported(feature: TfdsFeature) -> bool:
     if feature.encoding == "image":
         return True
     if feature.dtype in ("string", "str"):
@@ -63,7 +63,7 @@ def is_supported(feature: Feature) -> bool:
     return feature.encoding in ("none", "bytes", "zlib") and -1 not in feature.shape and feature.dtype != "bfloat16"
 
 
-def decode(name: str, feature: Feature, values: Values) -> Array:
+def decode(name: str, feature: TfdsFeature, values: Values) -> Array:
     """Return an array with a row for each step of the episode, or one row if the feature is the episode's own."""
     if feature.encoding == "image":
         return _images(name, feature, list(values))
@@ -88,7 +88,7 @@ def decode(name: str, feature: Feature, values: Values) -> Array:
     return streamed((len(values), *feature.shape), dtype, lambda: map(row, values))
 
 
-def _images(name: str, feature: Feature, files: list[bytes]) -> Array:
+def _images(name: str, feature: TfdsFeature, files: list[bytes]) -> Array:
     if not files:
         return np.empty(0)
     first = _pixels(name, feature, files[0])
@@ -105,7 +105,7 @@ def _images(name: str, feature: Feature, files: list[bytes]) -> Array:
     return media.with_files(streamed((len(files), *shape), feature.dtype, lambda: map(row, files)), files, first)
 
 
-def _pixels(name: str, feature: Feature, content: bytes) -> np.ndarray:
+def _pixels(name: str, feature: TfdsFeature, content: bytes) -> np.ndarray:
     channels = feature.shape[2] if feature.dtype == "uint8" and len(feature.shape) == 3 else None
     pixels = media.decode(content, channels)
     pixels = pixels.reshape(*pixels.shape[:2], -1)

@@ -11,14 +11,14 @@ from diskreplay.storage.manifest import Manifest, Part
 from diskreplay.storage.messages import absent, damaged, foreign
 from diskreplay.storage.read.mapping import is_on_network
 from diskreplay.storage.read.source import VANISHED
-from diskreplay.storage.reader import Reader
+from diskreplay.storage.reader import StoreReader
 
 FileExtents = list[tuple[int, int, int]]
 """For each extent of an array: its first row, the first that it has no room for, and its offset in the file."""
 Table = dict[str, FileExtents]
 
 
-class Hdf5Reader(Reader):
+class Hdf5Reader(StoreReader):
     """The head of the file leads to the manifest and the extents."""
 
     def __init__(self, path: Path):

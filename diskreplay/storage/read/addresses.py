@@ -17,7 +17,7 @@ class Region(NamedTuple):
     stop: int
 
 
-class Layout:
+class AddressLayout:
     """Gives the parts of one space their addresses, with room to grow. Address 0 belongs to none."""
 
     def __init__(self, space: str, parts: Iterable[Part]):

@@ -15,14 +15,14 @@ from diskreplay.storage.layout import WIDE, Extent
 from diskreplay.storage.manifest import Field, Part
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.read import mapping
-from diskreplay.storage.read.addresses import Layout
+from diskreplay.storage.read.addresses import AddressLayout
 from diskreplay.storage.read.array_reader import ArrayReader, Placement, groups
 from diskreplay.storage.read.contiguous import Contiguous, CopiedToRam, MappedSideBySide
 from diskreplay.storage.read.mapped_chunks import ChunkMap, MappedChunks, map_chunks
 from diskreplay.storage.read.page_cache import reading_unmapped
 from diskreplay.storage.read.source import ByteSource, LocalFiles
 from diskreplay.storage.read.spare_memory import SpareMemory
-from diskreplay.storage.reader import Reader
+from diskreplay.storage.reader import StoreReader
 
 MAX_COPY_BYTES = 256 << 20
 """The largest array of narrow rows that is copied into RAM where it may not be mapped."""
@@ -53,7 +53,7 @@ class Column:
     3. `ArrayReader`, with system calls. It is also the fastest for long scans, and for uncached raw images.
     """
 
-    def __init__(self, name: str, row: Field, layout: Layout, files: ByteSource, may_map: bool):
+    def __init__(self, name: str, row: Field, layout: AddressLayout, files: ByteSource, may_map: bool):
         """Without `may_map`, no file is mapped, because another host could take it away."""
         self.name = name
         self.row = row
@@ -81,7 +81,7 @@ class Column:
             self._copy_to_ram()
         return None if self._contiguous is None else self._contiguous.rows
 
-    def extend(self, reader: Reader, part: Part) -> None:
+    def extend(self, reader: StoreReader, part: Part) -> None:
         """Take in the rows that `part` has gained. The rows it had stay readable."""
         array = part.arrays.get(self.name)
         if array is None:

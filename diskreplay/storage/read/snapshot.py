@@ -3,7 +3,7 @@
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.manifest import SPACES, Field, Manifest, Part, space_of
 from diskreplay.storage.read import mapping
-from diskreplay.storage.read.addresses import Layout
+from diskreplay.storage.read.addresses import AddressLayout
 from diskreplay.storage.read.column import Column
 from diskreplay.storage.read.source import LocalFiles
 from diskreplay.storage.records import COMMITS, INDEX
@@ -18,7 +18,7 @@ class Snapshot:
         self._manifest: Manifest | None = None
         self._files = LocalFiles(backend.path)
         self._may_map = True
-        self._layouts: dict[str, Layout] = {}
+        self._layouts: dict[str, AddressLayout] = {}
         self.columns: dict[Key | str, Column] = {}
         """Each field under its key, and each index array under its name."""
         self._by_name: dict[str, Column] = {}
@@ -59,13 +59,15 @@ class Snapshot:
             for part in manifest.parts.values():
                 column.trim(part)
 
-    def _layout(self, space: str, manifest: Manifest) -> Layout:
+    def _layout(self, space: str, manifest: Manifest) -> AddressLayout:
         old = self._layouts.get(space)
         if old and old.fits(manifest.parts):
             return old
-        return Layout(space, manifest.parts.values())
+        return AddressLayout(space, manifest.parts.values())
 
-    def _column(self, key: Key | str, row: Field, layout: Layout, manifest: Manifest, changed: list[Part]) -> Column:
+    def _column(
+        self, key: Key | str, row: Field, layout: AddressLayout, manifest: Manifest, changed: list[Part]
+    ) -> Column:
         column = self.columns.get(key)
         name = key if isinstance(key, str) else manifest.array_of(key)
         source = self._backend.source_of(manifest.parts.keys(), name) or self._files

@@ -21,7 +21,7 @@ from diskreplay.storage.locks import Descriptor
 from diskreplay.storage.manifest import Array, Field, Manifest, Part
 from diskreplay.storage.mirror import mirror
 from diskreplay.storage.read.source import ByteSource, LocalFiles
-from diskreplay.storage.reader import Reader
+from diskreplay.storage.reader import StoreReader
 from diskreplay.storage.roster import PREFIX
 from diskreplay.storage.zarr.chunks import (
     chunk_name,
@@ -205,7 +205,7 @@ class ZarrFolder(ZarrReader, Backend):
     def close(self) -> None:
         self._locks.leave()
 
-    def can_graft(self, source: Reader) -> bool:
+    def can_graft(self, source: StoreReader) -> bool:
         return isinstance(source, ZarrReader)
 
     def has_more_than(self, part: Part) -> bool:
@@ -213,7 +213,7 @@ class ZarrFolder(ZarrReader, Backend):
         documents = part_documents(part).items()
         return arrays != part.arrays.keys() or any(read_document(self.path / file) != own for file, own in documents)
 
-    def graft(self, source: Reader, part: Part, number: int, only: dict[str, Ranges] | None = None) -> None:
+    def graft(self, source: StoreReader, part: Part, number: int, only: dict[str, Ranges] | None = None) -> None:
         """Full chunks never change, so they are shared as hard links. The last one may still grow, and is copied."""
         for name, array in part.arrays.items():
             folder = self._folder(number, name)

@@ -11,7 +11,7 @@ from diskreplay.storage.locks import Descriptor
 from diskreplay.storage.manifest import Manifest, Part, damaged_manifest
 from diskreplay.storage.messages import absent, foreign
 from diskreplay.storage.read.source import VANISHED
-from diskreplay.storage.reader import Reader
+from diskreplay.storage.reader import StoreReader
 from diskreplay.storage.roster import PASSING_FILES
 from diskreplay.storage.zarr.chunks import chunk_name, chunks, extent_of
 from diskreplay.storage.zarr.metadata import JOURNAL, METADATA, SPARE, parse_root
@@ -21,7 +21,7 @@ joined = lru_cache(1024)(Path.joinpath)
 """`Path.joinpath` with a cache, since joining paths would otherwise be a seventh of a small commit's work."""
 
 
-class ZarrReader(Reader):
+class ZarrReader(StoreReader):
     """The manifest is the root's attributes, and part N is the group `parts/N`."""
 
     quiet_seconds = 0.0005

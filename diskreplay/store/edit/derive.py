@@ -19,7 +19,7 @@ from diskreplay.store.edit.fields import as_key, refuse_other_writers, set_field
 from diskreplay.store.edit.long_edit import long_edit
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.episode_info import infos_in_batch
-from diskreplay.store.read.steps import Steps, find_steps
+from diskreplay.store.read.steps import FoundSteps, find_steps
 from diskreplay.store.read.strings import read_strings
 from diskreplay.store.schema import NO_REWARD, REWARD, STRINGS, as_values, check_fields, keys_listed, retire_arrays
 from diskreplay.store.staging.staged_strings import StagedStrings
@@ -142,7 +142,7 @@ class _Batches:
         self._progress = progress
         self._manifest = reader.rows.manifest
 
-    def __iter__(self) -> Iterator[tuple[Steps, _Batch]]:
+    def __iter__(self) -> Iterator[tuple[FoundSteps, _Batch]]:
         reader = self._reader
         ranges = reader.read(lambda: reader.rows.ranges((False, True)))
         total = sum(high - low for low, high in ranges)
@@ -177,7 +177,7 @@ class _Batches:
         longest = _FIRST_BATCH if output is None else min(BATCH_BYTES // output.row.nbytes, _LONGEST_BATCH)
         return max(1, min(BATCH_BYTES // max(given, 1), longest))
 
-    def _read(self, ids: np.ndarray) -> tuple[Steps, dict[str, Any]]:
+    def _read(self, ids: np.ndarray) -> tuple[FoundSteps, dict[str, Any]]:
         rows = self._reader.rows
         index = self._reader.index
         if rows.manifest.renamed != self._manifest.renamed:
@@ -202,7 +202,7 @@ class _Batches:
             arrays.update(((name,), values) for name, values in infos.items())
         return steps, nest({key: arrays[key] if key in arrays else self._field(key, steps) for key in self._keys})
 
-    def _field(self, key: Key, steps: Steps) -> np.ndarray:
+    def _field(self, key: Key, steps: FoundSteps) -> np.ndarray:
         rows = self._reader.rows
         if key == REWARD and key not in self._manifest.fields:
             return np.zeros(len(steps.id), NO_REWARD.dtype)

@@ -17,7 +17,7 @@ from diskreplay.store.read.episode_index import EpisodeIndex
 from diskreplay.store.read.episode_info import read_infos
 from diskreplay.store.read.episode_links import previous_episodes
 from diskreplay.store.read.rows import damaged_index
-from diskreplay.store.read.steps import Steps, find_steps
+from diskreplay.store.read.steps import FoundSteps, find_steps
 from diskreplay.store.read.strings import read_strings
 from diskreplay.store.staging.buffer import LONGEST_RUN
 from diskreplay.store.write.layer_rows import GroupWriter
@@ -120,7 +120,7 @@ class Packer:
     def _commits_of(self, part: Part) -> np.ndarray:
         return self._rows.backend.read_rows(part, r.COMMITS, range(part.start["commits"], part.stop["commits"]))
 
-    def _visible(self, steps: Steps) -> tuple[Steps, np.ndarray]:
+    def _visible(self, steps: FoundSteps) -> tuple[FoundSteps, np.ndarray]:
         """The steps that are neither deleted nor trimmed away, and their episodes' places."""
         index = self._index
         places, known = index.places_of(steps.episode)
@@ -129,7 +129,7 @@ class Packer:
         is_visible = (steps.number >= index.first[places]) & (steps.number < index.stop[places])
         return steps.only(is_visible), places[is_visible]
 
-    def _write_commit(self, steps: Steps, places: np.ndarray) -> None:
+    def _write_commit(self, steps: FoundSteps, places: np.ndarray) -> None:
         """Write steps that are given in the order they were added."""
         added_as = places.argsort(kind="stable")
         steps = steps.only(added_as)
@@ -149,7 +149,7 @@ class Packer:
         flags[lasts[flags[lasts] == 0]] = End.TRUNCATED  # a trim has made this the end
         commit.finish(flags, added_as, self._ticket)
 
-    def _runs(self, steps: Steps, places: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    def _runs(self, steps: FoundSteps, places: np.ndarray, starts: np.ndarray) -> np.ndarray:
         records = np.zeros((len(starts), r.INFO_START), np.int64)
         records[:, r.LENGTH] = np.diff(starts, append=len(places))
         records[:, r.EPISODE] = steps.episode[starts]
@@ -158,7 +158,7 @@ class Packer:
         records[is_last, r.END] = self._index.end[places[starts[is_last]]]
         return records
 
-    def _write_fields(self, commit: PartCommit, runs: slice, steps: Steps) -> list[np.ndarray]:
+    def _write_fields(self, commit: PartCommit, runs: slice, steps: FoundSteps) -> list[np.ndarray]:
         """Write the rows of some of a commit's runs. Return each text extra's strings."""
         starts = commit.starts[runs]
         lengths = commit.lengths[runs]

@@ -21,7 +21,7 @@ _BATCH = 1 << 14
 _SUMMED_STEPS = 1 << 20
 
 
-class Episodes(Mapping[str, np.ndarray]):
+class EpisodeColumns(Mapping[str, np.ndarray]):
     """Each column is a fresh array with a row for each episode, as the view is when the column is asked for.
 
     The columns are "id", "length", "return" (float64), "end" ("terminated", "truncated", "cut" or "open"), "expert",
@@ -122,7 +122,7 @@ class Episodes(Mapping[str, np.ndarray]):
         return np.ma.masked_array(values, is_missing, fill_value=values.dtype.type()) if is_missing.any() else values
 
 
-class DeletedEpisodes(Episodes):
+class DeletedEpisodes(EpisodeColumns):
     """The same columns for the episodes that are deleted and can be restored."""
 
     def _places(self) -> np.ndarray:

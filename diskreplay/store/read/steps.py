@@ -11,7 +11,7 @@ from diskreplay.store.read.rows import ReadRows, Rows, damaged_index
 from diskreplay.tree import Key
 
 
-class Steps(NamedTuple):
+class FoundSteps(NamedTuple):
     """Each array has a value for each step."""
 
     id: np.ndarray
@@ -27,8 +27,8 @@ class Steps(NamedTuple):
     has_next: np.ndarray
     """False if its next observation is unknown, and it is not terminated either."""
 
-    def only(self, which: np.ndarray | slice) -> "Steps":
-        return Steps(*(column[which] for column in self))
+    def only(self, which: np.ndarray | slice) -> "FoundSteps":
+        return FoundSteps(*(column[which] for column in self))
 
 
 class Located(NamedTuple):
@@ -63,7 +63,7 @@ def locate(rows: Rows, packed_ids: np.ndarray, read: ReadRows) -> Located:
     return Located(episodes, records[:, r.STEP] + within_run, addresses, entries, records, span)
 
 
-def find_steps(rows: Rows, packed_ids: np.ndarray) -> Steps:
+def find_steps(rows: Rows, packed_ids: np.ndarray) -> FoundSteps:
     """`locate` for the jobs that go through a store in order."""
 
     def scan(name: Key | str, addresses: np.ndarray) -> np.ndarray:
@@ -82,4 +82,4 @@ def find_steps(rows: Rows, packed_ids: np.ndarray) -> Steps:
     is_last = numbers + 1 == records[:, r.STEP] + records[:, r.LENGTH]
     has_next = ~is_last | (records[:, r.END] < r.BLIND + End.TRUNCATED)
     ids = rows.real_ids(packed_ids)
-    return Steps(ids, addresses, observations, entries, episodes, numbers, spans["expert"][span] == 1, has_next)
+    return FoundSteps(ids, addresses, observations, entries, episodes, numbers, spans["expert"][span] == 1, has_next)

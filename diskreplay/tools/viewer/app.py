@@ -21,7 +21,7 @@ from diskreplay.tools.viewer.columns import rounded_returns
 from diskreplay.tools.viewer.editing import Editor, outcomes
 from diskreplay.tools.viewer.frames import Scale
 from diskreplay.tools.viewer.plots import plots
-from diskreplay.tools.viewer.steps import Gone, Outdated, Steps
+from diskreplay.tools.viewer.steps import EpisodeSteps, Gone, Outdated
 from diskreplay.tools.viewer.table import Listing
 from diskreplay.tools.viewer.watcher import Watcher
 
@@ -70,8 +70,8 @@ def make_app(store: Store, token: str, *, editable: bool, location: PathLike | N
     def may_edit() -> bool:
         return editable and "at" not in request.args
 
-    def steps_of(episode: int) -> Steps:
-        return Steps(watcher().store, episode, request.args.get("version"))
+    def steps_of(episode: int) -> EpisodeSteps:
+        return EpisodeSteps(watcher().store, episode, request.args.get("version"))
 
     @app.get("/")
     def page() -> Response:

@@ -22,7 +22,7 @@ _TRUTHS = {"true": 1, "false": 0}
 _DTYPES = {"int": np.int64, "float": np.float64, "bool": np.int8, "str": np.int64}
 
 
-class Column:
+class EpisodeColumn:
     """A value for each episode, where it has one.
 
     Attributes:

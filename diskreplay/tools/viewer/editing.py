@@ -13,7 +13,7 @@ from diskreplay.tools.viewer import history
 from diskreplay.tools.viewer.columns import rounded_returns
 from diskreplay.tools.viewer.layout import info_roles
 from diskreplay.tools.viewer.player import describe
-from diskreplay.tools.viewer.steps import Outdated, Steps
+from diskreplay.tools.viewer.steps import EpisodeSteps, Outdated
 
 _LABEL_TYPES = {"int": int, "float": float}
 _REMEMBERED = 1000
@@ -98,7 +98,7 @@ class Editor:
         return episode
 
 
-def outcomes(steps: Steps, start: int, stop: int) -> dict[str, Any]:
+def outcomes(steps: EpisodeSteps, start: int, stop: int) -> dict[str, Any]:
     """Say what a trim of these steps would drop: how many have a reward, their sum, and whether one terminates."""
     keys = [REWARD] if REWARD in steps.view.fields else []
     rewarded = 0

@@ -14,7 +14,7 @@ from PIL import Image
 from diskreplay.store.meaning import in_metres
 from diskreplay.tools.flags.reading import real, step_bytes
 from diskreplay.tools.images import grey_or_colour
-from diskreplay.tools.viewer.steps import Outdated, Steps
+from diskreplay.tools.viewer.steps import EpisodeSteps, Outdated
 from diskreplay.tree import Key, name_of
 
 LONGEST_SIDE = 960
@@ -44,7 +44,7 @@ class Scale(NamedTuple):
     high: float
 
 
-def camera(steps: Steps, key: Key, depth: dict[str, Any] | None) -> dict[str, Any]:
+def camera(steps: EpisodeSteps, key: Key, depth: dict[str, Any] | None) -> dict[str, Any]:
     """Describe a camera. `depth` is what the store's attribute of that name says about it."""
     name = name_of(key)
     dtype = steps.view.fields[key].dtype
@@ -76,7 +76,7 @@ def camera(steps: Steps, key: Key, depth: dict[str, Any] | None) -> dict[str, An
     return {"name": name, "width": width, "height": height, "scale": scale, **_legend(scale, depth)}
 
 
-def _frames_for_scale(steps: Steps, key: Key) -> Iterator[np.ndarray]:
+def _frames_for_scale(steps: EpisodeSteps, key: Key) -> Iterator[np.ndarray]:
     """The first frame comes alone, since for most cameras it settles the scale."""
     extent = steps.extent()
     most = _SCALE_BYTES // step_bytes(steps.view, [key]) + 1

@@ -10,7 +10,7 @@ from diskreplay.errors import UnknownKey
 from diskreplay.store.read.episode_edits import EpisodeEdits
 from diskreplay.store.schema import REWARD
 from diskreplay.store.view import View, handle_of
-from diskreplay.tools.viewer.columns import Column, rounded_returns
+from diskreplay.tools.viewer.columns import EpisodeColumn, rounded_returns
 from diskreplay.tools.viewer.infos import fill_from_info
 from diskreplay.tools.viewer.layout import info_roles
 from diskreplay.tools.viewer.steps import revision
@@ -43,7 +43,7 @@ class Index:
         self._view = view
         self._handle = handle_of(view)
         self._commit: _Commit | None = None
-        self._columns: dict[str, Column] = {}
+        self._columns: dict[str, EpisodeColumn] = {}
         self._kinds: dict[str, str] = {}
         self.ids = np.zeros(0, np.int64)
         self.lengths = np.zeros(0, np.int64)
@@ -68,10 +68,10 @@ class Index:
             raise UnknownKey(f"there is no column {name!r}. Use one of: {', '.join([*BUILT_IN, *self.info_keys])}.")
         return kind
 
-    def columns(self, names: Iterable[str]) -> list[Column]:
+    def columns(self, names: Iterable[str]) -> list[EpisodeColumn]:
         """Columns that are wanted together are read in one pass."""
         names = list(names)
-        new = {name: Column(self.kind(name), len(self.ids)) for name in names if name not in self._columns}
+        new = {name: EpisodeColumn(self.kind(name), len(self.ids)) for name in names if name not in self._columns}
         self._fill(new, np.arange(len(self.ids) if new else 0))
         self._columns |= new
         return [self._columns[name] for name in names]
@@ -126,12 +126,12 @@ class Index:
         is_inside = rows < len(self.ids)
         return rows[is_inside][self.ids[rows[is_inside]] == ids[is_inside]]
 
-    def _fill(self, columns: dict[str, Column], rows: np.ndarray) -> None:
+    def _fill(self, columns: dict[str, EpisodeColumn], rows: np.ndarray) -> None:
         # The store's lock is let go between batches, so that frames keep coming meanwhile.
         for start in range(0, len(rows) if columns else 0, _BATCH):
             self._handle.read(partial(self._fill_batch, columns, rows[start : start + _BATCH]))
 
-    def _fill_batch(self, columns: dict[str, Column], rows: np.ndarray) -> None:
+    def _fill_batch(self, columns: dict[str, EpisodeColumn], rows: np.ndarray) -> None:
         ids = self.ids[rows]
         for name, column in columns.items():
             column.present[rows] = False

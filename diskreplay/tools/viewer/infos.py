@@ -16,7 +16,7 @@ from diskreplay.storage.records import INFO
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.episode_info import locate_texts
 from diskreplay.store.read.rows import Rows, damaged_index
-from diskreplay.tools.viewer.columns import Column
+from diskreplay.tools.viewer.columns import EpisodeColumn
 
 _VALUE = re.compile(rb'"(?:[^"\\]|\\.)*"|[^,}]*')
 _WORD = 8
@@ -24,7 +24,7 @@ _MASKS = np.array([2 ** (8 * size) - 1 for size in range(_WORD + 1)], np.uint64)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def fill_from_info(handle: Handle, columns: Mapping[str, Column], rows: np.ndarray, ids: np.ndarray) -> None:
+def fill_from_info(handle: Handle, columns: Mapping[str, EpisodeColumn], rows: np.ndarray, ids: np.ndarray) -> None:
     """Fill `rows` of each key's column from the episodes with these ids. Call it inside `handle.read`."""
     handle.index.sync()
     places, known = handle.index.places_of(ids)

@@ -20,7 +20,7 @@ _SUCCESS_KEYS = ("success", "is_success", "episode_success")
 _NOTE_KEYS = ("note", "episode_note")
 
 
-class Layout:
+class Panels:
     """A store's fields, sorted into cameras, plots and texts."""
 
     def __init__(self, view: View):

@@ -8,8 +8,8 @@ from diskreplay.store.view import View, handle_of
 from diskreplay.tools.flags.find import COLUMNS, Flag, find_flags
 from diskreplay.tools.viewer import frames
 from diskreplay.tools.viewer.columns import rounded_returns
-from diskreplay.tools.viewer.layout import LINES, Layout, info_roles
-from diskreplay.tools.viewer.steps import Outdated, Steps
+from diskreplay.tools.viewer.layout import LINES, Panels, info_roles
+from diskreplay.tools.viewer.steps import EpisodeSteps, Outdated
 from diskreplay.tree import name_of
 
 CLIP_FRAMES = 16
@@ -26,7 +26,7 @@ def describe(view: View, episode: int) -> dict[str, Any]:
     handle = handle_of(view)
 
     def read() -> dict[str, Any]:
-        extent = Steps(view, episode).extent()
+        extent = EpisodeSteps(view, episode).extent()
         alone = view.select_ids([episode])
         facts = alone.episodes.columns(["return", "end", "expert"])
         info = alone.episode_info(0)
@@ -43,9 +43,9 @@ def describe(view: View, episode: int) -> dict[str, Any]:
     return handle.read(read, refresh=True)
 
 
-def fields(steps: Steps) -> dict[str, Any]:
+def fields(steps: EpisodeSteps) -> dict[str, Any]:
     """Return how an episode's fields are shown."""
-    layout = Layout(steps.view)
+    layout = Panels(steps.view)
     plots = [
         {"name": name_of(key), "dimensions": layout.dimensions(key), "discrete": layout.fields[key].dtype.kind in "biu"}
         for key in layout.plots
@@ -60,13 +60,13 @@ def fields(steps: Steps) -> dict[str, Any]:
 
 
 def clip(
-    steps: Steps, start: int, stop: int, firsts: Mapping[str, int], scales: Sequence[frames.Scale]
+    steps: EpisodeSteps, start: int, stop: int, firsts: Mapping[str, int], scales: Sequence[frames.Scale]
 ) -> tuple[dict[str, Any], list[Picture]]:
     """Return all that is shown of some steps, from one read: their exact values, and a picture for each camera.
 
     The clip starts later than `start` if those steps have been evicted.
     """
-    layout = Layout(steps.view)
+    layout = Panels(steps.view)
     if len(scales) != len(layout.cameras) or stop - start > (CLIP_FRAMES if scales else CLIP_STEPS):
         raise InvalidInput("that is not a clip of this store. Reload the page.")
     start, block = steps.read([*layout.cameras, *layout.plots, *layout.texts], start, stop)
@@ -90,7 +90,9 @@ def clip(
 
 def flags(view: View, episode: int, store_flags: Sequence[Flag]) -> list[dict[str, Any]]:
     alone = view.select_ids([episode])
-    first, index = handle_of(view).read(lambda: (Steps(view, episode).extent().first, alone.episodes.columns(COLUMNS)))
+    first, index = handle_of(view).read(
+        lambda: (EpisodeSteps(view, episode).extent().first, alone.episodes.columns(COLUMNS))
+    )
     found = find_flags(alone, index).flags + [flag for flag in store_flags if flag.kind in _COMPARING_FLAGS]
     return [
         {

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from diskreplay.tools.flags.reading import real
-from diskreplay.tools.viewer.layout import Layout
-from diskreplay.tools.viewer.steps import Steps
+from diskreplay.tools.viewer.layout import Panels
+from diskreplay.tools.viewer.steps import EpisodeSteps
 from diskreplay.tree import name_of
 
 BINS = 500
@@ -15,9 +15,9 @@ BINS = 500
 _TEXT_CHARACTERS = 100
 
 
-def plots(steps: Steps, start: int, stop: int, firsts: Mapping[str, int]) -> dict[str, Any]:
-    """Return the plots of the steps from `start` up to `stop`. `firsts` is as for `Layout.lines`."""
-    layout = Layout(steps.view)
+def plots(steps: EpisodeSteps, start: int, stop: int, firsts: Mapping[str, int]) -> dict[str, Any]:
+    """Return the plots of the steps from `start` up to `stop`. `firsts` is as for `Panels.lines`."""
+    layout = Panels(steps.view)
     bin_steps = max(1, -(-(stop - start) // BINS))
     bin_count = max(0, -(-(stop - start) // bin_steps))
     envelopes = {key: _Envelope(layout.lines(key, firsts), bin_count) for key in layout.plots}

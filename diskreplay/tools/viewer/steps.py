@@ -28,7 +28,7 @@ class Gone(UnknownKey):
 
 
 @dataclass(frozen=True)
-class Extent:
+class StepRange:
     """The steps that an episode has."""
 
     first: int
@@ -37,7 +37,7 @@ class Extent:
     """It changes whenever a step's number may come to stand for other values: by a trim, or by an edit of a field."""
 
 
-class Steps:
+class EpisodeSteps:
     """One episode. With a `version`, it refuses to be read once it has another."""
 
     def __init__(self, view: View, episode: int, version: str | None = None):
@@ -46,7 +46,7 @@ class Steps:
         self._version = version
         self._handle = handle_of(view)
 
-    def extent(self) -> Extent:
+    def extent(self) -> StepRange:
         return self._handle.read(self._find)[2]
 
     def read(self, keys: Sequence[Key], start: int, stop: int) -> tuple[int, Block | None]:
@@ -74,7 +74,7 @@ class Steps:
             if block is not None:
                 yield first, block
 
-    def _find(self) -> tuple[np.ndarray, int, Extent]:
+    def _find(self) -> tuple[np.ndarray, int, StepRange]:
         index = self._handle.index
         index.sync()
         place, known = index.places_of(np.array([self.episode]))
@@ -84,7 +84,7 @@ class Steps:
         version = f"{origin}-{revision(self.view, list(self._handle.rows.manifest.fields))}"
         if self._version not in (None, version):
             raise Outdated(f"the episode with id {self.episode} has been edited since it was shown. Look at it again.")
-        return place, origin, Extent(first - origin, stop - origin, version)
+        return place, origin, StepRange(first - origin, stop - origin, version)
 
 
 def revision(view: View, keys: Sequence[Key]) -> str:

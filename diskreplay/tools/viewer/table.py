@@ -12,7 +12,7 @@ from diskreplay.errors import InvalidInput
 from diskreplay.store.read.episode_info import read_infos
 from diskreplay.store.view import View, handle_of, selection_of
 from diskreplay.tools.flags.find import Flag
-from diskreplay.tools.viewer.columns import Column, rounded_returns
+from diskreplay.tools.viewer.columns import EpisodeColumn, rounded_returns
 from diskreplay.tools.viewer.index import Index
 from diskreplay.tools.viewer.query import Term, parse
 
@@ -32,7 +32,7 @@ class Listing:
     descending: bool = False
 
 
-class Table:
+class EpisodeTable:
     """The episodes of `index` that a listing has. Use it while nothing else uses the index."""
 
     def __init__(self, view: View, index: Index, flags: FlagsById, listing: Listing):
@@ -109,7 +109,9 @@ class Table:
             "flags": sorted(flags.items()),
         }
 
-    def _tasks(self, task: Column, labelled: np.ndarray, succeeded: np.ndarray) -> tuple[list[dict[str, Any]], int]:
+    def _tasks(
+        self, task: EpisodeColumn, labelled: np.ndarray, succeeded: np.ndarray
+    ) -> tuple[list[dict[str, Any]], int]:
         names: Any = task.texts
         groups = task.values
         if task.kind != "str":
@@ -149,7 +151,7 @@ class Table:
                 found |= column.where_text(lambda text: word in text.casefold())
             return found
         if term.name == "position":
-            column = Column("int", len(index.ids))
+            column = EpisodeColumn("int", len(index.ids))
             column.fill(np.arange(len(index.ids)), np.arange(len(index.ids)))
         else:  # "success" stands for whichever key holds that in this store.
             alias = None if term.name in index.info_keys else index.roles.get(term.name)
@@ -165,7 +167,7 @@ class Table:
         wanted = (term.sign == "=") == (term.value is not None)
         return has_flag == wanted
 
-    def _sort_column(self) -> Column:
+    def _sort_column(self) -> EpisodeColumn:
         """Ids are in the order of positions, and unlike those they never shift."""
         return self._index.columns(["id" if self._listing.sort == "position" else self._listing.sort])[0]
 

@@ -12,7 +12,7 @@ from diskreplay.store.view import handle_of
 from diskreplay.tools.flags.find import COLUMNS, Findings, Flag, find_flags
 from diskreplay.tools.viewer.index import Index
 from diskreplay.tools.viewer.steps import revision
-from diskreplay.tools.viewer.table import FlagsById, Listing, Table
+from diskreplay.tools.viewer.table import EpisodeTable, FlagsById, Listing
 
 
 class Watcher:
@@ -32,11 +32,11 @@ class Watcher:
         self._findings = Findings(), 0
 
     @contextmanager
-    def table(self, listing: Listing) -> Iterator[Table]:
+    def table(self, listing: Listing) -> Iterator[EpisodeTable]:
         """Give the table as of the latest commit."""
         with self._index_lock:
             self._index.follow()
-            yield Table(self.store, self._index, self.flags, listing)
+            yield EpisodeTable(self.store, self._index, self.flags, listing)
 
     def check(self) -> tuple[Findings, int]:
         """Flag the episodes, unless their steps are as they were. Return the findings and the number of episodes."""
