@@ -63,7 +63,7 @@ bounds: $(VENV)/.test
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(abspath $(VENV))/numba-boundscheck \
 		$(BIN)/python -m pytest $(PARALLEL) -m "not sweep" tests/sampling
 
-# LeRobot itself writes what we import, and reads what we export.
+# LeRobot itself writes what we import, reads what we export, and trains from a linked store.
 lerobot: $(VENV)/.test $(VENV)/.lerobot $(VENV)/.lerobot-v2
 	DISKREPLAY_LEROBOT_PYTHON=$(abspath $(VENV))/lerobot/bin/python \
 	DISKREPLAY_LEROBOT_V2_PYTHON=$(abspath $(VENV))/lerobot-v2/bin/python \
@@ -133,7 +133,7 @@ $(VENV)/.lerobot: $(VENV)/.lint
 		$(BIN)/uv venv --quiet --python "$$(.ci/find-python 3.12 $(VENV))" $(VENV)/lerobot; \
 	fi
 	$(BIN)/uv pip install --quiet --python $(VENV)/lerobot/bin/python --excludes .ci/lerobot-excludes.txt \
-		'lerobot[dataset]==0.7.1'
+		-e '.[lerobot,jpeg]' lerobot==0.7.1
 	touch $@
 
 # The last release that reads v2.1, with only what its datasets need. It reads videos through an older torchvision.

@@ -75,6 +75,7 @@ def export(
     episode: int | None = None,
     camera: str | None = None,
     fps: float | None = None,
+    link: bool = False,
     force: bool = False,
     progress: Progress = silent,
     **filters: Any,
@@ -96,6 +97,8 @@ def export(
         episode: The position of the only episode to export, among those that pass the filters. An mp4 holds one.
         camera: The field that an mp4 shows. By default, the first of the largest images.
         fps: The frame rate of lerobot and mp4. By default, the store's attribute `fps`, or else 30.
+        link: For lerobot: write only the metadata, which points at the store. `diskreplay.integrations.lerobot` reads
+            it for as long as the store, or the tag that it was opened at, is unchanged.
         force: Whether to replace a file or the folder of an earlier export. A store is never replaced, and neither is
             a folder with other files in it.
         progress: Called with the steps written so far and the total.
@@ -124,7 +127,9 @@ def export(
         raise InvalidInput(f"--camera (camera=) is for mp4, and {format} holds every field. Leave it out.")
     if fps is not None and format not in FORMATS_WITH_VIDEO:
         raise InvalidInput(f"--fps (fps=) is for lerobot and mp4, and {format} has no frame rate. Leave it out.")
-    module, function = FORMATS[format]
+    if link and format != "lerobot":
+        raise InvalidInput(f"--link (link=) is for lerobot, and {format} cannot point at a store. Leave it out.")
+    module, function = ("lerobot.dataset", "write_link") if link else FORMATS[format]
     write = getattr(importlib.import_module(f"diskreplay.formats.writers.{module}"), function)
     target = Path(out).expanduser().resolve()
     with ExitStack() as stack:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from footage import film
+from footage import film, footage
 from lerobot_annotations import annotate
 
 import diskreplay as dr
@@ -178,3 +178,64 @@ def test_the_release_that_has_v2_reads_it(lerobot_v2, annotated, tmp_path, codec
         np.testing.assert_allclose(said["mean"], store.stats("action")["mean"], 1e-5)
         assert found["task"].tolist() == steps_of(store, "step_task").tolist()
     assert said["fps"] == 10 and 100 <= found["observation.depth"].min() < found["observation.depth"].max() <= 9005
+
+
+def export_and_link(source, folder, **options):
+    roots = {"exported": folder / "exported", "linked": folder / "linked"}
+    for name, root in roots.items():
+        dr.export(source, root, format="lerobot", link=name == "linked", **options)
+    return roots
+
+
+def test_a_linked_recording_gives_the_items_of_its_export(lerobot, annotated, tmp_path):
+    dr.import_data(annotated, tmp_path / "a.zarr")
+    roots = export_and_link(tmp_path / "a.zarr", tmp_path)
+    deltas = {"action": [0, 1, 9], "observation.images.top": [0], "observation.images.wrist": [-1, 0], "next.done": [2]}
+    assert lerobot("compare", **roots) == 18
+    assert lerobot("compare", **roots, deltas=deltas, episodes=[2, 0], return_uint8=True) == 13
+    assert lerobot("compare", **roots, deltas={"observation.depth": [-2, 0]}, depth_output_unit="m") == 18
+
+
+@pytest.mark.parametrize("codec", ["h264", "jpeg", "raw"])
+def test_our_own_linked_recordings(lerobot, tmp_path, codec):
+    with dr.open(tmp_path / "a.zarr", "a", codecs=codec) as store:
+        film(store, 0, 6, (64, 64, 3), info={"task": "lift", "split": "train"}, note=list("abcde"))
+        film(store, 10, 17, (64, 64, 3), info={"task": "drop", "split": "val"}, reward=np.arange(6.0))
+        film(store, 20, 24, (64, 64, 3), info={"task": "lift", "split": "train"}, force=np.ones((3, 1), np.int16))
+        store.trim(1, 1, 6)
+        roots = export_and_link(store, tmp_path)
+    deltas = {"observation.image": [-1, 0], "action": [0, 1], "next.done": [0, 1], "force": [0]}
+    assert lerobot("compare", **roots, deltas=deltas, return_uint8=True) == lerobot("compare", **roots) == 13
+
+
+def test_a_stale_link_is_refused_and_one_to_a_tag_lasts(lerobot, tmp_path):
+    path = tmp_path / "a.zarr"
+    with dr.open(path, "a", codecs="h264") as store:
+        film(store, 0, 6, (64, 64, 3))
+        film(store, 10, 14, (64, 64, 3))
+        store.tag("v1")
+        dr.export(store, tmp_path / "live", format="lerobot", link=True)
+        roots = export_and_link(dr.open(path, at="v1"), tmp_path)
+        assert lerobot("refusal", root=tmp_path / "live") is None
+        store.trim(0, 1, 4)
+    assert "has changed since" in lerobot("refusal", root=tmp_path / "live")
+    assert lerobot("compare", **roots) == 8
+    assert "video_decoder_cache_size" in lerobot("refusal", root=roots["linked"], video_decoder_cache_size=4)
+    path.rename(tmp_path / "moved.zarr")
+    assert "did not open" in lerobot("refusal", root=roots["linked"])
+
+
+def test_act_trains_from_a_linked_store(tmp_path):
+    rng = np.random.default_rng(0)
+    with dr.open(tmp_path / "a.zarr", "a", codecs="h264") as store:
+        observation = {"state": rng.random((13, 2), np.float32), "images": {"top": footage(0, 13, (64, 64, 3))}}
+        store.add_episode(observation, rng.random((12, 2), np.float32), info={"task": "lift"})
+        dr.export(store, tmp_path / "linked", format="lerobot", link=True)
+    policy = {"type": "act", "device": "cpu", "push_to_hub": "false", "pretrained_backbone_weights": "null"}
+    policy |= {"chunk_size": 4, "n_action_steps": 4, "dim_model": 32, "dim_feedforward": 32}
+    options = {f"policy.{name}": value for name, value in policy.items()}
+    options |= {"dataset.repo_id": "any/name", "dataset.root": tmp_path / "linked", "output_dir": tmp_path / "out"}
+    options |= {"steps": 2, "batch_size": 2, "num_workers": 1}
+    command = [PYTHON, "-m", "diskreplay.integrations.lerobot", *(f"--{name}={own}" for name, own in options.items())]
+    subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}, check=True)
+    assert (tmp_path / "out/checkpoints/last/pretrained_model/model.safetensors").exists()

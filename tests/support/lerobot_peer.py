@@ -1,6 +1,7 @@
 """What the tests ask of LeRobot itself. It runs in LeRobot's own environment, and answers lines of JSON."""
 
 import json
+import pickle
 import sys
 from pathlib import Path
 
@@ -54,6 +55,40 @@ def read(root, out, every=1):
     meta = dataset.meta
     stats = {name: {key: values.tolist() for key, values in found.items()} for name, found in meta.stats.items()}
     return {"fps": meta.fps, "robot_type": meta.robot_type, "names": meta.names, "stats": stats}
+
+
+def compare(linked, exported, deltas=None, **options):
+    """Assert that both datasets give the same items, ours after pickling. Return the number of them."""
+    import torch
+
+    import diskreplay.integrations.lerobot  # noqa: F401
+
+    fps = json.loads(Path(linked, "meta/info.json").read_text())["fps"]
+    times = deltas and {name: [step / fps for step in steps] for name, steps in deltas.items()}
+    ours, theirs = (LeRobotDataset("any/name", root, delta_timestamps=times, **options) for root in (linked, exported))
+    assert (len(ours), ours.num_episodes, ours.features) == (len(theirs), theirs.num_episodes, theirs.features)
+    assert ours.reader.absolute_to_relative_idx == theirs.reader.absolute_to_relative_idx
+    np.testing.assert_equal(ours.meta.stats, theirs.meta.stats)
+    indices = list(range(len(theirs)))[::-1]
+    for index, item in zip(indices, pickle.loads(pickle.dumps(ours)).__getitems__(indices), strict=True):
+        right = theirs[index]
+        assert item.keys() == right.keys()
+        for name, value in right.items():
+            if isinstance(value, torch.Tensor):
+                torch.testing.assert_close(item[name], value, rtol=0, atol=0, msg=f"{name}: {{}}".format)
+            else:
+                assert item[name] == value, name
+    return len(ours)
+
+
+def refusal(root, **options):
+    import diskreplay as dr
+    import diskreplay.integrations.lerobot
+
+    try:
+        LeRobotDataset("any/name", root, **options)
+    except dr.InvalidInput as error:
+        return str(error)
 
 
 def read_v2(root, out):

@@ -17,6 +17,10 @@ OUR_FILE = "meta/diskreplay.json"
 LANGUAGE = ("language_persistent", "language_events")
 SUBTASKS = "subtask_index"
 SUBTASKS_FILE = "meta/subtasks.parquet"
+LINK_FORMAT = "diskreplay"
+"""The `storage_format` of a dataset that only points at a store."""
+LINK_FILE = "meta/diskreplay_link.json"
+LINK_FRAMES = "meta/frames"
 OWN_FILES = (
     OUR_FILE,
     SUBTASKS_FILE,
@@ -36,6 +40,8 @@ class Metadata:
     def __init__(self, root: Path):
         self.root = root
         self.info: dict[str, Any] = read_json(root / "meta/info.json")
+        if self.info.get("storage_format") == LINK_FORMAT:
+            raise InvalidInput(f"it only links to a store, which {LINK_FILE} names. Open or merge that store instead.")
         self.version = str(self.info["codebase_version"])
         if not self.version.startswith(("v2.", "v3.")):
             raise InvalidInput(

@@ -17,7 +17,16 @@ from diskreplay.formats.writers import frames
 from diskreplay.formats.writers.job import ExportJob
 from diskreplay.formats.writers.lerobot import layouts, side_files
 from diskreplay.formats.writers.lerobot.annotations import Language, Scores, Tasks, episode_columns, valid
-from diskreplay.formats.writers.lerobot.features import Distances, DoesNotFit, Feature, Images, Text, Video
+from diskreplay.formats.writers.lerobot.features import (
+    Distances,
+    DoesNotFit,
+    Feature,
+    Images,
+    LinkedImages,
+    Text,
+    Video,
+)
+from diskreplay.formats.writers.lerobot.link import Link
 from diskreplay.formats.writers.lerobot.plan import NUMBERING, TIMESTAMP, Plan, is_text
 from diskreplay.storage.manifest import Field
 from diskreplay.store.meaning import LABELS, SPACES, UNITS, Meaning
@@ -30,18 +39,23 @@ def write(job: ExportJob, path: Path) -> None:
     _write(job, path, layouts.Version3)
 
 
+def write_link(job: ExportJob, path: Path) -> None:
+    _write(job, path, Link)
+
+
 def write_v2(job: ExportJob, path: Path) -> None:
     _write(job, path, layouts.Version2)
 
 
 def _write(job: ExportJob, path: Path, version: type[layouts.Layout]) -> None:
-    plan = Plan(job, has_depth_images=version is layouts.Version3)
+    plan = Plan(job, has_depth_images=version is not layouts.Version2)
     columns = episode_columns(job, plan)
     while True:
         path.mkdir()
         try:
             with ExitStack() as stack:
-                layout = stack.enter_context(closing(version(path, columns)))
+                layout = Link(job, plan, path, columns) if version is Link else version(path, columns)
+                stack.enter_context(closing(layout))
                 _Dataset(job, plan, layout, stack).write()
             return
         except DoesNotFit as error:  # It is rare, so it is cheaper to start again than to read everything beforehand.
@@ -82,6 +96,8 @@ class _Dataset:
         depth = plan.depth.get(key) if row.dtype != np.uint8 else None
         if name in plan.videos:
             return Video(name, row, depth, plan.fps, self._layout)
+        if key in plan.cameras and isinstance(self._layout, Link):
+            return LinkedImages(name, row, depth)
         if key in plan.cameras:
             return Images(name, row, depth, threads)
         if depth:

@@ -106,7 +106,7 @@ class Distances(Feature):
         return super().describe() | {"info": {"is_depth_map": True, "depth_unit": _unit_of(self._depth)}}
 
     def add(self, rows: Any) -> Any:
-        return super().add(_distances(rows, self._depth))
+        return super().add(as_written_distances(rows, self._depth))
 
     def notes(self) -> list[str]:
         return [f"{self.name} is written as an array of distances in {_unit_of(self._depth)}, and not as an image."]
@@ -121,7 +121,7 @@ def _without_levels(row: Field, depth: dict[str, Any] | None) -> Field:
     return Field(DEPTH_DTYPES[_unit_of(depth)], row.shape) if depth and "depth_max" in depth else row
 
 
-def _distances(rows: Any, depth: dict[str, Any] | None) -> Any:
+def as_written_distances(rows: Any, depth: dict[str, Any] | None) -> Any:
     return as_distances(rows, depth, _unit_of(depth)) if depth and "depth_max" in depth else rows
 
 
@@ -176,7 +176,7 @@ class Images(Camera):
         return [f"{self.name} is written as {kind} images, which lose nothing and are large.{advice}"]
 
     def add(self, rows: Any) -> Any:
-        rows = _distances(rows, self.depth)
+        rows = as_written_distances(rows, self.depth)
         self._sample(rows)
         if isinstance(rows, Encoded) and rows.codec.startswith("jpeg") and rows.codec != "jpeg:bgr":
             files = [file for (file,) in rows.frames]
@@ -185,6 +185,16 @@ class Images(Camera):
             files = [file for images in frames.pixels(rows) for file in self._threads.map(_as_file, images)]
         columns = [pa.array(files, pa.binary()), pa.nulls(len(files), pa.string())]
         return pa.StructArray.from_arrays(columns, ["bytes", "path"])
+
+
+class LinkedImages(Camera):
+    """Described as `Images` are, and left in the store."""
+
+    def __init__(self, name: str, row: Field, depth: dict[str, Any] | None):
+        super().__init__(name, _without_levels(row, depth), depth)
+
+    def add(self, rows: Any) -> None:
+        self._sample(as_written_distances(rows, self.depth))
 
 
 def _as_file(image: np.ndarray) -> bytes:
