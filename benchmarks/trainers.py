@@ -1,11 +1,13 @@
 """Our buffers for d3rlpy and TorchRL beside their own, on the same steps. A batch has 256 transitions."""
 
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import d3rlpy
 import numpy as np
+import structlog
 import torch
 from tensordict import TensorDict
 from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
@@ -22,6 +24,8 @@ STEPS = max(int(1000 * float(os.environ.get("DISKREPLAY_BENCH_SCALE", 1))), 2) *
 
 def run(parent: Path) -> Iterator[Result]:
     torch.set_num_threads(1)
+    logging.getLogger("torchrl").setLevel(logging.WARNING)
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING))  # d3rlpy's log
     with workspace(parent, 500 * STEPS) as folder:
         store = dr.open(data.write_vectors(folder / "store.zarr", STEPS))
         yield from _d3rlpy(store)

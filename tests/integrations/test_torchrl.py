@@ -116,3 +116,20 @@ def test_a_lone_done_terminates_and_other_layouts_are_refused(store):
             buffer.add(wrong)
     buffer.add(step)
     assert store.episode(0)["observation"].tolist() == [[1], [3]] and buffer.sample()["next", "terminated"].all()
+
+
+def test_a_view_of_steps_from_elsewhere_is_read_in_epochs(store):
+    for expert in True, False:
+        store.add_episode({"state": np.arange(7.0) + 10 * expert}, np.arange(6), expert=expert, note=list("abcdef"))
+    samples = torch.cat(list(ReplayBuffer(store.expert, 4, select=dr.Epochs())))
+    assert sorted(samples["state"].tolist()) == [10, 11, 12, 13, 14, 15] and "note" not in samples
+    assert torch.equal(samples["next", "state"], samples["state"] + 1) and not samples["next", "reward"].any()
+
+
+def test_flattened_envs_are_kept_apart(store):
+    data = rollout(SerialEnv(2, pendulum), 10)
+    buffer = ReplayBuffer(store, 64, seed=0)
+    ids = buffer.extend(data.reshape(-1)).tolist()
+    sample = buffer.sample()
+    assert_same(sample, data.reshape(-1)[[ids.index(own) for own in sample["index"].tolist()]])
+    assert store.episodes["length"].tolist() == [7, 3, 7, 3]
