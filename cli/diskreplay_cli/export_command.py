@@ -18,7 +18,7 @@ from diskreplay_cli.terminal import print_notes, printable, progress_bar
 @filter_options
 @click.option("--episode", type=int, metavar="N", help="Export only the N-th of the episodes that are left, from 0.")
 @click.option("--camera", metavar="FIELD", help="The images that an mp4 shows.")
-@click.option("--fps", type=float, help="The frame rate of lerobot and mp4. By default the store's, or else 30.")
+@click.option("--fps", type=float, help="The frame rate of lerobot and mp4. By default the store's.")
 @click.option("--link", is_flag=True, help="For lerobot: write only metadata that points at STORE, to train from it.")
 @click.option("--force", is_flag=True, help="Replace OUT if it is a file or an earlier export.")
 @at_option

@@ -96,7 +96,8 @@ def export(
             lerobot-v2 and mp4. It may be left out when `out` ends in .npz, .zarr, .parquet or .mp4.
         episode: The position of the only episode to export, among those that pass the filters. An mp4 holds one.
         camera: The field that an mp4 shows. By default, the first of the largest images.
-        fps: The frame rate of lerobot and mp4. By default, the store's attribute `fps`, or else 30.
+        fps: The frame rate of lerobot and mp4. By default, the store's attribute `fps`. With neither, lerobot is
+            refused and mp4 plays at 30.
         link: For lerobot: write only the metadata, which points at the store. `diskreplay.integrations.lerobot` reads
             it for as long as the store, or the tag that it was opened at, is unchanged.
         force: Whether to replace a file or the folder of an earlier export. A store is never replaced, and neither is

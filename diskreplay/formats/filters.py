@@ -15,6 +15,8 @@ from diskreplay.errors import InvalidInput, NotEnoughData, OutOfRange, UnknownKe
 from diskreplay.store.view import View, handle_of
 from diskreplay.text import counted
 
+EVICTED_STEPS = "evicted_steps"
+"""The key of info by which a new store remembers that an episode had lost its head to a ring."""
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 Index = Mapping[str, np.ndarray]
@@ -88,7 +90,10 @@ class Filters:
         check_columns(view, names)
         index = view.episodes.columns(names | {"return", "end"} if self._needs_returns else names)
         if self._needs_returns:
-            is_partial = (view.episodes.evicted_steps() > 0) | (index["end"] == "open")
+            # Whoever chooses cut episodes by their end knows that they are.
+            unfinished = ["open"] if "end" in (self.where or ()) else ["open", "cut"]
+            is_headless = (view.episodes.evicted_steps() > 0) | view.episodes.has(EVICTED_STEPS)
+            is_partial = is_headless | np.isin(index["end"], unfinished)
             index["return"] = np.ma.masked_array(index["return"], is_partial)
         return index
 
@@ -101,7 +106,8 @@ class Filters:
             if unknown.any():
                 reason = (
                     f"Left out: {counted(int(unknown.sum()), 'episode')} with no return to go by, since a ring has "
-                    "evicted the first steps or the last are still to come. "
+                    "evicted the first steps, the recording was cut, or the last are still to come. To rank cut ones "
+                    "too, list the ends to keep: --end cut --end terminated --end truncated (where={'end': [...]}). "
                 )
                 notes.append(reason.strip())
             within = matching(index, {"return": (self.min_return, self.max_return)}, {})

@@ -16,7 +16,7 @@ from diskreplay.store.store import Store
 from diskreplay.tools.encoding import Encoding
 from diskreplay.tools.merge_conflicts import all_keys, merged_attrs, merged_dtypes
 from diskreplay.tools.merge_inputs import Input, Source, examine_all, examine_store
-from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, described_input, note_origin, reading
+from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, blocks_to_copy, described_input, note_origin, reading
 from diskreplay.tree import Key, name_of
 
 
@@ -34,7 +34,7 @@ def merge(
 
     Expert marks, episode info and attributes are kept. Named elements of vectors are put in the first
     source's order. Other names, units, depth scales or frame rates are refused; of other attributes the first wins.
-    Observations and actions must have the same keys and shapes everywhere; other fields read as zeros where absent.
+    Observations, actions and the reward must have the same keys and shapes everywhere; absent extras read as zeros.
     A field takes the widest of its floats, or of its integers.
 
     The full chunks of a large Zarr store, or of a whole segment of one, are hard-linked and take no more disk space.
@@ -103,7 +103,8 @@ def convert(
 
     Unless `codecs` names a lossy one, values are the same bit for bit, as are episode ends, expert marks, info and
     attributes. Ids are new. A capacity carries over to a Zarr store. Steps are written episode by episode, so a ring
-    goes on to evict whole old episodes first, even ones that parallel envs recorded side by side.
+    goes on to evict whole old episodes first, even ones that parallel envs recorded side by side. An episode that has
+    lost its head to a ring gets the info `evicted_steps`.
 
     Args:
         source: A store, a view or the path of a store.
@@ -146,7 +147,7 @@ def _append_store(store: Store, each: Input, targets: Mapping[Key, np.dtype], en
         if not each.recast(targets) and not each.orders and store.add_by_linking(view, expert=each.expert):
             meter.add(len(view))
             return
-        blocks = encoding.prepare(view.blocks(max_bytes=BLOCK_BYTES, encoded=True), each.recast(targets))
+        blocks = encoding.prepare(blocks_to_copy(view, None, BLOCK_BYTES), each.recast(targets))
         for block in meter.count(blocks):
             _append_block(store, block, each, targets)
 

@@ -10,6 +10,7 @@ from diskreplay.formats.dtypes import IMPORTED, dtype_name, still_true
 from diskreplay.storage.images import is_picture
 from diskreplay.storage.manifest import Field
 from diskreplay.store.meaning import SPACES, Join
+from diskreplay.store.schema import REWARD
 from diskreplay.tools.merge_inputs import Input
 from diskreplay.tree import Key, name_of
 
@@ -17,6 +18,11 @@ _KINDS = {"b": "bool", "i": "integer", "u": "integer", "f": "float", "c": "compl
 _KEYS_ADVICE = (
     "Rename a field with `diskreplay edit STORE --rename OLD=NEW`, "
     "or copy a store without it with `diskreplay resample STORE -o NEW --drop-field FIELD`."
+)
+_REWARD_ADVICE = (
+    "Zeros would pass for real rewards. Give a store its rewards with `store.derive('reward', function)`, "
+    "or copy the others without theirs with `diskreplay resample STORE -o NEW --drop-field reward`. "
+    "A dataset file must be imported first, with `--map reward=KEY` if it has them."
 )
 _SIZE_ADVICE = "Copy a store with another size of image with `diskreplay resample STORE -o NEW --image-size FIELD=HxW`."
 
@@ -41,9 +47,9 @@ def merged_dtypes(inputs: Sequence[Input], chosen: Mapping[Key, np.dtype], notes
         if lacking:
             having = next(iter(fields))
             clashing = [other for other in keys if _clash(key, other)]
-            if key[0] in SPACES:
+            if key[0] in SPACES or key == REWARD:
                 conflicts.append(f"{name} is in {having} but not in {lacking[0]}")
-                advice.add(_KEYS_ADVICE)
+                advice.add(_REWARD_ADVICE if key == REWARD else _KEYS_ADVICE)
             elif clashing:
                 conflicts.append(f"{name} of {having} is nested differently from {name_of(clashing[0])}")
                 advice.add(_KEYS_ADVICE)

@@ -253,10 +253,10 @@ class TestExport:
         with dr.open(out, "a", codecs=codec) as store:
             film(store, 0, 6, shape, info={"task": "lift", "seed": 4})
             film(store, 10, 15, shape, info={"task": "drop", "seed": 5})
-        said, info, back = there_and_back(out, tmp_path)
+        said, info, back = there_and_back(out, tmp_path, fps=30)
         assert info["features"]["observation.image"]["dtype"] == dtype
         assert ("PNG" in said) == (codec_back == "raw")
-        assert "final observations" in said and "30 is written" in said
+        assert "final observations" in said
         assert codec_of(back, "observation/image") == codec_back
         np.testing.assert_array_equal(rows_of(back, ("observation", "image")), rows_of(out, ("observation",)))
         info = {"task": "drop", "seed": 5, "episode_index": 1, "source_file": "lerobot"}
@@ -302,7 +302,7 @@ class TestExport:
         with dr.open(out, "a") as store:
             store.add_episode({"depth": depth}, np.arange(5), truncated=True)
             store.update_attrs({"depth": {"observation/depth": scale}})
-        _, info, back = there_and_back(out, tmp_path)
+        _, info, back = there_and_back(out, tmp_path, fps=30)
         assert info["features"]["observation.depth"]["info"]["video.pix_fmt"] == "gray12le"
         np.testing.assert_array_equal(rows_of(back, ("observation", "depth")), depth)
         assert dr.open(back).attrs["depth"] == {"observation/depth": scale}
@@ -370,3 +370,17 @@ def test_parts_of_an_observation_come_back_whatever_they_are_called(tmp_path):
     with dr.open(tmp_path / "back.zarr", "a") as back:
         dr.import_data(tmp_path / "dataset", back)
         np.testing.assert_equal(back.episode(0)["observation"], observation)
+
+
+@pytest.mark.parametrize("format", ["lerobot", "lerobot-v2"])
+def test_a_store_with_no_rate_is_refused_until_it_has_one(tmp_path, out, format):
+    with dr.open(out, "a") as store:
+        store.add_episode(np.zeros((3, 2)), np.ones((2, 2)), truncated=True)
+        with pytest.raises(dr.InvalidInput, match=r"--fps.*update_attrs"):
+            dr.export(store, tmp_path / "dataset", format=format)
+        assert [path.name for path in tmp_path.iterdir()] == [out.name]
+        dr.export(store, tmp_path / "given", format=format, fps=15)
+        store.update_attrs({"fps": 50})
+        dr.export(store, tmp_path / "stated", format=format)
+    for name, fps in ("given", 15), ("stated", 50):
+        assert json.loads((tmp_path / name / "meta/info.json").read_text())["fps"] == fps

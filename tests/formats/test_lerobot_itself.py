@@ -105,7 +105,7 @@ def test_our_own_recordings(read, tmp_path, codec):
         film(store, 0, 6, (64, 64, 3), info={"task": "lift"}, note=list("abcde"))
         film(store, 10, 17, (64, 64, 3), info={"task": "drop"})
         store.trim(1, 1, 6)
-        said = dr.export(store, tmp_path / "exported", format="lerobot").notes
+        said = dr.export(store, tmp_path / "exported", format="lerobot", fps=30).notes
         assert any("PNG" in note for note in said) == (codec == "raw")
         found, _ = read(tmp_path / "exported")
         assert_same_pixels(found["observation.image"], steps_of(store, "observation"))

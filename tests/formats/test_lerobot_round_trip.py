@@ -207,6 +207,7 @@ class TestVersion2:
             store.add_episode(
                 {"state": np.zeros((3, 5)), "images": {"top": footage(0, 3)}}, np.zeros((3, 2)), done=True
             )
+            store.update_attrs({"fps": 10})
             assert "There is no meta/modality.json" in Exported(store, "unnamed", "lerobot-v2").notes
             joints = ["left_elbow", "left_wrist", "left_gripper", "right_elbow", "right_gripper.pos"]
             store.update_attrs({"names": {"observation/state": joints, "action": ["pan", "gripper"]}})

@@ -56,6 +56,11 @@ def test_merge_keeps_each_sources_bytes_and_makes_nothing_lossy(video, tmp_path,
     monkeypatch.setattr(hardlink, "LEAST_BYTES", 0 if links else 1 << 40)
     jpeg = filmed(tmp_path / "jpeg.zarr", "jpeg", first=300)
     raw = filmed(tmp_path / "raw.zarr", None, first=400)
+    for source in raw, jpeg:
+        with dr.open(source.path, "a") as store:
+            store.derive("reward", lambda batch: np.zeros(len(batch["id"]), video.fields["reward",].dtype), ["id"])
+            store.compact()  # so that it can still be linked
+        source.refresh()
     dr.merge([video, raw, jpeg, video.select([1])], out)
     merged = dr.open(out)
     assert stored_frames(merged.select([0, 1, 2, 6, 7, 8])) == stored_frames(video) + stored_frames(jpeg)

@@ -111,3 +111,28 @@ def test_a_part_of_an_episode_is_not_judged_by_its_return(tmp_path, options, inf
         (written,) = dr.resample(ring, tmp_path / "best.zarr", **options)
     assert numbers(written.path) == [2]
     assert "2 episodes with no return" in written.notes[0]
+
+
+def test_a_cut_episode_is_ranked_only_when_its_end_is_asked_for(tmp_path):
+    with dr.open(tmp_path / "costs.zarr", "a") as store:
+        for length, truncated in (10, True), (2, False), (8, True):
+            store.add_episode(np.zeros(length + 1), np.zeros(length), -np.ones(length), truncated=truncated)
+    (written,) = dr.resample(store.path, tmp_path / "best.zarr", top=0.3)
+    assert written.steps == 8 and "--end cut" in written.notes[0]
+    (written,) = dr.resample(store.path, tmp_path / "any.zarr", top=0.3, where={"end": ["cut", "truncated"]})
+    assert written.steps == 2
+
+
+@pytest.mark.parametrize("write", [dr.merge, dr.convert, dr.resample])
+def test_a_new_store_remembers_that_an_episode_has_lost_its_head(tmp_path, write, monkeypatch):
+    for module in "merge", "resample.job":
+        monkeypatch.setattr(f"diskreplay.tools.{module}.BLOCK_BYTES", 300)
+    with dr.open(tmp_path / "ring.zarr", "a", capacity=23) as ring:
+        for cost in 3, 2, 1:
+            ring.add_episode(np.zeros(11), np.zeros(10), np.full(10, -cost), truncated=True)
+    write(ring.path, tmp_path / "new.zarr")
+    with dr.open(tmp_path / "new.zarr") as new:
+        assert new.episodes["evicted_steps"].tolist() == [7, None, None]
+    dr.resample(tmp_path / "new.zarr", tmp_path / "best.zarr", top=0.3)
+    with dr.open(tmp_path / "best.zarr") as best:
+        assert best.episodes["return"].tolist() == [-10]

@@ -47,6 +47,24 @@ def test_an_input_is_marked_as_expert_and_added_once(make_store, out, also_liste
     assert read(out) == by_segment(FIRST + [replace(each, expert=True) for each in SECOND])
 
 
+def test_a_missing_reward_is_refused_and_both_ways_on_work(make_store, out, tmp_path):
+    paid, unpaid = make_store("paid"), dr.open(tmp_path / "unpaid.zarr", "a")
+    add(paid, reward=np.ones(2, np.float32))
+    add(unpaid)
+    with pytest.raises(dr.InvalidInput, match=r"(?s)reward is in \S*paid\S* but not in .*derive.*--drop-field"):
+        dr.merge([unpaid, paid], out)
+    assert not out.exists()
+
+    dr.resample(paid, tmp_path / "without.zarr", drop_fields=["reward"])
+    dr.merge([unpaid, tmp_path / "without.zarr"], tmp_path / "neither.zarr")
+    assert ("reward",) not in dr.open(tmp_path / "neither.zarr").fields
+    unpaid.derive("reward", lambda batch: np.full(len(batch["id"]), 3, np.float32), ["id"])
+    dr.merge([unpaid, paid], out)
+    unpaid.close()
+    with dr.open(out) as merged:
+        assert merged.episodes["return"].tolist() == [6, 2]
+
+
 def test_a_subset_has_its_own_rows_when_sampled_merged_and_exported(make_store, out, tmp_path):
     store = make_store()
     for start in (0, 10, 20):
@@ -262,6 +280,8 @@ def test_convert_keeps_a_ring_and_merge_takes_its_visible_steps(tmp_path):
         write(ring, FIRST + SECOND)
     dr.convert(tmp_path / "ring.zarr", tmp_path / "copy.zarr")
     dr.merge([tmp_path / "ring.zarr"] * 2, tmp_path / "twice.zarr")
-    assert read(tmp_path / "copy.zarr") == read(tmp_path / "ring.zarr")
-    assert read(tmp_path / "twice.zarr") == by_segment(read(tmp_path / "ring.zarr") * 2)
+    expert, headless, *others = read(tmp_path / "ring.zarr")
+    kept = [expert, replace(headless, info=headless.info | {"evicted_steps": 3}), *others]
+    assert read(tmp_path / "copy.zarr") == kept
+    assert read(tmp_path / "twice.zarr") == by_segment(kept * 2)
     assert [dr.describe(tmp_path / name)["capacity"] for name in ("copy.zarr", "twice.zarr")] == [7, None]

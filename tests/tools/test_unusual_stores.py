@@ -129,7 +129,7 @@ def test_an_export_comes_back_the_same(store, expected, tmp_path, format):
 
 
 def test_a_lerobot_export_has_the_same_steps(store, expected, tmp_path):
-    table = pd.read_parquet(dr.export(store, tmp_path / "out", format="lerobot").path / "data" / "chunk-000")
+    table = pd.read_parquet(dr.export(store, tmp_path / "out", format="lerobot", fps=10).path / "data" / "chunk-000")
     assert table["episode_index"].tolist() == np.repeat(np.arange(4), [8, 6, 8, 8]).tolist()
     for column, name in (("action", "action"), ("next.reward", "reward"), ("subtask", "subtask")):
         rows = np.concatenate([expected.episode(position)[name] for position in range(4)])

@@ -12,14 +12,17 @@ from diskreplay.formats.writers.job import BLOCK_BYTES, ExportJob
 from diskreplay.storage.images import channels_last
 from diskreplay.tree import Key
 
-DEFAULT_FPS = 30
 
-
-def frame_rate(job: ExportJob) -> float:
+def frame_rate(job: ExportJob, default: int | None = None) -> float:
     fps = job.attrs.get("fps")
+    if fps is None and default is None:
+        raise InvalidInput(
+            f"{job.view.path} does not say how many steps a second it has, and a policy would run at whatever rate the "
+            "dataset states. Give it with --fps (fps=), or once and for all with store.update_attrs({'fps': RATE})."
+        )
     if fps is None:
-        job.notes.append(f"The store has no attribute fps, so {DEFAULT_FPS} is written. Give --fps (fps=) otherwise.")
-        return DEFAULT_FPS
+        job.notes.append(f"The store has no attribute fps, so {default} is written. Give --fps (fps=) otherwise.")
+        fps = default
     if isinstance(fps, bool) or not isinstance(fps, int | float) or not isfinite(fps) or not 0.001 <= fps <= 1e6:
         raise InvalidInput(f"fps is {fps!r}, which is no frame rate. Give one with --fps (fps=), such as 30.")
     return int(fps) if fps == int(fps) else fps

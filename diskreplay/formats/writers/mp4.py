@@ -24,7 +24,7 @@ def write(job: ExportJob, path: Path) -> None:
         )
     key = _camera(job)
     job.add(name_of(key), Role.STEP, key)
-    fps = frames.frame_rate(job)
+    fps = frames.frame_rate(job, default=30)  # it is only watched
     with closing(VideoFile(path, fps)) as video:
         if _copy_packets(job, key, video):
             return

@@ -17,7 +17,7 @@ from diskreplay.store.image_sizes import as_image_size, resized_fields
 from diskreplay.store.meaning import SPACES, Meaning, as_distances
 from diskreplay.store.view import View, field_codecs
 from diskreplay.tools.encoding import Encoding
-from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, described_input, note_origin, reading
+from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, blocks_to_copy, described_input, note_origin, reading
 from diskreplay.tools.resample.frame_skip import could_be_state, skip_frames, state_moved_by
 from diskreplay.tree import Key, flatten, name_of, nest
 
@@ -61,7 +61,7 @@ def resample(
         source: A store, a view or the path of a store.
         out: The new store. It appears whole or not at all.
         min_return: Keep episodes with at least this return. An episode has none to go by, here and for `top`, if a
-            ring has evicted its first steps or it is still being recorded.
+            ring has evicted its first steps, it is still being recorded, or it was cut and `where` names no end.
         max_return: Keep episodes with at most this return.
         min_length: Keep episodes with at least this many steps.
         max_length: Keep episodes with at most this many steps.
@@ -154,7 +154,7 @@ def resample(
         with new_stores([(path, each.options()) for path, each in zip(paths, encodings, strict=True)]) as stores:
             for store, episodes, encoding in zip(stores, groups, encodings, strict=True):
                 note_origin(store, "resample", inputs, options | {"is_validation": store is not stores[0] or None})
-                blocks = meter.count(episodes.blocks(list(new_keys), BLOCK_BYTES, encoded=True))
+                blocks = meter.count(blocks_to_copy(episodes, list(new_keys), BLOCK_BYTES))
                 if every > 1:
                     blocks = skip_frames(blocks, every, summed, averaged)
                 for block in encoding.prepare(blocks, [*recast, *converted], resized):
