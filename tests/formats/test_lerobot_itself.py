@@ -203,7 +203,7 @@ def test_our_own_linked_recordings(lerobot, tmp_path, codec):
         film(store, 10, 17, (64, 64, 3), info={"task": "drop", "split": "val"}, reward=np.arange(6.0))
         film(store, 20, 24, (64, 64, 3), info={"task": "lift", "split": "train"}, force=np.ones((3, 1), np.int16))
         store.trim(1, 1, 6)
-        roots = export_and_link(store, tmp_path)
+        roots = export_and_link(store, tmp_path, fps=30)
     deltas = {"observation.image": [-1, 0], "action": [0, 1], "next.done": [0, 1], "force": [0]}
     assert lerobot("compare", **roots, deltas=deltas, return_uint8=True) == lerobot("compare", **roots) == 13
 
@@ -213,6 +213,7 @@ def test_a_stale_link_is_refused_and_one_to_a_tag_lasts(lerobot, tmp_path):
     with dr.open(path, "a", codecs="h264") as store:
         film(store, 0, 6, (64, 64, 3))
         film(store, 10, 14, (64, 64, 3))
+        store.update_attrs({"fps": 30})
         store.tag("v1")
         dr.export(store, tmp_path / "live", format="lerobot", link=True)
         roots = export_and_link(dr.open(path, at="v1"), tmp_path)
@@ -230,7 +231,7 @@ def test_act_trains_from_a_linked_store(tmp_path):
     with dr.open(tmp_path / "a.zarr", "a", codecs="h264") as store:
         observation = {"state": rng.random((13, 2), np.float32), "images": {"top": footage(0, 13, (64, 64, 3))}}
         store.add_episode(observation, rng.random((12, 2), np.float32), info={"task": "lift"})
-        dr.export(store, tmp_path / "linked", format="lerobot", link=True)
+        dr.export(store, tmp_path / "linked", format="lerobot", link=True, fps=30)
     policy = {"type": "act", "device": "cpu", "push_to_hub": "false", "pretrained_backbone_weights": "null"}
     policy |= {"chunk_size": 4, "n_action_steps": 4, "dim_model": 32, "dim_feedforward": 32}
     options = {f"policy.{name}": value for name, value in policy.items()}

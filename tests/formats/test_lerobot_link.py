@@ -18,6 +18,7 @@ def test_a_link_has_only_the_metadata_of_an_export(tmp_path, codec):
     with dr.open(path, "a", codecs=codec) as store:
         film(store, 0, 6, (64, 64, 3))
         film(store, 10, 14, (64, 64, 3))
+        store.update_attrs({"fps": 30})
         store.tag("v1")
     for more in [], ["--force"]:
         result = invoke("export", path, linked, "--format", "lerobot", "--link", "--at", "v1", "--episode", "1", *more)
@@ -41,5 +42,5 @@ def test_other_formats_and_parts_of_episodes_are_refused(store, tmp_path):
     with pytest.raises(dr.InvalidInput, match="--link"):
         dr.export(store, tmp_path / "out", format="lerobot-v2", link=True)
     with pytest.raises(dr.InvalidInput, match="whole episodes"):
-        dr.export(store.where(action=[1, 2]), tmp_path / "out", format="lerobot", link=True)
+        dr.export(store.where(action=[1, 2]), tmp_path / "out", format="lerobot", link=True, fps=30)
     assert not (tmp_path / "out").exists()
