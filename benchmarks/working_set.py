@@ -17,7 +17,7 @@ import psutil
 
 import diskreplay as dr
 from benchmarks import data
-from benchmarks.measuring import Result, evict, workspace
+from benchmarks.measuring import Result, evict, held_in_cache, workspace
 from benchmarks.slow_server import serving
 
 BATCH = 1024
@@ -47,9 +47,11 @@ def run(parent: Path) -> Iterator[Result]:
         path = data.write_vectors(folder / "store.zarr", STEPS)
         small = data.write_vectors(folder / "small.zarr", 4_000_000)
         shards = _write_shards(folder)
-        dr.Sampler(dr.open(small), BATCH, working_set=1e7).sample()  # this loads the kernels
+        for select in dr.Uniform(), dr.Epochs():  # this loads the kernels
+            dr.Sampler(dr.open(small), BATCH, working_set=1e7, select=select).sample()
         os.sync()
-        cached = _measure(lambda: dr.Sampler(dr.open(small), BATCH).sample, 3, counts_repeats=True)
+        with held_in_cache(small):
+            cached = _measure(lambda: dr.Sampler(dr.open(small), BATCH).sample, 3, counts_repeats=True)
         disk = STEP_BYTES / _sequential_rate(path)
 
         evict(folder)

@@ -16,6 +16,8 @@ from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.draw.randomness import RandomSource, next_double
 from diskreplay.sampling.draw.state import pack, unpack
 
+_UNKNOWN = -2
+
 
 class Stay(NamedTuple):
     length: int
@@ -46,6 +48,9 @@ class RandomStretches:
         """A ring, with the first item of each of those."""
         self._progress = np.zeros(2, np.int64)
         """How many turns there have been, and how many stretches have been chosen."""
+        self._starts = np.full(len(self._firsts), _UNKNOWN)
+        """The numbers of those first items in the pool, as it was after so many `_changes`."""
+        self._changes = pool.changes
 
     @property
     def entered(self) -> range:
@@ -55,7 +60,10 @@ class RandomStretches:
     def draw(self, count: int, random: RandomSource, rank: int, world: int) -> Items:
         """A rank has every `world`-th stretch. The pool must have at least one for each."""
         items = np.empty((count, ITEM_COLUMNS), np.int64)
-        schedule = (*self.stay, self._key, self._firsts, self._progress)
+        if self._changes != self._pool.changes:
+            self._starts[:] = _UNKNOWN
+            self._changes = self._pool.changes
+        schedule = (*self.stay, self._key, self._firsts, self._starts, self._progress)
         _draw(
             *self._pool.picking, self._pool.matching[0], self._pool.index.size, *schedule, *random, rank, world, items
         )
@@ -165,6 +173,7 @@ def _draw(
     rounds: int,
     key: int,
     firsts: np.ndarray,
+    starts: np.ndarray,
     progress: np.ndarray,
     function: int,
     state: int,
@@ -182,12 +191,15 @@ def _draw(
             row = progress[1] % len(firsts)
             firsts[row, ANCHOR] = (int(next_double(function, state) * own_stretches) * world + rank) * length
             item_table.pick_items(table, steps, stride, ids, before, blocks, firsts[row : row + 1])
+            starts[row] = _UNKNOWN
             progress[1] += 1
         stretch, given = _schedule(turn, length, rounds, key)
-        first = firsts[stretch % len(firsts)]
-        start = item_table.number_of(
-            table, steps, stride, ids, before, blocks, matches, size, first[EPISODE], first[ANCHOR]
-        )
+        row = stretch % len(firsts)
+        if starts[row] == _UNKNOWN:
+            starts[row] = item_table.number_of(
+                table, steps, stride, ids, before, blocks, matches, size, firsts[row, EPISODE], firsts[row, ANCHOR]
+            )
+        start = starts[row]
         items[count, ANCHOR] = start + _shuffle(given, length, key - 1 - stretch)
         count += start >= 0 and items[count, ANCHOR] < total
         progress[0] += 1
