@@ -24,8 +24,8 @@ LOOPS = ("uniform", "3-step", "64 windows of 32", "prioritised", "uniform, with 
 UNCACHED = "256 Atari stacks, uncached"
 
 
-def _jobs(folder: Path) -> tuple[dict[str, Job], Job]:
-    """The work by name, and the flush that ends each turn."""
+def _jobs(folder: Path) -> tuple[dict[str, Job], Any]:
+    """The work by name, and the store that it adds to."""
     import numpy as np
 
     import diskreplay as dr
@@ -52,7 +52,7 @@ def _jobs(folder: Path) -> tuple[dict[str, Job], Job]:
     )
     images = data.write_images(folder / "images.zarr", data.atari_frames(("Pong",)), 300)
     os.sync()
-    return dict(zip(LOOPS, loops, strict=True)) | {UNCACHED: data.stack_sampler(images).sample}, store.flush
+    return dict(zip(LOOPS, loops, strict=True)) | {UNCACHED: data.stack_sampler(images).sample}, store
 
 
 def _serve(checkout: Path, folder: Path, pipe: Any) -> None:
@@ -61,7 +61,7 @@ def _serve(checkout: Path, folder: Path, pipe: Any) -> None:
 
     assert Path(diskreplay.__file__).is_relative_to(checkout)
     folder.mkdir()
-    jobs, flush = _jobs(folder)
+    jobs, store = _jobs(folder)
     for job in jobs.values():
         for _ in range(20):
             job()
@@ -75,8 +75,10 @@ def _serve(checkout: Path, folder: Path, pipe: Any) -> None:
             for _ in range(1 if work == UNCACHED else 20):
                 jobs[work]()
                 calls += 1
-        flush()
+        store.flush()
         pipe.send((time.perf_counter() - start) / calls)
+    store.close()
+    pipe.send(None)
 
 
 def run(parent: Path, earlier: Path, rounds: int) -> Iterator[Result]:
@@ -98,6 +100,7 @@ def run(parent: Path, earlier: Path, rounds: int) -> Iterator[Result]:
             yield Result(work, "s", now, earlier.name, before)
         for pipe in pipes:
             pipe.send(None)
+            pipe.recv()
 
 
 @click.command(help=__doc__)

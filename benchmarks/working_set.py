@@ -117,7 +117,7 @@ def _measure(make: Callable[[], Callable[[], dict]], warm_up: float, counts_repe
         times.append(time.perf_counter())
     data.check(batch)
     drawn = data.numbers_of({"action": np.concatenate(numbers)})
-    rows = len(drawn) if counts_repeats else len(np.unique(drawn))
+    rows = len(drawn) if counts_repeats else 1 + np.count_nonzero(np.diff(np.sort(drawn)))
     return Run((times[-1] - times[0]) / rows, first, *np.percentile(np.diff(times), [50, 99]), resident)
 
 

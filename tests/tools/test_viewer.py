@@ -538,7 +538,13 @@ def test_the_command_says_why_it_cannot_start(store, tmp_path):
 
 def test_the_browser_gets_the_token_from_a_private_file_and_not_from_its_command_line(store):
     command = [sys.executable, "-m", "diskreplay_cli.main", "view", store.path]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | {"BROWSER": "echo"}) as process:
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"BROWSER": "echo"},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
+    ) as process:
         try:
             _, link, arguments = (process.stdout.readline().strip() for _ in range(3))
             assert link.split("token=")[1] not in arguments

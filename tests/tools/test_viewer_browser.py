@@ -42,6 +42,8 @@ def opened(browser, link, **options):
     faults = []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("request", lambda asked: urlsplit(asked.url).netloc == urlsplit(link).netloc or faults.append(asked.url))
+    # Chromium takes a moment to start intercepting, so a test's first route could miss a request without this one.
+    page.route("**/never-asked", lambda route: route.abort())
     page.goto(link)
     page.locator("#episode").wait_for()
     yield page
@@ -161,8 +163,11 @@ class Stall:
         page.route(re.compile(pattern), lambda route: route.continue_() if self._is_over else self._held.append(route))
 
     def wait(self):
-        while not self._held:
+        for _ in range(PATIENCE_MS // 10):
+            if self._held:
+                return
             self._page.wait_for_timeout(10)
+        pytest.fail(f"no such request came, and the page says: {self._page.locator('#status').inner_text()}")
 
     def end(self):
         self._is_over = True

@@ -24,7 +24,7 @@ _FEWEST_BATCHES = 4
 """A working set holds at least so many batches."""
 _SHORTEST_READ = 256 << 10
 _READS_A_BATCH = 64
-"""The working set grows by so many reads at each batch, so that the first batches need not wait for all."""
+"""From a disk, the working set grows by so many reads at each batch, so the first batches need not wait for all."""
 
 
 class WorkingSet:
@@ -87,7 +87,8 @@ class WorkingSet:
         oldest = entered.start // together
         released = holding.release_before(oldest)
         first = max(holding.stop, oldest)
-        for read in range(first, min(first + released + _READS_A_BATCH, entered.stop // together)):
+        stop = entered.stop // together
+        for read in range(first, stop if holding.is_remote else min(first + released + _READS_A_BATCH, stop)):
             stretches = range(max(read * together, entered.start), (read + 1) * together)
             holding.add(read, self._rows_of(pool, np.concatenate([items_of(stretch) for stretch in stretches])))
         holding.wait_for((entered.start + order.stay.rounds - 1) // together)

@@ -45,6 +45,7 @@ class Holding:
         self._threads = ReadAhead(reader.rows.backend.is_remote, _LOCAL_THREADS)
         self._held: dict[int, _Held] = {}
         self._names: Counter[tuple[int, int]] = Counter()
+        self.is_remote = reader.rows.backend.is_remote
         self._is_filled = False
         self.stop = 0
 
@@ -65,12 +66,15 @@ class Holding:
         self.stop = number + 1
 
     def wait_for(self, number: int) -> None:
-        """Until all that were wanted at the start have come, batches read their own rows, and do not wait."""
+        """Until all that were wanted at the start have come, batches from a disk read their own rows, and do not wait.
+
+        From a URL, the rows of one batch would take as many requests as a good part of the working set.
+        """
         held = self._held.get(number)
         if held is None:
             return
         self._is_filled = self._is_filled or all(read.done() for read in held.reads)
-        for read in held.reads if self._is_filled else ():
+        for read in held.reads if self._is_filled or self.is_remote else ():
             with suppress(Exception):  # the batch that needs these rows will meet the error too
                 read.result()
 
