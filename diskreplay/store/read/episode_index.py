@@ -318,7 +318,7 @@ class EpisodeIndex:
         self.entries = spill.with_room(self.entries, used, used + 2 * listed + int(len(ids) * batches))
 
         new = np.sort(ids[~known])
-        new = new[np.diff(new, prepend=-1) > 0]  # `np.unique` hashes, which takes ten times as long here
+        new = np.append(new[:1], new[1:][new[1:] != new[:-1]])  # `np.unique` hashes, which is far slower here
         size = self.size
         self.ids = spill.with_room(self.ids, size, size + int(len(new) * batches))
         self.episodes = spill.with_room(self.episodes, size, size + int(len(new) * batches))
