@@ -19,7 +19,9 @@ def one_action(writer: Writer, name: str, details: dict[str, Any], undoable: boo
 
     `details` may be filled in meanwhile. They must hold no absolute path and no credential.
     """
-    assert writer.in_transaction
+    in_transaction = writer.in_transaction
+    writer.require_open()  # a signal handler may have closed the store, which ends the transaction
+    assert in_transaction
     writer.flush()
     writer.reread_manifest()
     before = writer.manifest.copy()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from diskreplay.block import ranges
 from diskreplay.storage import records as r
@@ -12,7 +13,10 @@ from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.codecs.registry import is_lossy
 from diskreplay.storage.manifest import Part
 from diskreplay.storage.messages import damaged
+from diskreplay.storage.read.column import Column
 from diskreplay.store.read.rows import Rows, damaged_index
+
+_PIECE_BYTES = 2 << 20
 
 
 class InHand(NamedTuple):
@@ -82,9 +86,23 @@ def _sums(rows: Rows, part: Part, name: str, records: np.ndarray) -> np.ndarray:
         return sums
     firsts, distinct, which = np.unique(firsts[is_stored], return_index=True, return_inverse=True)
     counts = counts[is_stored][distinct]
-    addresses = ranges(firsts + rows.snapshot.offset(array.space, part.number), counts)
+    firsts += rows.snapshot.offset(array.space, part.number)
     column = rows.snapshot.column_of(part, name)
+    if not is_lossy(array.codec) and counts.max() * array.row.nbytes > _PIECE_BYTES:
+        found = [_sum_in_pieces(column, first, count) for first, count in zip(firsts, counts, strict=True)]
+        sums[is_stored] = np.array(found, np.uint64).view(np.int64)[which]
+        return sums
+    addresses = ranges(firsts, counts)
     encoded = column.scan_encoded(addresses, array.codec) if is_lossy(array.codec) else None
     values = column.scan(addresses) if encoded is None else encoded.digests()
     sums[is_stored] = r.row_sums(values, counts.cumsum() - counts, counts)[which]
     return sums
+
+
+def _sum_in_pieces(column: Column, first: int, count: int) -> int:
+    """What `row_sums` gives for one stretch of rows, which may be larger than the caller's blocks."""
+    digest = xxhash.xxh3_64()
+    most = max(_PIECE_BYTES // column.row.nbytes, 1)
+    for start in range(first, first + count, most):
+        digest.update(column.scan(np.arange(start, min(start + most, first + count))).reshape(-1).view(np.uint8).data)
+    return digest.intdigest()
