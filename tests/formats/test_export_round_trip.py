@@ -119,12 +119,15 @@ def test_no_reward_is_invented_on_the_way_back(format, make_store, tmp_path):
 
 @every_format
 @one_kind_is_quick
-def test_extras_named_like_the_formats_own_arrays(format, make_store, tmp_path):
-    store = make_store()
+def test_extras_named_like_the_formats_own_arrays(format, kind, make_store, tmp_path):
     names = ["state", "done", "dones", "timeouts", "obs", "observations", "diskreplay", "diskreplay_0", "größe x.y"]
-    add(store, [0, 1, 2], info={"total_steps": "many"}, **{f"x{n}": [n, n + 0.5] for n in range(len(names))})
-    for n, name in enumerate(names):  # an add would take some of them for flags
-        store.rename(f"x{n}", name)
+    with dr.open(tmp_path / "store.zarr", "a", **kind.options) as store:
+        add(store, [0, 1, 2], info={"total_steps": "many"}, **{f"x{n}": [n, n + 0.5] for n in range(len(names))})
+        for n, name in enumerate(names):  # an add would take some of them for flags
+            store.rename(f"x{n}", name)
+    if kind.name == "hdf5":  # it cannot rename
+        dr.convert(store.path, tmp_path / "store.h5")
+    store = make_store()
     with reimport(export(store, tmp_path, format).path) as back:
         assert contents(back) == contents(store)
 
