@@ -20,7 +20,7 @@ from diskreplay.storage.images import channels_last, is_picture
 from diskreplay.storage.layout import WIDE
 from diskreplay.storage.manifest import Field
 from diskreplay.store.image_sizes import as_image_size
-from diskreplay.store.stats import Summary, as_quantiles, statistics
+from diskreplay.store.stats import Summary, as_quantiles, measurable, statistics
 from diskreplay.store.view import View
 from diskreplay.tree import Key, covers, flatten, name_of, nest, spelled_out
 
@@ -192,10 +192,8 @@ class Dataset:
             raise UnknownKey(f"the items have no {name}, only: {', '.join(map(str, batch))}. Name one of those.")
         padding = flatten(batch.get("is_pad", {}))
         rows_of = {}
-        for key, given in arrays.items():
-            values = np.asarray(given)
-            if values.dtype.kind not in "biuf":
-                raise InvalidType(f"{name} is complex or text, so it has no statistics. Name a field of real numbers.")
+        for key in measurable(name, {key: np.asarray(rows).dtype for key, rows in arrays.items()}):
+            values = np.asarray(arrays[key])
             own_name = name_of(key).removeprefix("next_") if len(shape.discounts) else name_of(key)
             if key in padding:
                 values = values[~padding[key]] if padding[key].any() else values.reshape(-1, *values.shape[2:])

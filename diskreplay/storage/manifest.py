@@ -30,7 +30,7 @@ SPACES = ("steps", "observations", "runs", "info", "commits")
 """The things a part counts. Arrays of one space have the same number of rows."""
 
 TEXT = np.dtype([("hash", np.uint64)])
-"""The dtype of a text extra, whose rows hold the hashes of strings. It is no number, so nothing takes it for one."""
+"""The dtype of a text field, whose rows hold the hashes of strings. It is no number, so nothing takes it for one."""
 
 
 CodecSetting = str | dict[str, str] | None

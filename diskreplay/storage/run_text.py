@@ -3,7 +3,8 @@
 It is the episode's info, as JSON. Two things may stand around that:
 
 - Before it, how far back the episode's predecessor is, as a binary number spelled in blanks. JSON ignores those.
-- After it, on a line of its own, the strings that the run's text extras hold, by rising hash.
+- After it, on a line of its own, the strings that the run's text fields hold, by rising hash. Those of its closing
+  observation count too.
 """
 
 import json
@@ -34,7 +35,7 @@ def compose(info: dict[str, Any], distance: int = 0, strings: Sequence[str] = ()
 
 
 def hash_of(string: str) -> int:
-    """What a text extra's row holds for a string. It is 0 for the empty one, so an absent extra reads as that."""
+    """What a text field's row holds for a string. It is 0 for the empty one, so an absent value reads as that."""
     return xxhash.xxh3_64_intdigest(string.encode(errors="surrogatepass")) if string else 0
 
 

@@ -18,7 +18,7 @@ REQUIRED = ("observation", "action")
 NO_REWARD = Field(np.dtype(np.float32), ())
 """How rewards read in a store that was never given one."""
 STRINGS = np.dtype(object)
-"""The dtype that users see for a text extra, and that its values have until they are staged."""
+"""The dtype that users see for a text field, and that its values have until they are staged."""
 INDEX_COLUMNS = ("id", "length", "return", "end", "expert", "final")
 """No key of episode info may have one of these names."""
 RESERVED = frozenset(
@@ -59,22 +59,26 @@ def as_array(key: Key, value: Any) -> np.ndarray:
         return array.astype(np.float32)
     raise InvalidType(
         f"{name_of(key)} holds {'None' if value is None else array.dtype}, and fields hold booleans and numbers "
-        "of up to 64 bits. Convert it, or put text in an extra or in the episode's info."
+        "of up to 64 bits. Convert it, or put text in a dict of observations, an extra or the episode's info."
     )
 
 
 def as_values(key: Key, value: Any) -> np.ndarray:
-    """`as_array`, but an extra may also be text. Among its strings, None stands for the empty one."""
+    """`as_array`, but an extra or a part of an observation may be text. None stands for the empty string there."""
     first = value
     while isinstance(first, list) and first:
         first = next((each for each in first if each is not None), None)
-    may_be_text = isinstance(first, str) or (isinstance(first, np.ndarray) and first.dtype.kind in "UOT")
-    if may_be_text and key[0] not in ("observation", "next_observation", "action", "reward"):
+    is_like_text = isinstance(first, str) or (isinstance(first, np.ndarray) and first.dtype.kind in "UOT")
+    if is_like_text and may_be_text(key):
         array = np.array(value, STRINGS)
         listed = ["" if each is None else each for each in array.ravel().tolist()]
         if all(isinstance(each, str) for each in listed):
             return np.array([str.__str__(each) for each in listed], STRINGS).reshape(array.shape)
     return as_array(key, value)
+
+
+def may_be_text(key: Key) -> bool:
+    return len(key) > 1 if key[0] in ("observation", "next_observation") else key[0] not in ("action", "reward")
 
 
 def dtype_name(dtype: np.dtype) -> str:

@@ -1,6 +1,6 @@
 """Statistics of a field, from blocks of one store or of several with a weight each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
@@ -85,6 +85,14 @@ def as_quantiles(quantiles: Any) -> np.ndarray | None:
     if not ((array >= 0) & (array <= 1)).all():
         raise InvalidInput(f"quantiles is {quantiles!r}. Give numbers from 0 to 1, and not percentages.")
     return array.astype(np.float64)
+
+
+def measurable(name: str, dtypes: Mapping[Key, np.dtype]) -> list[Key]:
+    """Which arrays of a field have statistics. Text is left out of a dict, but in a tuple that would move the rest."""
+    keys = [key for key, dtype in dtypes.items() if dtype.kind not in "OU" or int in map(type, key)]
+    if not keys or any(dtypes[key].kind not in "biuf" for key in keys):
+        raise InvalidType(f"{name} is complex or text, so it has no statistics. Name a field of real numbers.")
+    return keys
 
 
 def statistics(

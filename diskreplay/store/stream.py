@@ -7,7 +7,7 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.store.handle import Handle
-from diskreplay.store.schema import as_array, as_values
+from diskreplay.store.schema import as_values
 from diskreplay.store.write.add_batch import add_batch
 from diskreplay.store.write.add_step import add_step
 from diskreplay.store.write.open_episodes import EpisodeProgress
@@ -91,7 +91,7 @@ class Stream:
             progress = streams.others.get(self) or streams.others.setdefault(self, EpisodeProgress())
             return add_step(writer, leaves, following, terminated, truncated, self._expert, info, progress)
         rows = {key: as_values(key, value)[None] for key, value in leaves.items()}
-        nexts = {key[1:]: as_array(key, value)[None] for key, value in next_leaves_of(following).items()}
+        nexts = {key[1:]: as_values(key, value)[None] for key, value in next_leaves_of(following).items()}
         flags = terminated is not None and as_flag("terminated", terminated), as_flag("truncated", truncated), True
         return int(add_batch(writer, rows, nest(nexts), flags, self._expert, None if info is None else [info], self)[0])
 

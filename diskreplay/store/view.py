@@ -21,7 +21,7 @@ from diskreplay.store.read.scan import scan
 from diskreplay.store.read.versions import fingerprint
 from diskreplay.store.schema import NO_REWARD, REWARD, as_shown, keys_listed, keys_named
 from diskreplay.store.selection import Selection
-from diskreplay.store.stats import Summary, as_quantiles, statistics
+from diskreplay.store.stats import Summary, as_quantiles, measurable, statistics
 from diskreplay.store.write.validate import as_segment
 from diskreplay.tree import Key, nest, spelled_out
 
@@ -75,7 +75,7 @@ class View:
     def fields(self) -> dict[Key, Field]:
         """The dtype and shape of one step of each stored array, under its path: ("observation", "pixels").
 
-        A text extra has the dtype `object`.
+        A text field has the dtype `object`.
         """
         return {key: as_shown(row) for key, row in self._manifest().fields.items()}
 
@@ -231,7 +231,8 @@ class View:
         sampler it picks up other processes' commits, and it leaves out steps that are evicted before it reaches them.
 
         Args:
-            name: A field. For a nested one, each statistic is nested the same way; "observation/pixels" is one array.
+            name: A field. For a nested one, each statistic is nested the same way, without its text.
+                "observation/pixels" is one array.
             quantiles: Numbers from 0 to 1. They add "quantiles", which has a row for each. These are exact for an
                 array of up to 128 MiB, and otherwise come from a random sample of 64 to 128 MiB of its steps.
 
@@ -343,9 +344,7 @@ def summarise(view: View, name: str, keeps_rows: bool) -> dict[Key, Summary]:
         zeros = Summary(keeps_rows)
         zeros.add(np.zeros(1))
         return {REWARD: zeros}
-    keys = keys_named(fields, name)
-    if any(fields[key].dtype.kind not in "biuf" for key in keys):
-        raise InvalidType(f"{name} is complex or text, so it has no statistics. Name a field of real numbers.")
+    keys = measurable(name, {key: fields[key].dtype for key in keys_named(fields, name)})
 
     tests = handle.read(selection.tests)
     read = list(dict.fromkeys(keys + [key for key, _ in tests.of_steps if key in fields]))

@@ -1,6 +1,21 @@
-"""Find the picture in a field of images, however its axes are laid out."""
+"""Which fields the tools show as pictures, and where the picture is, however its axes are laid out."""
 
 import numpy as np
+
+from diskreplay.storage.manifest import Field
+from diskreplay.tree import Key, name_of
+
+_SHORTEST_SIDE = 16
+_SHORTEST_SIDE_OF_FLOATS = 32
+"""Two axes of floats are more likely a chunk of actions or a history of states, unless both are this long."""
+
+
+def is_camera(key: Key, field: Field) -> bool:
+    """Whether a field is a picture or a stack of them: two of its two to four axes are long."""
+    if len(field.shape) not in (2, 3, 4) or key[0] in ("action", "reward") or field.dtype == object:
+        return False
+    is_matrix = len(field.shape) == 2 and field.dtype.kind in "fc" and "depth" not in name_of(key).lower()
+    return sorted(field.shape)[-2] >= (_SHORTEST_SIDE_OF_FLOATS if is_matrix else _SHORTEST_SIDE)
 
 
 def grey_or_colour(frames: np.ndarray) -> np.ndarray:

@@ -425,8 +425,10 @@ def test_bad_input_is_refused_before_the_env_moves(store):
         Record(Counter(), str(store.path))
     with pytest.raises(dr.ReadOnly, match='mode "a"'):
         Record(Counter(), dr.open(store.path))
-    with pytest.raises(dr.InvalidType, match="observation/goal is in a Text space"):
-        Record(Noise(spaces.Dict(goal=spaces.Text(5))), store)
+    with pytest.raises(dr.InvalidType, match="observation/goal is in a Sequence space"):
+        Record(Noise(spaces.Dict(goal=spaces.Sequence(spaces.Discrete(2)))), store)
+    with pytest.raises(dr.InvalidType, match="observation is in a Text space"):
+        Record(Noise(spaces.Text(5)), store)
     with pytest.raises(dr.InvalidInput, match="cannot be named 'episode'"):
         Record(Counter(), store, extras=["episode"])
     silent = gym.vector.VectorWrapper(SyncVectorEnv([Counter]))

@@ -123,7 +123,7 @@ def test_text_and_numbers_do_not_mix(tmp_path):
         for wrong in {"note": 1}, {"value": "1"}, {"note": ["a", "b"]}, {"other": ["a", 1]}:
             with pytest.raises(dr.InvalidInput):
                 store.add(1, 0, 0.0, 2, **wrong)
-        with pytest.raises(dr.InvalidType, match="put text in an extra"):
+        with pytest.raises(dr.InvalidType, match="put text in a dict of observations, an extra"):
             store.add("1", 0, 0.0, 2)
         assert len(store) == 1
 

@@ -12,6 +12,7 @@ from diskreplay.formats.ingest.encoded_rows import bytes_in_block
 from diskreplay.formats.ingest.steps import StepColumn, Steps
 from diskreplay.formats.ingest.table import VARYING_LENGTH, Job
 from diskreplay.formats.read_ahead import read_ahead
+from diskreplay.store.schema import STRINGS
 from diskreplay.tree import Key
 
 _INDEX_BYTES = 64
@@ -255,6 +256,9 @@ def jumps(observed: Rows, following: Rows) -> np.ndarray:
     """Flag the steps whose next observation differs from the following row's in any byte, so NaNs compare equal."""
     jumped = np.zeros(len(next(iter(following.values()))), bool)
     for key, rows in observed.items():
+        if rows.dtype == STRINGS:
+            jumped[: len(rows) - 1] |= rows[1:] != following[key][: len(rows) - 1]
+            continue
         size = row_bytes(rows)
         word_size = min(8, size & -size)  # the largest power of two that divides a row
         next_rows = np.ascontiguousarray(rows[1:]).reshape(-1).view(f"u{word_size}")

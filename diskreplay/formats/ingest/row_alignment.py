@@ -88,6 +88,8 @@ def _add(steps: Steps, named: Named, key: Key, job: Job) -> None:
         _add_flag(steps, named, key, job)
     elif key[0] == "episode" and array.shape in ((steps.count,), (steps.count, 1)):
         steps.labels.append(reshaped(array, ()))
+    elif key[0] == "next_observation" and is_text(array) and key[1:] and ("observation", *key[1:]) in named.arrays:
+        return  # It goes with the observation's own text.
     elif key[0] == "episode" or not _add_field(steps, named, key, job):
         if not _add_info(steps, info_name(key), array, late=name in named.table.late):
             job.skip(f"{name}: {_why_not(array, job)}")

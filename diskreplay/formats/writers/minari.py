@@ -12,7 +12,6 @@ from diskreplay.formats.sidecar.containers import SIDECAR_FILE, Minari
 from diskreplay.formats.writers.columns import Role
 from diskreplay.formats.writers.hdf5 import opened, write_groups
 from diskreplay.formats.writers.job import ExportJob, path_of
-from diskreplay.storage.manifest import Field
 from diskreplay.store import spaces
 from diskreplay.store.spaces import Space
 from diskreplay.tree import Key, name_of
@@ -103,21 +102,40 @@ def _space(job: ExportJob, field: str) -> str:
         job.notes.append(f"The recorded {field} space does not fit the stored {field}s, so it is inferred.")
     if not fits:
         leaves = {key: _infer(job, key) for key in job.keys(field)}
-    return spaces.as_text({key: _as_minari_wants(space, job.fields[key]) for key, space in leaves.items()})
+    return spaces.as_text({key: _as_minari_wants(job, key, space) for key, space in leaves.items()})
 
 
-def _as_minari_wants(space: Space, row: Field) -> Space:
+def _as_minari_wants(job: ExportJob, key: Key, space: Space) -> Space:
     """A Box must have the dtype of its data, and a bound for each element where a store may keep one for all."""
+    row = job.fields[key]
+    if space["type"] == "Text":
+        return _text_space(job, key, space)
     if space["type"] != "Box":
         return space
     space = space if space.get("dtype") == row.dtype.name else spaces.fitted(space, row)
     return space | {name: np.broadcast_to(space[name], row.shape).tolist() for name in ("low", "high")}
 
 
+def _text_space(job: ExportJob, key: Key, recorded: Space) -> Space:
+    """Widen what is recorded of a Text space until it has every stored string."""
+    if job.fields[key].shape:
+        raise InvalidInput(f"{name_of(key)} has several texts a step, which no Minari space has. Export to npz.")
+    characters = set(recorded.get("charset", ""))
+    lengths = {recorded[name] for name in ("min_length", "max_length") if name in recorded}
+    for block in job.view.blocks([key], check=False):
+        strings = set(block.data[key].tolist())
+        characters.update(*strings)
+        lengths.update(map(len, strings))
+    charset = "".join(sorted(characters))
+    return {"type": "Text", "min_length": min(lengths), "max_length": max(lengths), "charset": charset}
+
+
 def _infer(job: ExportJob, key: Key) -> Space:
     """Return a Discrete space over the values seen for an integer scalar, and else a Box over the dtype's range."""
     dtype = job.fields[key].dtype
     shape = job.fields[key].shape
+    if dtype.kind == "S":
+        return {"type": "Text"}
     if dtype.kind == "c":
         raise InvalidInput(f"{name_of(key)} is complex, which Minari has no space for. Export to npz instead.")
     if dtype.kind in "iu" and not shape:

@@ -10,7 +10,7 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.optional import require
-from diskreplay.store.schema import as_array
+from diskreplay.store.schema import STRINGS, as_array, may_be_text
 from diskreplay.store.store import Store
 from diskreplay.tree import Key, name_of
 
@@ -32,9 +32,12 @@ def copier(space: gym.Space, key: Key, rows: tuple[int, ...] = ()) -> Callable[[
         return _tuple_copier(space, key, rows)
     if isinstance(space, gym.spaces.Box | gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
         return _array_copier(np.dtype(space.dtype), (*rows, *(space.shape or ())), key)
+    if _is_text(space) and may_be_text(key):
+        return lambda value: np.array(value, STRINGS).reshape(rows)
     raise InvalidType(
-        f"{name_of(key)} is in a {type(space).__name__} space, and a store holds arrays of fixed shapes. "
-        "Wrap the env so that it has only Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple spaces."
+        f"{name_of(key)} is in a {type(space).__name__} space, and a store holds arrays of fixed shapes. Wrap the env "
+        "so that it has only Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple spaces, and text only as a "
+        "part of its observation."
     )
 
 
@@ -61,6 +64,11 @@ def describe(store: Store, env: gym.Env | gym.vector.VectorEnv, stored_observati
             with suppress(TypeError, ValueError):  # It holds functions or arrays, which JSON cannot.
                 attrs["env_spec"] = spec.to_json()
     store.update_attrs({name: text for name, text in attrs.items() if name not in held})
+
+
+def _is_text(space: gym.Space) -> bool:
+    """MiniGrid's missions have a space of their own, whose dtype is `str` as that of `Text` is."""
+    return space.dtype is not None and space.dtype.kind == "U"
 
 
 def _dict_copier(space: gym.spaces.Dict, key: Key, rows: tuple[int, ...]) -> Callable[[Any], Any]:
@@ -114,6 +122,11 @@ def _as_json(space: Any) -> dict[str, Any]:
         return {"type": "Tuple", "subspaces": [_as_json(child) for child in space.spaces]}
     if isinstance(space, gym.spaces.MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    if isinstance(space, gym.spaces.Text):
+        lengths = {"min_length": space.min_length, "max_length": space.max_length}
+        return {"type": "Text", **lengths, "charset": space.characters}
+    if _is_text(space):
+        return {"type": "Text"}
     common = {"dtype": space.dtype.name}
     if isinstance(space, gym.spaces.Discrete):
         return {"type": "Discrete", **common, "start": int(space.start), "n": int(space.n)}

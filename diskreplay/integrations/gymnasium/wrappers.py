@@ -93,6 +93,7 @@ class Record(_Recorder, gym.Wrapper):
 
     Args:
         env: An env with Box, Discrete, MultiDiscrete and MultiBinary spaces, nested in any way in Dict and Tuple.
+            A part of its observation may be text, as MiniGrid's `mission` is.
         store: A store opened with mode "a".
         extras: Keys of `info` to keep with each step. Where a step's info lacks one, it reads as zeros.
         expert: Record demonstrations.
@@ -307,7 +308,7 @@ class RecordVector(_Recorder, gym.vector.VectorWrapper):
         leaves = flatten(after)
         for env in np.flatnonzero(reset):
             for key, value in flatten(self._copy_observation(info["final_obs"][env])).items():
-                leaves[key][env] = value
+                leaves[key][env, ...] = value
         return after
 
     def _seed_info_of(self, env: int, seed: Any) -> Info | None:

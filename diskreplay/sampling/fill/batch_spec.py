@@ -27,7 +27,7 @@ class BatchSpec(NamedTuple):
     widened: dict[Key, np.dtype]
     """The keys that some store of a mix holds in a narrower type."""
     texts: list[Key]
-    """The wanted text extras."""
+    """The wanted text fields."""
     stacked_last: list[Key]
     """The keys whose stack of frames moves to the last axis."""
     info: dict[str, str]

@@ -232,7 +232,7 @@ class Plan:
         else:
             self._stages.append(partial(self._take, stored, outputs))
         if key in self._spec.texts:
-            self._stages += [partial(self._look_up_strings, output) for output in outputs]
+            self._stages += [partial(self._look_up_strings, stored, output) for output in outputs]
         if is_summed:
             self._stages.append(partial(self.shape.sum_rewards, self.counts))
 
@@ -330,8 +330,8 @@ class Plan:
             shape = (len(self.counts), *output.columns.shape, *row.shape)
             batch[output.key] = np.zeros(shape, "U1" if is_text else row.dtype)
 
-    def _look_up_strings(self, output: Output, batch: Arrays) -> None:
-        batch[output.key] = read_strings(self.reader.rows, batch[output.key], self.addresses(output))
+    def _look_up_strings(self, key: Key, output: Output, batch: Arrays) -> None:
+        batch[output.key] = read_strings(self.reader.rows, key, batch[output.key], self.addresses(output))
 
     def _cut(self, key: Key, batch: Arrays) -> None:
         batch[key] = batch[key].take(self._columns_of(key), axis=1)

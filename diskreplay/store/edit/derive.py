@@ -206,10 +206,10 @@ class _Batches:
         rows = self._reader.rows
         if key == REWARD and key not in self._manifest.fields:
             return np.zeros(len(steps.id), NO_REWARD.dtype)
-        if key[0] == "next_observation":
-            return rows.scan(_stored_key(key), steps.observation + 1)
-        values = rows.scan(key, steps.observation if key[0] == "observation" else steps.address)
-        return read_strings(rows, values, steps.address) if values.dtype == TEXT else values
+        stored = _stored_key(key)
+        addresses = steps.observation + (key != stored) if stored[0] == "observation" else steps.address
+        values = rows.scan(stored, addresses)
+        return read_strings(rows, stored, values, addresses) if values.dtype == TEXT else values
 
 
 def _get_ready(writer: Writer) -> None:

@@ -158,8 +158,8 @@ class Packer:
         records[is_last, r.END] = self._index.end[places[starts[is_last]]]
         return records
 
-    def _write_fields(self, commit: PartCommit, runs: slice, steps: FoundSteps) -> list[np.ndarray]:
-        """Write the rows of some of a commit's runs. Return each text extra's strings."""
+    def _write_fields(self, commit: PartCommit, runs: slice, steps: FoundSteps) -> list[set[str]]:
+        """Write the rows of some of a commit's runs. Return the strings that each of them holds."""
         starts = commit.starts[runs]
         lengths = commit.lengths[runs]
         step_addresses = steps.address[starts[0] : starts[-1] + lengths[-1]]
@@ -173,13 +173,18 @@ class Packer:
         observations[firsts + lengths] = np.where(goes_on, steps.observation[afters], closing)
         observations[ranges(firsts, lengths)] = steps.observation[ranges(starts, lengths)]
 
-        strings = []
+        strings: list[set[str]] = [set() for _ in starts]
         for key, codec in self._codecs.items():
-            rows = self._read(key, codec, step_addresses if space_of(key) == "steps" else observations)
+            is_observation = space_of(key) == "observations"
+            addresses = observations if is_observation else step_addresses
+            rows = self._read(key, codec, addresses)
             if key in self._cuts:
                 rows = self._cuts[key].mend(rows, self._pieces(commit.records[runs], key))
             if rows.dtype == TEXT:
-                strings.append(read_strings(self._rows, rows, step_addresses))
+                texts = read_strings(self._rows, key, rows, addresses)
+                own_firsts = firsts if is_observation else starts - starts[0]
+                for own, first, count in zip(strings, own_firsts, lengths + is_observation, strict=True):
+                    own.update(texts[first : first + count].ravel().tolist())
             commit.write_field(key, self._rows.manifest.array_of(key), rows, runs)
         return strings
 
@@ -196,18 +201,16 @@ class Packer:
             return self._rows.snapshot.columns[key].scan_encoded(addresses, codec)
         return self._rows.scan(key, addresses)
 
-    def _write_texts(self, commit: PartCommit, runs: slice, places: np.ndarray, strings: list[np.ndarray]) -> None:
+    def _write_texts(self, commit: PartCommit, runs: slice, places: np.ndarray, strings: list[set[str]]) -> None:
         records = commit.records[runs]
         infos, which = read_infos(self._index, places)
         previous = previous_episodes(self._index, places)
         distances = np.where((previous >= 0) & (records[:, r.STEP] == 0), records[:, r.EPISODE] - previous, 0)
         has_info = np.array([bool(info) for info in infos])[which]
-        with_text = np.flatnonzero(has_info | (distances > 0) | bool(strings))
+        with_text = np.flatnonzero(has_info | (distances > 0) | np.array([bool(own) for own in strings]))
         contents = []
         for run in with_text.tolist():
-            start = records[run, r.START] - records[0, r.START]
-            own = [each[start : start + records[run, r.LENGTH]].ravel().tolist() for each in strings]
-            listed = sorted(set().union(*own) - {""}, key=run_text.hash_of)
+            listed = sorted(strings[run] - {""}, key=run_text.hash_of)
             contents.append(run_text.compose(infos[which[run]], int(distances[run]), listed))
         commit.write_texts((runs.start + with_text).tolist(), contents)
 

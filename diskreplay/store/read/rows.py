@@ -52,7 +52,7 @@ class Rows:
         self._id_limit = 0
         """No step of an earlier layout had an id as high as this."""
         self.known_strings: dict[int, str] = {}
-        """Strings of text extras that were read lately, by their hashes."""
+        """Strings of text fields that were read lately, by their hashes."""
         self.reset()
 
     def reset(self) -> None:

@@ -30,7 +30,7 @@ _STEP_BYTES = 96
 _MOST_EPISODES = 1 << 15
 _WIDE_STEP = 1 << 10
 _RUN_BYTES = 32 << 20
-"""Steps of more than `_WIDE_STEP` bytes are read up to this far ahead, or four blocks. Few runs are longer."""
+"""Steps of more than `_WIDE_STEP` bytes are read up to this far ahead, or three blocks. Few runs are longer."""
 
 
 class _Extracts(NamedTuple):
@@ -77,7 +77,7 @@ def scan(
     if encoded:
         step_bytes -= _number_encodings(handle, places, keys, extracts.encodings)
     most_rows = max(2, max_bytes // step_bytes)
-    reach = min(_RUN_BYTES, 4 * max_bytes) // step_bytes if check and step_bytes > _WIDE_STEP else 0
+    reach = min(_RUN_BYTES, 3 * max_bytes) // step_bytes if check and step_bytes > _WIDE_STEP else 0
     portions = _portions(extracts, most_rows, partial(_end_of_run, handle, reach))
     reading = _Reading(handle, keys, check, is_live, encoded)
     blocks = (handle.read(partial(reading.block, portion)) for portion in portions)
@@ -279,4 +279,4 @@ def _read_field(rows: Rows, key: Key, codec: str | None, addresses: np.ndarray) 
     if encoded is not None:
         return encoded
     values = rows.scan(key, addresses)
-    return read_strings(rows, values, addresses) if values.dtype == TEXT else values
+    return read_strings(rows, key, values, addresses) if values.dtype == TEXT else values

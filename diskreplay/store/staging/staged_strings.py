@@ -1,4 +1,4 @@
-"""Text extras on their way in. A row holds a string's hash, and each run lists the strings of its own rows.
+"""Text fields on their way in. A row holds a string's hash, and each run lists the strings of its own rows.
 
 So rows keep a fixed width, writers need not agree on anything, and a ring frees a string along with its steps.
 """

@@ -215,6 +215,7 @@ def _stage(writer: Writer, buffer: Buffer, block: Block, progress: EpisodeProgre
     count = numbers[COUNT]
     size = len(block)
     pieces = len(block.lengths)
+    block = replace(block, data={key: buffer.as_rows(rows) for key, rows in block.data.items()})
     observations = [block.data[key] for key in buffer.arena.fields if key[0] == "observation"]
     observations += [rows[[0, -1]].digests() for key, rows in buffer.encoded.items() if key[0] == "observation"]
 
@@ -268,7 +269,7 @@ def _fill_free_rows(
     for key in buffer.arena.fields:
         array = buffer.data[key]
         if key[0] != "observation":
-            array[step_rows] = buffer.as_rows(block.data[key]) if key in block.data else 0
+            array[step_rows] = block.data.get(key, 0)
             continue
         array[top : top + size + pieces] = block.data[key]
         if len(unknown):  # an unknown final observation is stored as a copy of the one before

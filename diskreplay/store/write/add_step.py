@@ -10,7 +10,7 @@ import numpy as np
 
 from diskreplay.block import End, Info
 from diskreplay.storage.manifest import Field
-from diskreplay.store.schema import OBSERVATION, as_array, as_values
+from diskreplay.store.schema import OBSERVATION, as_values
 from diskreplay.store.staging.arena import Arena
 from diskreplay.store.staging.buffer import (
     COUNT,
@@ -148,10 +148,10 @@ def _stage(
     for key, dtype, shape, array in observations:
         now = leaves[key]
         if type(now) is not _ARRAY or now.dtype != dtype or now.shape != shape:
-            now = cast(key, as_array(key, now), Field(dtype, shape), batched=False)
+            now = _as_row(buffer, key, now, dtype, shape)
         then = nexts[key]
         if type(then) is not _ARRAY or then.dtype != dtype or then.shape != shape:
-            then = cast(next_key(key), as_array(next_key(key), then), Field(dtype, shape), batched=False)
+            then = _as_row(buffer, next_key(key), then, dtype, shape)
         array[first_row + top] = then
         starts_on.append(now.tobytes())
         ends_on.append(then.tobytes())
@@ -163,7 +163,7 @@ def _stage(
         else:
             fits = kind in limits and (limits[kind] is _ANY or abs(value) <= limits[kind])
         if not fits:
-            value = buffer.as_rows(cast(key, as_values(key, value), Field(dtype, shape), batched=False))
+            value = _as_row(buffer, key, value, dtype, shape)
         array[first_row + row] = value
     for array in absent:
         array[first_row + row] = 0
@@ -222,6 +222,10 @@ def _stage(
         buffer.infos.drop_uncounted()
         raise
     return None
+
+
+def _as_row(buffer: Buffer, key: Key, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    return buffer.as_rows(cast(key, as_values(key, value), Field(dtype, shape), batched=False))
 
 
 def _place_observation(plan: _StepTargets, observation: list[bytes], row: int) -> None:

@@ -68,12 +68,14 @@ def _write_field(commit: PartCommit, output: GroupWriter, buffer: Buffer, key: K
 def _run_texts(buffer: Buffer, records: np.ndarray) -> tuple[list[int], list[bytes]]:
     """The runs that have a text, and those texts."""
     infos = buffer.infos.by_episode()
-    text_arrays = [buffer.data[key] for key, row in buffer.arena.fields.items() if row.dtype == TEXT]
-    has_text = (records[:, DISTANCE] > 0) | np.isin(records[:, r.EPISODE], list(infos)) | bool(text_arrays)
+    texts = [key for key, row in buffer.arena.fields.items() if row.dtype == TEXT]
+    has_text = (records[:, DISTANCE] > 0) | np.isin(records[:, r.EPISODE], list(infos)) | bool(texts)
+    columns = [r.START, r.SHIFT, r.LENGTH, r.EPISODE, DISTANCE]
     contents = []
-    for start, length, episode, distance in records[has_text][:, [r.START, r.LENGTH, r.EPISODE, DISTANCE]].tolist():
-        steps = slice(start - buffer.seq, start - buffer.seq + length)
-        strings = buffer.strings.named_by([array[steps] for array in text_arrays]) if text_arrays else []
+    for start, shift, length, episode, distance in records[has_text][:, columns].tolist():
+        first = start - buffer.seq
+        rows = {"steps": slice(first, first + length), "observations": slice(first + shift, first + shift + length + 1)}
+        strings = buffer.strings.named_by([buffer.data[key][rows[space_of(key)]] for key in texts]) if texts else []
         contents.append(run_text.compose(infos.get(episode, {}), distance, strings))
     return np.flatnonzero(has_text).tolist(), contents
 

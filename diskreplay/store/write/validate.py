@@ -281,7 +281,7 @@ def _conform_nexts(fields: Mapping[Key, Field], nexts: Leaves, batched: bool) ->
             f"{', '.join(map(name_of, observed))}. Nest them the same way."
         )
     return {
-        key: cast(next_key(key), as_array(next_key(key), value), fields[key], batched) for key, value in nexts.items()
+        key: cast(next_key(key), as_values(next_key(key), value), fields[key], batched) for key, value in nexts.items()
     }
 
 

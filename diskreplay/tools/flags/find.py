@@ -9,7 +9,8 @@ import xxhash
 
 from diskreplay.store.view import View
 from diskreplay.tools.flags import rules
-from diskreplay.tools.flags.reading import Rows, is_image, real, spaced_steps, step_bytes, whole_episodes
+from diskreplay.tools.flags.reading import Rows, real, spaced_steps, step_bytes, whole_episodes
+from diskreplay.tools.images import is_camera
 from diskreplay.tree import Key, name_of
 
 COLUMNS = ("id", "length", "return", "expert", "end")
@@ -86,7 +87,7 @@ def _length_flags(index: Index, is_ring: bool) -> Iterator[Flag]:
 
 
 def _check_steps(view: View, index: Index, found: Findings) -> None:
-    keys = [key for key, each in view.fields.items() if not is_image(each.shape)]
+    keys = [key for key, each in view.fields.items() if not is_camera(key, each)]
     motion = motion_keys(view)
     positions = _affordable(index["length"] * step_bytes(view, keys), READ_BYTES, CHECKED_EPISODES)
     broken: dict[int, list[str]] = {position: ["the return"] for position in _not_finite(index["return"])}
@@ -109,8 +110,8 @@ def _not_finite(values: np.ndarray) -> list[int]:
 
 def motion_keys(view: View) -> list[Key]:
     """Return the fields that tell whether anything moves: none where all are discrete, as with Atari's buttons."""
-    fields = view.fields
-    keys = [key for key in fields if key[0] in ("observation", "action") and not is_image(fields[key].shape)]
+    fields = {key: each for key, each in view.fields.items() if each.dtype != object and not is_camera(key, each)}
+    keys = [key for key in fields if key[0] in ("observation", "action")]
     return keys if any(fields[key].dtype.kind == "f" for key in keys) else []
 
 
@@ -129,7 +130,7 @@ def _idle_flags(position: int, motion: list[np.ndarray]) -> Iterator[Flag]:
 
 
 def _check_cameras(view: View, index: Index, ignore: Collection[Key], found: Findings) -> None:
-    cameras = [key for key, each in view.fields.items() if is_image(each.shape) and key not in ignore]
+    cameras = [key for key, each in view.fields.items() if is_camera(key, each) and key not in ignore]
     if not cameras:
         return
     motion = motion_keys(view)
@@ -160,7 +161,8 @@ def _check_duplicates(view: View, index: Index, found: Findings) -> None:
         length = min(map(len, rows.values()))
         digest = xxhash.xxh3_128()
         for key in keys:
-            digest.update(rows[key][:length].tobytes())
+            values = rows[key][:length]
+            digest.update(repr(values.tolist()).encode() if values.dtype.kind in "OU" else values.tobytes())
         groups.setdefault(digest.intdigest(), []).append(position)
     found.suspects = len(suspects)
     found.compared = len(compared)

@@ -20,11 +20,6 @@ _SPACED_BYTES = 32 << 20
 Rows = dict[Key, np.ndarray]
 
 
-def is_image(shape: tuple[int, ...]) -> bool:
-    """Whether a field is a picture or a stack of them: two of its two to four axes are at least 16 long."""
-    return len(shape) in (2, 3, 4) and sorted(shape)[-2] >= 16
-
-
 def step_bytes(view: View, keys: Sequence[Key]) -> int:
     fields = view.fields
     return max(1, sum(fields[key].dtype.itemsize * prod(fields[key].shape) for key in keys))

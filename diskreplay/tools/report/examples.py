@@ -10,7 +10,8 @@ import numpy as np
 from diskreplay.errors import OutOfRange
 from diskreplay.store.view import View
 from diskreplay.text import counted
-from diskreplay.tools.flags.reading import blocks_of, is_image, spaced_steps, step_bytes, text_changes
+from diskreplay.tools.flags.reading import blocks_of, spaced_steps, step_bytes, text_changes
+from diskreplay.tools.images import is_camera
 from diskreplay.tools.report import charts
 from diskreplay.tools.report.pictures import pictures
 from diskreplay.tools.report.ranges import MAX_DIMENSIONS
@@ -71,7 +72,7 @@ def draw(view: View, episode: int) -> dict[str, Any] | None:
 
     shapes = {key: field.shape for key, field in view.fields.items() if field.dtype != object}
     texts = [key for key in view.fields if key not in shapes]
-    images = [key for key in shapes if is_image(shapes[key])]
+    images = [key for key in shapes if is_camera(key, view.fields[key])]
     series = [key for key in shapes if key not in images and prod(shapes[key]) <= MAX_DIMENSIONS]
     wanted_most = sorted(series, key=lambda key: key[0] not in ("action", "reward"))[:FIELDS_DRAWN]
     return {

@@ -9,7 +9,8 @@ import numpy as np
 from diskreplay.block import End
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.store.view import View
-from diskreplay.tools.flags.reading import BATCH_BYTES, Rows, blocks_of, is_image, real, step_bytes
+from diskreplay.tools.flags.reading import BATCH_BYTES, Rows, blocks_of, real, step_bytes
+from diskreplay.tools.images import is_camera
 from diskreplay.tree import Key, flatten, name_of
 
 READ_BYTES = 128 << 20
@@ -34,8 +35,8 @@ class Ranges:
     """How many random steps were read, or 0 if every step was."""
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...]) -> "Ranges":
-        if is_image(shape) or not 1 < prod(shape) <= MAX_DIMENSIONS:
+    def empty(cls, shape: tuple[int, ...], is_image: bool) -> "Ranges":
+        if is_image or not 1 < prod(shape) <= MAX_DIMENSIONS:
             labels = ["all"]
         else:
             labels = [str(list(index)) for index in np.ndindex(shape)]
@@ -66,8 +67,8 @@ def field_ranges(view: View, ids: np.ndarray) -> dict[Key, Ranges]:
     Images are read in a pass of their own, so that they do not use up the reading of the small fields.
     """
     fields = {key: field for key, field in view.fields.items() if field.dtype != object}  # text has no range
-    ranges = {key: Ranges.empty(field.shape) for key, field in fields.items()}
-    images = [key for key in fields if is_image(fields[key].shape)]
+    images = [key for key, field in fields.items() if is_camera(key, field)]
+    ranges = {key: Ranges.empty(field.shape, key in images) for key, field in fields.items()}
     others = [key for key in fields if key not in images]
     for keys in filter(None, (others, images)):
         read_whole = len(view) * step_bytes(view, keys) <= READ_BYTES

@@ -56,7 +56,7 @@ def state_moved_by(block: Block, action: Key) -> Key | None:
     actions = block.data[action][known].reshape(len(known), -1).astype(np.float64)
     actions = actions[:, actions.any(axis=0)]
     for key, states in block.data.items():
-        if key[0] == "observation" and actions.size:
+        if key[0] == "observation" and states.dtype.kind not in "OU" and actions.size:
             moves = (states[rows[known] + 1].astype(np.float64) - states[rows[known]]).reshape(len(known), -1)
             with np.errstate(all="ignore"):
                 # The squared distance between each element of the action and each element's moves.

@@ -5,17 +5,15 @@ from math import prod
 
 import numpy as np
 
-from diskreplay.storage.manifest import Field
 from diskreplay.store.meaning import Meaning
 from diskreplay.store.schema import STRINGS
 from diskreplay.store.view import View
-from diskreplay.tools.flags.reading import is_image
+from diskreplay.tools.images import is_camera
 from diskreplay.tree import Key, name_of
 
 LINES = 32
 """A plot shows this many dimensions at a time."""
 _ROLES = ("observation", "action", "reward")
-_SMALLEST_FLOAT_PICTURE = 32
 _SUCCESS_KEYS = ("success", "is_success", "episode_success")
 _NOTE_KEYS = ("note", "episode_note")
 
@@ -28,7 +26,7 @@ class Panels:
         self.meaning = Meaning(view.attrs, self.fields)
         keys = sorted(self.fields, key=lambda key: _ROLES.index(key[0]) if key[0] in _ROLES else len(_ROLES))
         keys = [key for key in keys if 0 not in self.fields[key].shape]
-        self.cameras = [key for key in keys if _is_camera(key, self.fields[key])]
+        self.cameras = [key for key in keys if is_camera(key, self.fields[key])]
         self.texts = [key for key in keys if self.fields[key].dtype == STRINGS]
         self.plots = [key for key in keys if key not in (*self.cameras, *self.texts)]
 
@@ -53,14 +51,6 @@ class Panels:
         if isinstance(units, list) and len(units) == self.dimensions(key):
             return [str(units[line] or "") for line in lines]
         return [units if isinstance(units, str) else ""] * len(lines)
-
-
-def _is_camera(key: Key, field: Field) -> bool:
-    """Two axes of floats are more likely a chunk of actions or a history of states, unless both are long."""
-    if not is_image(field.shape) or key[0] in ("action", "reward"):
-        return False
-    is_matrix = len(field.shape) == 2 and field.dtype.kind in "fc" and "depth" not in name_of(key).lower()
-    return not is_matrix or min(field.shape) >= _SMALLEST_FLOAT_PICTURE
 
 
 def info_roles(kinds: Mapping[str, str], fields: Collection[Key]) -> dict[str, str | None]:
