@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.sampling.draw.items import Draw, FrozenItems, Items
+from diskreplay.sampling.draw.items import AnchorRanges, Draw, FrozenItems
 from diskreplay.sampling.draw.permutation import Permutation
 from diskreplay.sampling.draw.selector import SamplerContext, Selector, SelectorState
 from diskreplay.sampling.draw.shares import Dealer, Rates, whole_counts
@@ -197,8 +197,8 @@ class EpochState(SelectorState):
             )
         order = self._stretch_orders[position][1]
 
-        def items_of(stretch: int) -> Items:
-            return self.pools[position].pick_frozen(self._frozen[position], order.numbers_of(stretch))
+        def items_of(stretches: range) -> AnchorRanges:
+            return self.pools[position].pick_frozen_ranges(self._frozen[position], order.numbers_of(stretches))
 
         if context.working_set:
             context.working_set.hold(position, order, order.entered(int(in_lap[-1])), items_of)

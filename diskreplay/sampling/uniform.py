@@ -36,6 +36,8 @@ class _UniformState(SelectorState):
         self._replace = options.replace
         self._stretches: dict[int, RandomStretches] = {}
         """For each pool that does not fit into the working set."""
+        self._settled_by: object = None
+        """What those were last chosen from."""
 
     def draw(self, size: int) -> Draw:
         context = self.context
@@ -60,6 +62,7 @@ class _UniformState(SelectorState):
 
     def part_ways(self) -> None:
         self._stretches = {}
+        self._settled_by = None
 
     def state(self) -> dict[str, Any]:
         stretches = [[position, own.state()] for position, own in self._stretches.items()]
@@ -69,11 +72,16 @@ class _UniformState(SelectorState):
         super().load(state)
         saved = state.get("stretches", ()) if self.context.working_set else ()
         self._stretches = {position: RandomStretches.load(self.pools[position], own) for position, own in saved}
+        self._settled_by = None
 
     def _follow_working_set(self, working_set: WorkingSet, size: int) -> None:
         """A pool keeps its stretches for as long as it is too large to do without."""
         context = self.context
-        stays = working_set.stays(context.rates(size, self.available()), context.world, context.workers)
+        rates = context.rates(size, self.available())
+        settled_by = rates, context.workers, [(pool.changes, pool.reader.step_bytes) for pool in self.pools]
+        if settled_by == self._settled_by:
+            return
+        stays = working_set.stays(rates, context.world, context.workers)
         for position, (pool, stay) in enumerate(zip(self.pools, stays, strict=True)):
             own = self._stretches.get(position)
             if own and (stay is None or not _can_stand_for(own.stay, stay, pool.count // context.world)):
@@ -81,6 +89,7 @@ class _UniformState(SelectorState):
                 working_set.release(position)
             if stay and position not in self._stretches:
                 self._stretches[position] = RandomStretches(pool, stay, int(context.rng.integers(1 << 62)))
+        self._settled_by = settled_by
 
     def _from_stretches(self, position: int, count: int) -> Items:
         context = self.context

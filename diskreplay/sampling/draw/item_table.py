@@ -170,6 +170,30 @@ def number_of(
     return first + position_in_list(matches, steps, place, anchor) - table[place, LISTED]
 
 
+@kernel
+def split_numbers(
+    table: np.ndarray, before: np.ndarray, blocks: np.ndarray, places: np.ndarray, lows: np.ndarray, highs: np.ndarray
+) -> np.ndarray:
+    """Split ranges of numbers, which start at `places`, where episodes end and after each listed step.
+
+    The result has a row for each piece, with its first number and its last.
+    """
+    pieces = np.empty(((highs - lows).sum(), 2), np.int64)
+    count = 0
+    for row in range(len(places)):
+        place = places[row]
+        low = lows[row]
+        while low < highs[row]:
+            stop = min(blocks[1, place // BLOCK] + before[place] + table[place, COUNT], highs[row])
+            while low < stop:
+                pieces[count, 0] = low
+                low = stop if table[place, LISTED] < 0 else low + 1
+                pieces[count, 1] = low - 1
+                count += 1
+            place += 1
+    return pieces[:count]
+
+
 @inlined
 def first_anchor(episodes: np.ndarray, lag: int, stride: int, needs_next: bool, place: int, step: int) -> int:
     """Where the first item that goes by a step's id would be anchored, or -1. A last step stands for those past it."""

@@ -48,6 +48,14 @@ class FrozenItems(NamedTuple):
     """Each group's episode. States of release 0.2 and earlier may have none, and ids of steps in `firsts`."""
 
 
+class AnchorRanges(NamedTuple):
+    """Items in bulk: all of a pool's from the anchor in `firsts` to that in `lasts`, in the episode at `places`."""
+
+    places: np.ndarray
+    firsts: np.ndarray
+    lasts: np.ndarray
+
+
 def items_at(index: EpisodeIndex, places: np.ndarray, anchors: np.ndarray) -> Items:
     items = np.zeros((len(places), ITEM_COLUMNS), np.int64)
     items[:, PLACE] = places

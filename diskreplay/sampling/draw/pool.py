@@ -10,9 +10,11 @@ from diskreplay.sampling.draw.chains import NO_LINKS, Chains
 from diskreplay.sampling.draw.item_table import BLOCK, COUNT, HIGH, LISTED, LOW
 from diskreplay.sampling.draw.items import (
     ANCHOR,
+    EPISODE,
     ITEM_COLUMNS,
     PLACE,
     WHOLE_EPISODES,
+    AnchorRanges,
     FrozenItems,
     ItemRule,
     Items,
@@ -113,6 +115,25 @@ class Pool:
         items[:, ANCHOR] = numbers
         item_table.pick_items(*self.picking, items)
         return items
+
+    def pick_ranges(self, lows: np.ndarray, highs: np.ndarray) -> AnchorRanges:
+        """The items whose numbers lie from each of `lows` up to its high."""
+        table, *_, before, blocks = self.picking
+        pieces = item_table.split_numbers(table, before, blocks, self.pick(lows)[:, PLACE].copy(), lows, highs)
+        edges = self.pick(pieces.ravel())
+        return AnchorRanges(edges[::2, PLACE], edges[::2, ANCHOR], edges[1::2, ANCHOR])
+
+    def pick_frozen_ranges(self, frozen: FrozenItems, numbers: np.ndarray) -> AnchorRanges:
+        """The same by an earlier numbering, for numbers that mostly count up. Episodes that have gone are left out."""
+        if frozen.episodes is None:
+            items = self.pick_frozen(frozen, numbers)
+            return AnchorRanges(items[:, PLACE], items[:, ANCHOR], items[:, ANCHOR])
+        is_last = np.append(np.diff(numbers) != 1, True)
+        is_last[:-1] |= np.diff(frozen.stops.searchsorted(numbers, "right")) != 0
+        firsts = item_table.thaw(*frozen, self.rule.stride, numbers[np.roll(is_last, 1)])
+        lasts = item_table.thaw(*frozen, self.rule.stride, numbers[is_last])
+        places, known = self.index.places_of(firsts[:, EPISODE])
+        return AnchorRanges(places[known], firsts[known, ANCHOR], lasts[known, ANCHOR])
 
     def freeze(self) -> FrozenItems:
         places = np.flatnonzero(self.table[:, COUNT])

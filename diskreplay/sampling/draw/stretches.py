@@ -4,13 +4,15 @@ Items are drawn in rounds, each as long as a stretch. In every round one stretch
 that are there give equally many items. So each of a stretch's items comes once, at a random time during its stay.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay.block import ranges
 from diskreplay.compiling import in_place, inlined
 from diskreplay.sampling.draw import item_table
-from diskreplay.sampling.draw.items import ANCHOR, EPISODE, ITEM_COLUMNS, Items
+from diskreplay.sampling.draw.items import ANCHOR, EPISODE, ITEM_COLUMNS, AnchorRanges, Items
 from diskreplay.sampling.draw.permutation import Permutation
 from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.draw.randomness import RandomSource, next_double
@@ -69,11 +71,13 @@ class RandomStretches:
         )
         return items
 
-    def items_of(self, stretch: int) -> Items:
+    def items_of(self, stretches: range) -> AnchorRanges:
         pool = self._pool
-        first = self._firsts[stretch % len(self._firsts)]
-        number = item_table.number_of(*pool.picking, pool.matching[0], pool.index.size, first[EPISODE], first[ANCHOR])
-        return pool.pick(np.arange(number, min(number + self.stay.length, pool.count) if number >= 0 else number))
+        number_of = partial(item_table.number_of, *pool.picking, pool.matching[0], pool.index.size)
+        firsts = self._firsts.take(stretches, 0, mode="wrap")[:, [EPISODE, ANCHOR]].tolist()
+        lows = np.array([number_of(*first) for first in firsts])
+        lows = lows[lows >= 0]
+        return pool.pick_ranges(lows, np.minimum(lows + self.stay.length, pool.count))
 
     def state(self) -> dict[str, Any]:
         return {"stay": list(self.stay), "key": self._key, "firsts": pack(self._firsts), "at": self._progress.tolist()}
@@ -112,9 +116,9 @@ class StretchOrder:
         first = position // self.stay.length
         return range(first, min(first + self.stay.ahead, self._count) + self.stay.rounds - 1)
 
-    def numbers_of(self, stretch: int) -> np.ndarray:
-        first = self._order[np.array([stretch % self._count])][0] * self.stay.length
-        return self._numbers(np.arange(first, min(first + self.stay.length, self._size)))
+    def numbers_of(self, stretches: range) -> np.ndarray:
+        firsts = self._order[np.array(stretches) % self._count] * self.stay.length
+        return self._numbers(ranges(firsts, np.minimum(self.stay.length, self._size - firsts)))
 
     def _shuffled(self, positions: np.ndarray) -> np.ndarray:
         found = np.empty((2, len(positions)), np.int64)

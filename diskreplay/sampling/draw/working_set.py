@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 from humanize import naturalsize
 
+from diskreplay.block import ranges
 from diskreplay.errors import InvalidInput
-from diskreplay.sampling.draw.items import ANCHOR, PLACE, WHOLE_EPISODES, Items
+from diskreplay.sampling.draw.items import WHOLE_EPISODES, AnchorRanges
 from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.draw.stretches import Stay
 from diskreplay.sampling.fetch.holding import Holding
+from diskreplay.storage.read.array_reader import groups
 from diskreplay.storage.read.mapping import PAGE
 from diskreplay.store.read.episode_index import Stretches
 
@@ -22,7 +24,8 @@ STRETCHES_A_ROW = 1.0
 _FEWEST_STRETCHES = 256
 _FEWEST_BATCHES = 4
 """A working set holds at least so many batches."""
-_SHORTEST_READ = 256 << 10
+_READ_BYTES = 8 << 20
+"""Stretches are asked for together until they have so many bytes, since asking takes the sampler's own time."""
 _READS_A_BATCH = 64
 """From a disk, the working set grows by so many reads at each batch, so the first batches need not wait for all."""
 
@@ -69,7 +72,7 @@ class WorkingSet:
             stays[at] = Stay(length, max(int(items / length), 1))
         return stays
 
-    def hold(self, position: int, order: Any, entered: range, items_of: Callable[[int], Items]) -> None:
+    def hold(self, position: int, order: Any, entered: range, items_of: Callable[[range], AnchorRanges]) -> None:
         """Have the stretches that have `entered` read, wait for those that are due, and let go of earlier ones.
 
         `order` numbers a pool's stretches, and has their `stay`. Another one starts afresh.
@@ -82,15 +85,14 @@ class WorkingSet:
         pool = self._pools[position]
         holding = self._holdings[position]
 
-        # Short stretches are read a few together.
-        together = int(min(max(_SHORTEST_READ / order.stay.length / pool.reader.step_bytes, 1), order.stay.ahead))
+        together = int(max(min(_READ_BYTES / order.stay.length / pool.reader.step_bytes, order.stay.ahead / 4), 1))
         oldest = entered.start // together
         released = holding.release_before(oldest)
         first = max(holding.stop, oldest)
         stop = entered.stop // together
         for read in range(first, stop if holding.is_remote else min(first + released + _READS_A_BATCH, stop)):
             stretches = range(max(read * together, entered.start), (read + 1) * together)
-            holding.add(read, self._rows_of(pool, np.concatenate([items_of(stretch) for stretch in stretches])))
+            holding.add(read, self._rows_of(pool, items_of(stretches)))
         holding.wait_for((entered.start + order.stay.rounds - 1) // together)
 
     def release(self, position: int) -> None:
@@ -115,14 +117,20 @@ class WorkingSet:
             steps = min(pool.rows.count(pool.selection.segments) / max(pool.count, 1), span + PAGE / step_bytes)
         return step_bytes * steps
 
-    def _rows_of(self, pool: Pool, items: Items) -> Stretches:
+    def _rows_of(self, pool: Pool, items: AnchorRanges) -> Stretches:
         """The rows that these items hold in their own episodes."""
         index = pool.index
-        before, after = (0, WHOLE_EPISODES) if pool.rule.stride == WHOLE_EPISODES else self._reach
-        places, anchors = items[:, PLACE], items[:, ANCHOR]
-        is_apart = (np.diff(places) != 0) | (np.abs(np.diff(anchors)) > after - before)
-        firsts = np.flatnonzero(np.append(len(items) > 0, is_apart))
-        lasts = np.append(firsts[1:], len(items))[: len(firsts)] - 1
-        places = places[firsts]
-        starts = (anchors[firsts] + before).clip(index.first[places], index.stop[places] - 1)
-        return index.stretches(places, starts, np.minimum(anchors[lasts] + after, index.stop[places]))
+        stride = pool.rule.stride
+        before, after = (0, WHOLE_EPISODES) if stride == WHOLE_EPISODES else self._reach
+        places, firsts, lasts = items
+        if stride > after - before:  # there are rows between one item and the next
+            counts = (lasts - firsts) // stride + 1
+            places = places.repeat(counts)
+            firsts = lasts = firsts.repeat(counts) + stride * ranges(np.zeros_like(counts), counts)
+        if len(places):
+            starts, stops = groups((np.diff(places) != 0) | (np.abs(firsts[1:] - lasts[:-1]) > after - before))
+            places, firsts, lasts = places[starts], firsts[starts], lasts[stops - 1]
+        starts = np.maximum(np.minimum(firsts + before, index.stop[places] - 1), index.first[places])
+        stops = np.minimum(lasts + after, index.stop[places])
+        is_left = starts < stops
+        return index.stretches(places[is_left], starts[is_left], stops[is_left])

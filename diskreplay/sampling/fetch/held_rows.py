@@ -19,20 +19,20 @@ class HeldRows:
     def __init__(self, row: Field):
         self._row = row
         self._lock = threading.Lock()
-        self._expected: set[bytes] = set()
-        self._held: tuple[np.ndarray, dict[bytes, np.ndarray]] = (np.zeros((3, 1), np.int64), {})
+        self._expected: set[object] = set()
+        self._held: tuple[np.ndarray, dict[object, np.ndarray]] = (np.zeros((3, 1), np.int64), {})
         """The ranges, sorted by start after an empty one, and the rows that they point into. Both are only replaced."""
 
     def expect(self, starts: np.ndarray, counts: np.ndarray) -> tuple[Callable[[np.ndarray], None], Callable[[], None]]:
         """Return the call that takes the rows of these sorted ranges, and the one that drops them again."""
-        name = starts.tobytes() + counts.tobytes()
+        name = object()
         self._expected.add(name)
 
         def arrive(rows: np.ndarray) -> None:
             new = [starts, starts + counts, rows.ctypes.data + (counts.cumsum() - counts) * self._row.nbytes]
             with self._lock:
                 ranges, copies = self._held
-                if name in self._expected and name not in copies:
+                if name in self._expected:
                     ranges = np.insert(ranges, ranges[_START].searchsorted(starts, "right"), new, axis=1)
                     self._held = np.ascontiguousarray(ranges), copies | {name: rows}
 

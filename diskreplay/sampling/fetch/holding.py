@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,10 +25,11 @@ _GAP_BYTES = 16 << 10
 
 
 class _Held(NamedTuple):
-    name: tuple[int, int]
-    """The same for the same rows, which may have entered twice."""
     reads: list[Future[Any]]
-    releases: list[Callable[[], object]]
+    mapped: list[tuple[Column, np.ndarray, np.ndarray]]
+    """For each mapped array, the starts and the counts of its ranges of rows."""
+    drops: list[Callable[[], None]]
+    """The calls that drop its copies of rows."""
 
 
 class Holding:
@@ -37,14 +39,15 @@ class Holding:
     would cost a request each, so they get a copy here.
 
     Attributes:
-        stop: The number after that of the last stretch added.
+        stop: The number after that of the last read added.
     """
 
     def __init__(self, reader: RowReader):
         self._reader = reader
         self._threads = ReadAhead(reader.rows.backend.is_remote, _LOCAL_THREADS)
         self._held: dict[int, _Held] = {}
-        self._names: Counter[tuple[int, int]] = Counter()
+        self._holders: Counter[tuple[Column, int]] = Counter()
+        """For the start of each mapped range, how many reads have it. A stretch may have entered twice."""
         self.is_remote = reader.rows.backend.is_remote
         self._is_filled = False
         self.stop = 0
@@ -55,14 +58,22 @@ class Holding:
         lengths = rows.lengths[is_committed]
         steps = rows.addresses[is_committed], lengths
         observations = rows.observations[is_committed], lengths + 1
-        held = _Held((int(steps[0].sum()), int(lengths.sum())), [], [])
+        held = _Held([], [], [])
+        jobs = []
         for key in reader.wanted if len(lengths) else ():
             column = reader.rows.snapshot.columns[key]
             starts, counts = _joined(column.row.nbytes, *(observations if key[0] == "observation" else steps))
-            if future := self._threads.run(self._reading(column, starts, counts, held.releases)):
-                held.reads.append(future)
+            if column.mapped is not None:
+                held.mapped.append((column, starts, counts))
+                self._holders.update((column, start) for start in starts.tolist())
+            elif column.row.nbytes >= WIDE:
+                jobs.append(column.prefetching(ranges(starts, counts)))
+            else:
+                jobs.append(self._copying(column, starts, counts, held))
+        if held.mapped:
+            jobs.append(partial(_run_all, [column.holding(*own) for column, *own in held.mapped]))
+        held.reads.extend(filter(None, map(self._threads.run, jobs)))
         self._held[number] = held
-        self._names[held.name] += 1
         self.stop = number + 1
 
     def wait_for(self, number: int) -> None:
@@ -85,30 +96,34 @@ class Holding:
             held = self._held.pop(next(iter(self._held)))
             for read in held.reads:
                 read.cancel()
-            self._names[held.name] -= 1
-            if not self._names[held.name]:
-                del self._names[held.name]
-                for release in held.releases:
-                    release()
+            _run_all(held.drops)
+            if held.mapped:
+                self._threads.run(partial(_run_all, [self._releasing(*own) for own in held.mapped]))
         if number is None:
             self._is_filled = False
             self.stop = 0
         return count - len(self._held)
 
-    def _reading(
-        self, column: Column, starts: np.ndarray, counts: np.ndarray, releases: list[Callable[[], object]]
-    ) -> Callable[[], object]:
-        """Return the job that reads these ranges of rows, and note how to let go of them."""
-        if (holding := column.holding(starts, counts)) is not None:
-            releases.append(lambda: self._threads.run(holding[1]))
-            return holding[0]
-        if column.row.nbytes >= WIDE:
-            return column.prefetching(ranges(starts, counts))
+    def _releasing(self, column: Column, starts: np.ndarray, counts: np.ndarray) -> Callable[[], None]:
+        is_last_holder = []
+        for start in starts.tolist():
+            others = self._holders.pop((column, start)) - 1
+            if others:
+                self._holders[column, start] = others
+            is_last_holder.append(not others)
+        return column.releasing(starts[is_last_holder], counts[is_last_holder])
+
+    def _copying(self, column: Column, starts: np.ndarray, counts: np.ndarray, held: _Held) -> Callable[[], None]:
         copies = self._reader.held.setdefault(column, HeldRows(column.row))
         read = column.reading(ranges(starts, counts), column.row.shape, cold=True)
-        arrive, release = copies.expect(starts, counts)
-        releases.append(release)
+        arrive, drop = copies.expect(starts, counts)
+        held.drops.append(drop)
         return lambda: arrive(read())
+
+
+def _run_all(jobs: list[Callable[[], None]]) -> None:
+    for job in jobs:
+        job()
 
 
 def _joined(width: int, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

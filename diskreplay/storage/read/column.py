@@ -202,15 +202,13 @@ class Column:
 
         return prefetch
 
-    def holding(self, starts: np.ndarray, counts: np.ndarray) -> tuple[Callable[[], None], Callable[[], None]] | None:
-        """For mapped rows: the call that brings these ranges into memory, and the one that lets go of them.
+    def holding(self, starts: np.ndarray, counts: np.ndarray) -> Callable[[], None]:
+        """Return a call that brings these ranges of mapped rows into memory. It needs no lock, on any thread."""
+        return partial(self._contiguous.hold, starts, counts) if self._contiguous else lambda: None
 
-        Neither needs a lock.
-        """
-        if self.mapped is None:
-            return None
-        assert self._contiguous
-        return partial(self._contiguous.hold, starts, counts), partial(self._contiguous.release, starts, counts)
+    def releasing(self, starts: np.ndarray, counts: np.ndarray) -> Callable[[], None]:
+        """The same for letting go of them."""
+        return partial(self._contiguous.release, starts, counts) if self._contiguous else lambda: None
 
     def _check(self, addresses: np.ndarray) -> None:
         if addresses.size and addresses.item(addresses.argmax()) >= self.layout.size:
