@@ -483,13 +483,14 @@ def test_assigning_a_setting_works_or_raises(path):
             setattr(buffer, name, getattr(buffer, name))
 
 
-def test_a_buffer_pickled_by_the_first_release_loads(tmp_path, monkeypatch):
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_buffer_pickled_by_a_release_loads(tmp_path, monkeypatch, version):
     """It has the path "replay.zarr", n_steps=3, gamma=0.9 and the state of a sampler that has drawn a batch."""
     monkeypatch.chdir(tmp_path)
     model = make_model("replay.zarr")
     ram = shadow(model, NStepReplayBuffer, n_steps=3, gamma=0.9)
     model.learn(30).replay_buffer.close()
-    model.load_replay_buffer(ROOT / "tests" / "fixtures" / "sb3_buffer_v1.pkl")
+    model.load_replay_buffer(ROOT / "tests" / "fixtures" / f"sb3_buffer_v{version}.pkl")
     assert_same_samples(model.replay_buffer, ram)
     assert model.learn(5).replay_buffer.size() == 35
 

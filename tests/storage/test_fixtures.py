@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -257,6 +259,30 @@ def test_a_store_of_version_3_keeps_its_tag_and_its_history_and_goes_on(tmp_path
         store.revert("edited")
         check_edits(store)
     check_goes_on(path, LOSSLESS)
+
+
+def write_and_die(path, **extras):
+    """How releases 0.1 and 0.2 (with a text extra) made killed.zarr and killed.h5: in the middle of a commit."""
+    store = dr.open(path, "a")
+    for number in range(12):
+        store.add(number, number, 1.0, number + 1, number == 4, **extras)
+        if number == 7:
+            store.flush()
+    os.fsync = os.fdatasync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
+    store.flush()
+
+
+@pytest.mark.parametrize("name", ["killed.zarr", "killed.h5"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_store_that_an_older_writer_died_in_opens_whole_and_goes_on(tmp_path, version, name):
+    path = copy_of(version, name, tmp_path)
+    assert dr.open(path).episodes["end"].tolist() == ["terminated", "cut"]
+    with dr.open(path, "a") as store:
+        store.add(8, 20, 1.0, 9, True)
+    store = dr.open(path)
+    actions = [store.episode(position)["action"].tolist() for position in range(store.num_episodes)]
+    assert actions == [[0, 1, 2, 3, 4], [5, 6, 7], [20]]
+    assert not dr.verify(path).problems
 
 
 def write_version_3(folder):

@@ -146,7 +146,13 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def follow(self):
         self.reader.refresh()
-        check(self.reader, self.model.visible(self.model.reach(self.reader)))
+        reach = self.model.reach(self.reader)
+        try:
+            check(self.reader, self.model.visible(reach))
+        except AssertionError:
+            if self.model.reach(self.reader) == reach:
+                raise
+            self.follow()  # A background commit has landed meanwhile, and `blocks` has moved the reader on to it.
 
     @rule(own=st.booleans())
     def sample(self, own):
