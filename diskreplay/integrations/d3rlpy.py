@@ -38,6 +38,10 @@ class ReplayBuffer:
     A row equals d3rlpy's own for that step. As there, a terminal step's next observation and action are zero, and a
     step whose next action is unknown, at the end of an episode that did not terminate, is not drawn.
 
+    Scalers and evaluators read whole episodes, also from a view that chooses steps. Frame stacks, a `Mix` and
+    `fit_online` are refused. With `n_step`, a step whose sum reaches a final observation without terminating is not
+    drawn.
+
     Args:
         source: A store or a view. Integer actions are discrete. A nested observation becomes a list of its arrays, in
             the order of `source.fields`.

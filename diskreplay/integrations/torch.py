@@ -68,6 +68,10 @@ class SamplerDataset(torch.utils.data.IterableDataset):
     sampler's seed, never from torch's. New priorities reach them before the next batch they draw, and `beta` goes along
     with each update. Any other setting reaches them when they next start.
 
+    `Mix` weights and the allowance of `replay_ratio` are also copied when workers start. At most 4,194,304 priorities
+    can be updated between two of a worker's batches. Workers follow the store's commits or, at a URL,
+    `store.refresh()`.
+
     Args:
         sampler: For several ranks, give it `shard=(rank, world)`.
         dtype: As for `to_tensors`.

@@ -33,6 +33,10 @@ class ReplayBuffer:
     A key that is both at the root and under "next" is part of the observation, and is stored once. The other keys
     become extras. A sample has "index", with the steps' ids, and with `Prioritized` it has "priority_weight".
 
+    The flags "done", "terminated" and "truncated" come back only under "next". This is no subclass of TorchRL's buffer,
+    and has no `append_transform`: call the transform on the sample. `extend` adds step by step, and is slower than
+    TorchRL's copy of a block.
+
     Args:
         store: A store, or a view if nothing is added.
         batch_size: The number of items in a sample.

@@ -25,6 +25,8 @@ class Hindsight(Transform):
     An item gets one goal, in every frame and row of both observations. It was achieved by the item's last step or a
     later one. The flags and `discount` stay as stored.
 
+    With `n_step`, each summed reward is worked out anew. An item whose next observation is unknown keeps its goal.
+
     Args:
         reward: `reward(achieved, desired)` takes two `(n, ...)` arrays of goals and returns n rewards, each
             shaped like a stored one. `achieved` is from each step's next observation.

@@ -599,6 +599,7 @@ class Store(View):
         writer is still recording into is left for a later call, and what a tag shows stays.
 
         The parts that change are written anew before the old ones go, so the disk needs room for both.
+        They are read twice.
 
         Args:
             progress: Called with the steps done and their total.
@@ -659,6 +660,15 @@ class Store(View):
 
         It reaches back to the last `compact` or `clear`, and through the last two `derive`s of a field. Bringing back a
         field or a reverted state cuts this handle's open episodes, and is refused while another records.
+
+        It is also refused, and changes nothing, for:
+
+        - An entry from before a repair, or from before format version 3.
+        - In a ring, whose disk has to stay flat, an entry older than the last 200, and than as many as the ring has
+          runs.
+        - A `drop`, a `revert`, a change to the observation's or the action's fields, or a `derive` that changed a
+          dtype, if later steps do not fit the earlier fields and would lose values.
+        - A `mark_expert` whose originals a ring has evicted, since the copies are all that is left.
 
         Args:
             number: Refuse unless the entry has this "number", as where others edit too.

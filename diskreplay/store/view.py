@@ -230,6 +230,10 @@ class View:
         Each step counts once, so final observations do not. This reads the field through, in bounded memory. Like a
         sampler it picks up other processes' commits, and it leaves out steps that are evicted before it reaches them.
 
+        An absent extra counts as zeros, and a NaN shows in its element. Where quantile `q` comes from a sample of `n`
+        rows, its rank has a standard error of at most `sqrt(q * (1 - q) / n)`. For rows of 14 float32 values, `n` is at
+        least 1.2 million, so the 1% quantile lies at a rank of 1% ± 0.009%.
+
         Args:
             name: A field. For a nested one, each statistic is nested the same way, without its text.
                 "observation/pixels" is one array.

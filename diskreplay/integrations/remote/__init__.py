@@ -72,6 +72,19 @@ def copy(
     Of a Zarr store only what the target lacks is sent, so another call also resumes. An HDF5 store that has changed is
     sent whole.
 
+    A Zarr update sends new chunks and the last chunk of each array that grew or, to a disk, just the new rows. It also
+    sends what edits wrote, and the parts that `compact` rewrote. Open episodes show as cut until the next update.
+    Checksums are copied, for `verify` to check. Plain `zarr` can read an upload, except during an update. A local
+    ring's disk space can double during the copy.
+
+    At a URL a Zarr copy holds a lease, so another machine can take over a stopped one after ten minutes. A copy to a
+    Hub repository is one commit. A killed upload of a large HDF5 store leaves multipart fragments, which a lifecycle
+    rule on the bucket removes.
+
+    Shares are disjoint, about equal in episodes, and have new ids. Pulling one again resumes, or appends what the
+    source has gained; the later steps of an episode that was open arrive as another episode. A Zarr share evicts by
+    itself, at the source's `capacity`.
+
     Args:
         source: A path or a URL.
         target: The same.

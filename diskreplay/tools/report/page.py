@@ -45,6 +45,18 @@ def report(source: View | PathLike, out: PathLike) -> list[str]:
     The whole episode index is read. Of large step data a seeded sample is read, and the page says how much. The store
     may be recorded meanwhile: positions are those at the start, and episodes that are evicted are passed over.
 
+    An episode is flagged as:
+
+    - Idle at its start or end, if its floats, images aside, stay within 0.5% of their range for 10 steps and a tenth of
+      its length.
+    - Not finite, if its return or a field that is not an image has a NaN or an infinity.
+    - A duplicate, if its observations, actions and rewards equal an earlier one's.
+    - Having a frozen camera, if a frame repeats exactly for 10 steps while the action or state changes, or throughout.
+    - Of unusual length, if among 8 or more it is far outside the quartiles, and under half or over twice the median.
+
+    The first three checks read at most 10,000 episodes or 128 MiB, and that of cameras 16 frames of each of 500
+    episodes, or 1 GiB. Ranges come from 10,000 random steps once a store passes 128 MiB.
+
     Args:
         source: A store, a view or the path of a store.
         out: The page, whose name must end in .html. An earlier one is replaced.
