@@ -62,7 +62,6 @@ nav:
       - importing.md
       - saved-objects.md
       - lerobot.md
-      - rlds.md
       - ros-bags.md
       - exporting.md
       - editing.md
