@@ -384,3 +384,17 @@ def test_a_store_with_no_rate_is_refused_until_it_has_one(tmp_path, out, format)
         dr.export(store, tmp_path / "stated", format=format)
     for name, fps in ("given", 15), ("stated", 50):
         assert json.loads((tmp_path / name / "meta/info.json").read_text())["fps"] == fps
+
+
+@pytest.mark.parametrize("codec", ["h264", "av1"])
+def test_a_video_plays_through_an_episode_that_was_trimmed_between_key_frames(tmp_path, codec):
+    with dr.open(tmp_path / "a.zarr", "a", codecs=codec) as store:
+        film(store, 0, 6, (64, 64, 3))
+        film(store, 10, 17, (64, 64, 3))
+        store.trim(1, 1, 6)
+        dr.export(store, tmp_path / "exported", format="lerobot", fps=30)
+        stored = np.concatenate([store.episode(position)["observation"][:5] for position in range(2)])
+    (video,) = (tmp_path / "exported").rglob("*.mp4")
+    with av.open(str(video)) as container:
+        played = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+    np.testing.assert_array_equal(played, stored)

@@ -146,7 +146,9 @@ class H264(_Video):
     encoder_name = "libx264"
     # The tricks that please an eye cost fidelity, and those that look ahead have nothing to gain in groups of two.
     encoder_options: ClassVar = {"preset": "veryfast", "tune": "psnr,fastdecode", "x264-params": "mbtree=0:scenecut=0"}
-    lossless_options: ClassVar = {"preset": "veryfast", "qp": "0"}
+    # FFmpeg garbles a lossless frame that follows lossy ones, unless something makes it set its decoder up again. A
+    # shape of pixel that no other frame has does that.
+    lossless_options: ClassVar = {"preset": "veryfast", "qp": "0", "x264-params": "sar=4096/4095"}
     decoder_name = "h264"
     decoder_options: ClassVar = {"err_detect": "explode"}  # by default it paints over damage
 

@@ -7,7 +7,7 @@ none from a file.
 import numpy as np
 
 from diskreplay.block import End
-from diskreplay.compiling import inlined, kernel
+from diskreplay.compiling import in_place, inlined
 from diskreplay.storage.read.pointers import copy_bytes, pointer_to
 from diskreplay.storage.records import END, EPISODE, LENGTH, SHIFT, START, STEP
 from diskreplay.store.staging.buffer import (
@@ -28,7 +28,7 @@ from diskreplay.store.write.open_episodes import ENV_EPISODE, ENV_STEP, NEXT_ID
 _TERMINATED, _TRUNCATED = int(End.TERMINATED), int(End.TRUNCATED)
 
 
-@kernel
+@in_place
 def stage_batch(
     inbox: np.ndarray,
     flags: np.ndarray,
@@ -136,7 +136,7 @@ def stage_batch(
     return True
 
 
-@kernel
+@in_place
 def _give_lanes(added: np.ndarray, envs: np.ndarray, slots: int, counters: np.ndarray, lanes: np.ndarray) -> bool:
     """See to it that each env that adds a step has a lane with two free rows. Return whether that is possible."""
     lacking = 0
@@ -175,7 +175,7 @@ def _copy(target: np.ndarray, target_start: int, source: np.ndarray, source_star
     copy_bytes(pointer_to(target) + target_start, pointer_to(source) + source_start, size)
 
 
-@kernel
+@in_place
 def _differ(one: np.ndarray, one_start: int, other: np.ndarray, other_start: int, size: int) -> bool:
     # With unsigned indexes and no early return, many bytes can be compared at a time.
     found = False
