@@ -23,7 +23,6 @@ from diskreplay.formats.ingest.conform import Fitter, coalesce
 from diskreplay.formats.ingest.table import ALIGNMENTS, AXES, LAYOUTS, VARYING_LENGTH, Job, token_of
 from diskreplay.formats.new_store import PathLike
 from diskreplay.formats.read_ahead import read_ahead
-from diskreplay.formats.readers import registry
 from diskreplay.progress import Progress, silent
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.codecs.settings import as_codecs
@@ -84,7 +83,7 @@ class Imported:
 class Source:
     """A dataset file or folder. `attrs` are known once a block has been read, and `notes` once all have."""
 
-    paths: list[Path]
+    datasets: list[OnDisk]
     job: Job
 
     @property
@@ -97,17 +96,18 @@ class Source:
 
     def blocks(self) -> Iterator[Block]:
         """Read from the start, in bounded memory."""
-        return (block for _, block in coalesce(chain.from_iterable(map(self._blocks_of, self.paths))))
+        return (block for _, block in coalesce(chain.from_iterable(map(self._blocks_of, self.datasets))))
 
-    def _blocks_of(self, path: Path) -> Iterator[tuple[Path, Block]]:
-        for block, _, episode in pipeline.blocks_of(path, self.job, {}):
+    def _blocks_of(self, dataset: OnDisk) -> Iterator[tuple[Path, Block]]:
+        path = dataset.name
+        for block, _, episode in dataset.blocks(self.job):
             yield from ((path, part) for part in pipeline.as_wanted(block, path, episode, self.job))
 
 
 def read_source(path: PathLike) -> Source:
     """Open anything that `import_data` reads without options, for its blocks."""
     job = Job()
-    return Source(registry.datasets(local_path(path), job), job)
+    return Source(import_sources.on_disk([path], job), job)
 
 
 def import_data(

@@ -81,7 +81,7 @@ def local_path(path: PathLike) -> Path:
 def datasets(sources: Any, target: Path, job: Job) -> list[Dataset]:
     """Return the datasets in a path, in several paths, or in data in memory. `target` is the store's path."""
     if _is_path(sources):
-        return _on_disk([sources], target, job)
+        return [*on_disk([sources], job, target)]
     if isinstance(sources, View):
         raise InvalidType("the source is an open store. Give its path, or use diskreplay.merge for a selection.")
     if hasattr(type(sources), "state_dict") and type(sources).__module__.startswith("torchrl"):
@@ -96,7 +96,7 @@ def datasets(sources: Any, target: Path, job: Job) -> list[Dataset]:
         return [InMemory(items, job)]
     if not all(map(_is_path, items)):
         raise InvalidType("the sources mix paths with other things. Import the paths and the data in separate calls.")
-    return _on_disk(items, target, job)
+    return [*on_disk(items, job, target)]
 
 
 def _is_path(value: Any) -> bool:
@@ -115,10 +115,11 @@ def _is_collection(value: Any) -> bool:
     return isinstance(value, Iterable) and _is_path(next(iter(value), None))
 
 
-def _on_disk(sources: Iterable[PathLike], target: Path, job: Job) -> list[Dataset]:
+def on_disk(sources: Iterable[PathLike], job: Job, target: Path | None = None) -> list[OnDisk]:
+    """Return the datasets in these paths, with the labels that their names give."""
     found: dict[str, OnDisk] = {}
     for source in map(local_path, sources):
-        if source.resolve() == target.resolve():
+        if target and source.resolve() == target.resolve():
             raise InvalidInput(f"{source} is both a source and the store. Name another store.")
         for path in registry.datasets(source, job, besides=target):
             name = Path(os.path.abspath(path)).name if path == source else path.relative_to(source).as_posix()

@@ -87,8 +87,21 @@ def test_a_dataset_file_merges_with_a_store(make_store, out, tmp_path):
     state = np.array([[9000.0], [9001.0]])
     np.savez(tmp_path / "d.npz", state=state, action=-state[:, 0], reward=[9.0, 10], next_state=state + 1, done=[0, 1])
     written = dr.merge([write(make_store(), SECOND)], out, expert=[tmp_path / "d.npz"])
-    assert read(out) == [episode(9, 2, expert=True), *SECOND]
+    assert read(out) == [episode(9, 2, expert=True, info={"source_file": "d.npz"}), *SECOND]
     assert any("observation is float32" in note and "stored as float64" in note for note in written.notes)
+
+
+def test_files_get_the_labels_that_an_import_gives_them(tmp_path):
+    (folder := tmp_path / "cube").mkdir()
+    files = folder / "cube-train.npz", folder / "cube-val.npz", tmp_path / "more.npz"
+    for number, file in enumerate(files):
+        np.savez(file, obs=np.full((3, 1), float(number)), action=[0, 1], done=[0, 1])
+    dr.merge([folder, files[-1]], tmp_path / "merged.zarr")
+    dr.import_data([folder, files[-1]], tmp_path / "imported.zarr")
+    for name in "merged.zarr", "imported.zarr":
+        episodes = dr.open(tmp_path / name).episodes
+        assert episodes["source_file"].tolist() == [file.name for file in files]
+        assert episodes["split"].tolist() == ["train", "val", None]
 
 
 @one_kind_is_quick
