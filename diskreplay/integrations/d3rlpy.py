@@ -12,8 +12,9 @@ from diskreplay.optional import require
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.shapes import Transitions
 from diskreplay.sampling.transform import Batch
+from diskreplay.store.schema import STRINGS
 from diskreplay.store.view import View
-from diskreplay.tree import flatten, nest
+from diskreplay.tree import flatten, name_of, nest
 
 require("d3rlpy", "d3rlpy")
 
@@ -70,6 +71,13 @@ class ReplayBuffer:
             raise NotEnoughData(f"{source.path} has no steps here, and d3rlpy needs their shapes. Add some first.")
         if ("action",) not in source.fields:
             raise InvalidInput(f"the actions of {source.path} are nested. d3rlpy needs one array: derive that first.")
+        texts = [name_of(key) for key, row in source.fields.items() if key[0] == "observation" and row.dtype == STRINGS]
+        if texts:
+            dropping = " ".join(f"--drop-field {name}" for name in texts)
+            raise InvalidInput(
+                f"the observations of {source.path} hold text, and d3rlpy takes only numbers. Make a store without it: "
+                f"diskreplay resample STORE -o NEW {dropping}"
+            )
 
         self.source = source
         self.sampler = Sampler(source, 256, fields=_SAMPLED, **options)

@@ -74,7 +74,9 @@ class ReplayBuffer:
         """The sampler. It is made on first use, once the store's fields are known."""
         if not len(self.store):
             raise NotEnoughData(f"{self.store.path} has no steps yet. Extend the buffer first.")
-        stored = [name_of(key) for key, row in self.store.fields.items() if row.dtype != object]
+        stored = [
+            name_of(key) for key, row in self.store.fields.items() if row.dtype != object or key[0] == "observation"
+        ]
         fields = [*(self._options.get("fields") or [*stored, "next_observation"]), "reward", "terminated", "truncated"]
         if isinstance(self._shape, Transitions) and self._shape.n_step > 1:
             fields.append("n_steps")
@@ -221,7 +223,8 @@ def _merge(parent: dict[str, Any], children: Mapping[str, Any]) -> None:
 
 def _as_tensordict(value: Any, size: Any, device: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return torch.from_numpy(value)
+        is_text = value.dtype.kind in "OU"
+        return tensordict.NonTensorStack.from_list(value.tolist()) if is_text else torch.from_numpy(value)
     children = value.items() if isinstance(value, dict) else enumerate(value)
     tensors = {str(name): _as_tensordict(child, size, device) for name, child in children}
     return tensordict.TensorDict(tensors, size, device=device)

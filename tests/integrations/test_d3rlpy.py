@@ -106,3 +106,12 @@ def test_what_it_cannot_honour_is_refused_by_name(store):
         ReplayBuffer(store).append(np.zeros(2), np.ones(2), 0.0)
     with pytest.raises(dr.NotEnoughData, match="next action"):
         ReplayBuffer(store).sample_transition_batch(4)
+
+
+def test_text_in_the_observation_is_refused_with_a_way_out(store, tmp_path):
+    observation = {"state": np.zeros((4, 2)), "mission": ["get a key"] * 4}
+    store.add_episode(observation, np.ones((3, 2)), terminated=True, note=["fine"] * 3)
+    with pytest.raises(dr.InvalidInput, match=r"resample STORE -o NEW --drop-field observation/mission$"):
+        ReplayBuffer(store)
+    dr.resample(store, tmp_path / "numbers.zarr", drop_fields=["observation/mission"])
+    assert ReplayBuffer(dr.open(tmp_path / "numbers.zarr")).sample_transition_batch(4).observations.shape == (4, 2)

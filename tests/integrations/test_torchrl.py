@@ -133,3 +133,13 @@ def test_flattened_envs_are_kept_apart(store):
     sample = buffer.sample()
     assert_same(sample, data.reshape(-1)[[ids.index(own) for own in sample["index"].tolist()]])
     assert store.episodes["length"].tolist() == [7, 3, 7, 3]
+
+
+@pytest.mark.parametrize("shape", [dr.Transitions(), dr.Windows(2)], ids=["steps", "slices"])
+def test_text_in_the_observation_comes_as_strings(store, shape):
+    observation = {"state": np.arange(5), "mission": [f"room {number}" for number in range(5)]}
+    store.add_episode(observation, np.ones((4, 2)), np.ones(4), terminated=True)
+    sample = ReplayBuffer(store, 8, seed=0, shape=shape).sample()
+    for step in sample.reshape(-1):
+        assert step["mission"] == f"room {step['state']}"
+        assert step["next", "mission"] == f"room {step['state'] + 1}"
