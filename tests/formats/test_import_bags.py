@@ -76,6 +76,7 @@ def test_each_tick_has_the_latest_values_by_their_stamps(writer):
     assert [file for (file,) in files[:19]] == [frame(tick) for tick in ticks]
     assert store.attrs["fps"] == 20 and store.attrs["names"] == {"observation/state": ["elbow", "wrist"]}
     assert any(line.startswith("/joint_states: 81 of 100 messages dropped") for line in report.skipped)
+    assert "there is no reward; it reads as zero" in report.assumed
     assert dr.Sampler(store, 4).sample()["observation"]["wrist"].shape == (4, 16, 24, 3)
 
 
@@ -102,6 +103,7 @@ def test_the_listing_suggests_a_command_that_works():
     assert re.search(
         r"/joint_states +sensor_msgs/JointState, 100 at 100 Hz: position \(2\).*elbow, wrist", result.output
     )
+    assert "std_msgs/String, 1 message: data" in result.output
     result = invoke("import", "takes", "store.zarr", *shlex.split(result.output.splitlines()[-1]))
     assert result.output.count("messages dropped") == 4, result.output
     store = dr.open("store.zarr")

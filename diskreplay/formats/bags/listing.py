@@ -16,7 +16,7 @@ from diskreplay.formats.bags.fields import TRANSFORMS
 from diskreplay.formats.bags.message_types import type_of
 from diskreplay.formats.bags.topics import SECOND, name_of_topic
 from diskreplay.formats.ingest.key_roles import map_option
-from diskreplay.text import first_few
+from diskreplay.text import counted, first_few
 
 _COMMAND = re.compile(r"command|cmd|action|target|goal|leader|master|desired|teleop", re.IGNORECASE)
 _INSTRUCTION = re.compile(r"task|instruction|language", re.IGNORECASE)
@@ -67,12 +67,16 @@ def listing(path: Path) -> str:
     messages = {name: topic.message() for name, topic in topics.items()}
     width = max(map(len, topics))
     lines = [
-        f"  {name:{width}}  {topic.channel.type}, {topic.count:,} at {topic.rate:.3g} Hz: {_contents(messages[name])}"
+        f"  {name:{width}}  {topic.channel.type}, {_how_many(topic)}: {_contents(messages[name])}"
         for name, topic in topics.items()
     ]
     readable = {name: message for name, message in messages.items() if message is not None}
     options = _suggestion(readable, {name: topic.rate for name, topic in topics.items()})
     return "\n".join(["Its topics are:", *lines, "Going by their names, add:", f"  {options}"])
+
+
+def _how_many(topic: Seen) -> str:
+    return f"{topic.count:,} at {topic.rate:.3g} Hz" if topic.rate else counted(topic.count, "message")
 
 
 def _is_image(message: Any) -> bool:

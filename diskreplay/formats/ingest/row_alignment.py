@@ -38,7 +38,8 @@ from diskreplay.formats.ingest.table import Job
 from diskreplay.store.schema import INDEX_COLUMNS, RESERVED
 from diskreplay.tree import Key, name_of
 
-_NO_REWARDS = {*COUNTERS, "time", "times", "timestamp", "timestamps", "stamp", "index", "idx", "id", "frame", "seed"}
+_TIMES = ("time", "times", "timestamp", "timestamps", "stamp", "tick", "ticks")
+_NO_REWARDS = {*COUNTERS, *_TIMES, "index", "idx", "id", "frame", "seed"}
 """Words for columns that count or tell the time."""
 
 
