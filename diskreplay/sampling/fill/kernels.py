@@ -71,6 +71,7 @@ def walk(
     if len(episodes) > _CACHED_EPISODES:  # each of these loads would otherwise wait for the one before
         for place in items[:, item_columns.PLACE]:
             prefetch(pointer_to(episodes) + place * episodes.strides[0])
+            prefetch(pointer_to(episodes) + (place + 1) * episodes.strides[0] - 1)
         for place in items[:, item_columns.PLACE]:
             prefetch(pointer_to(entries) + episodes[place, table.LIST_START] * entries.strides[0])
 

@@ -40,7 +40,7 @@ class Contiguous(ABC):
         """Wait until these ranges of rows are in memory."""
 
     def release(self, starts: np.ndarray, counts: np.ndarray) -> None:  # noqa: B027
-        """Let these be the first to leave it. They stay readable."""
+        """Let these leave it. They stay readable."""
 
 
 class MappedSideBySide(Contiguous):

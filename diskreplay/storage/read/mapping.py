@@ -34,7 +34,7 @@ _NETWORK_FILE_SYSTEMS = {
 """By the number that Linux's `statfs` gives them."""
 _MAP_FIXED = 0x10
 _MAP_FAILED = ctypes.c_void_p(-1).value
-_MADV_COLD = 20
+_MADV_PAGEOUT = 21
 _MADV_POPULATE_READ = 22
 _LONGEST_PREFETCH = 128 << 10
 """Linux cuts a longer request short, unless the disk is set up to read further ahead."""
@@ -116,9 +116,14 @@ class Reservation:
             self._advise(start, size, _MADV_POPULATE_READ)
 
     def unload(self, starts: np.ndarray, sizes: np.ndarray) -> None:
-        """Take byte ranges of mapped files out of the process's memory, and have the page cache drop them first."""
+        """Take byte ranges of mapped files out of the process's memory, and out of the page cache.
+
+        A cache that filled up with them would drop pages that are in use. Those at a range's ends may be, and so may
+        those that another process has mapped, and they stay.
+        """
         for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
-            self._advise(start, size, _MADV_COLD)
+            if size > 4 * PAGE:
+                self._advise(start + 2 * PAGE, size - 4 * PAGE, _MADV_PAGEOUT)
             self._advise(start, size, mmap.MADV_DONTNEED)
 
     def _advise(self, start: int, size: int, advice: int) -> None:
