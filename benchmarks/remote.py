@@ -47,8 +47,9 @@ class Turn(NamedTuple):
     bytes: int
 
 
-def sampler_for(store: dr.View) -> dr.Sampler:
-    return dr.Sampler(store, BATCH_SIZE, seed=0, shape=SHAPE, fields=["observation", "action"], prefetch=PREFETCH)
+def sampler_for(store: dr.View, working_set: float | None = None) -> dr.Sampler:
+    fields = ["observation", "action"]
+    return dr.Sampler(store, BATCH_SIZE, seed=0, shape=SHAPE, fields=fields, prefetch=PREFETCH, working_set=working_set)
 
 
 def size_of(path: Path) -> int:
@@ -91,10 +92,12 @@ def bytes_needed(once: Path, path: Path, batches: int) -> int:
 
 
 @contextmanager
-def our_loader(place: Any, cache: Path, cache_size: float, options: dict[str, Any] | None) -> Iterator[Loader]:
+def our_loader(
+    place: Any, cache: Path, cache_size: float, options: dict[str, Any] | None, working_set: float | None = None
+) -> Iterator[Loader]:
     shutil.rmtree(cache, ignore_errors=True)
     with dr.open(place, cache=cache, cache_size=cache_size, storage_options=options) as store:
-        yield sampler_for(store).sample
+        yield sampler_for(store, working_set).sample
 
 
 def write_lance(once: Path, path: Path, rows: int) -> None:
@@ -172,9 +175,11 @@ def first_batch(url: str, cache: Path) -> float:
 def contenders(once: Path, path: Path, server: Server, cache: Path, with_lance: bool) -> dict[tuple[str, str], Any]:
     ours = partial(our_loader, cache=cache, cache_size=size_of(path) / 4)
     s3_options = {"endpoint_url": server.url, "key": "dummy", "secret": "dummy"}
+    url = f"{server.url}/bucket/{path.name}"
     loaders = {
         ("diskreplay", "disk"): partial(ours, path, options=None),
-        ("diskreplay", "HTTP"): partial(ours, f"{server.url}/bucket/{path.name}", options=None),
+        ("diskreplay", "HTTP"): partial(ours, url, options=None),
+        ("diskreplay", "HTTP, a working set"): partial(ours, url, options=None, working_set=size_of(path) / 8),
         ("diskreplay", "S3"): partial(ours, f"s3://bucket/{path.name}", options=s3_options),
     }
     if with_lance:

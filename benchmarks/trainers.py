@@ -14,7 +14,7 @@ from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 
 import diskreplay as dr
 from benchmarks import data
-from benchmarks.measuring import Result, against, race, workspace
+from benchmarks.measuring import Result, against, race, timed, workspace
 from diskreplay.integrations import d3rlpy as our_d3rlpy
 from diskreplay.integrations import torchrl as our_torchrl
 
@@ -30,6 +30,13 @@ def run(parent: Path) -> Iterator[Result]:
         store = dr.open(data.write_vectors(folder / "store.zarr", STEPS))
         yield from _d3rlpy(store)
         yield from _torchrl(store, folder)
+        chunks = dr.Dataset(
+            store,
+            dr.Offsets({"action": range(50)}),
+            transforms=[dr.Relative("action", to="observation", dims=range(6))],
+        )
+        seconds = timed(lambda: chunks.stats("action", quantiles=(0.01, 0.99)))
+        yield Result(f"Statistics of {STEPS:,} chunks of 50 relative actions", "s", seconds)
 
 
 def _d3rlpy(store: dr.View) -> Iterator[Result]:

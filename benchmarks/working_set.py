@@ -55,7 +55,7 @@ def run(parent: Path) -> Iterator[Result]:
         disk = STEP_BYTES / _sequential_rate(path)
 
         evict(folder)
-        held = np.ones(max(int(psutil.virtual_memory().available - MEMORY), 0), np.uint8)
+        held = _spare_memory()
         runs = {}
         for name, make in {
             "working set": lambda: dr.Sampler(dr.open(path), BATCH, working_set=WORKING_SET).sample,
@@ -78,6 +78,26 @@ def run(parent: Path) -> Iterator[Result]:
         yield Result("a batch, 99th percentile", "s", ours.slow)
         yield Result("resident memory", "B", ours.resident, "the working set", WORKING_SET)
         yield from _from_a_url(folder, path)
+    yield from _ten_times(parent, ours)
+
+
+def _spare_memory() -> np.ndarray:
+    return np.ones(max(int(psutil.virtual_memory().available - MEMORY), 0), np.uint8)
+
+
+def _ten_times(parent: Path, smaller: Run) -> Iterator[Result]:
+    with workspace(parent, 10 * STEPS * STEP_BYTES) as folder:
+        path = data.write_vectors(folder / "store.zarr", 10 * STEPS)
+        os.sync()
+        evict(folder)
+        held = _spare_memory()
+        ours = _measure(lambda: dr.Sampler(dr.open(path), BATCH, working_set=WORKING_SET).sample, 5)
+        del held
+    work = f"a distinct row of {10 * STEPS * STEP_BYTES / 1e9:.0f} GB"
+    yield Result(work, "s", ours.row_seconds, "a tenth of that", smaller.row_seconds)
+    yield Result("the first batch", "s", ours.first, "a tenth of that", smaller.first)
+    yield Result("a batch, 99th percentile", "s", ours.slow, "a tenth of that", smaller.slow)
+    yield Result("resident memory", "B", ours.resident, "a tenth of that", smaller.resident)
 
 
 def _from_a_url(folder: Path, path: Path) -> Iterator[Result]:

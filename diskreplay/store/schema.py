@@ -146,7 +146,7 @@ def _tuple_lengths(keys: Collection[Key]) -> dict[Key, int]:
 def enter_info_key(types: dict[str, str], name: str, kind: str, fields: Mapping[Key, Field]) -> None:
     """Enter in `types` that info `name` is of this kind: "str", "int", "float" or "bool". Ints may turn into floats."""
     if name in RESERVED or name in INDEX_COLUMNS or name == "reward" or any(key[0] == name for key in fields):
-        raise InvalidInput(f"info cannot have the key {name!r}: a field or an index column has that name. Rename it.")
+        raise InvalidInput(f"info cannot have the key {name!r}: batches or the index use that name. Rename it.")
     held = types.setdefault(name, kind)
     if {held, kind} == {"int", "float"}:
         types[name] = "float"
