@@ -95,17 +95,14 @@ def walk(
             row = max(min(wanted, last), episodes[place, table.FIRST])
             is_step = row < stop
             entry = entry_of(episodes, entries, place, min(row, stop - 1))
-            end = column + 1
-            if row == wanted:
-                limit = min(run_stop(episodes, entries, place, entry), stop, last + 1)
-                while end < len(offsets) and anchor + offsets[end] < limit:
-                    end += 1
+            limit = min(run_stop(episodes, entries, place, entry), stop, last + 1) if row == wanted else row
 
             run = (entries[entry, table.RUN] & RUN_MASK) * is_step
             to_address = entries[entry, table.TO_ADDRESS] if is_step else -row
             to_observation = entries[entry, table.TO_OBSERVATION]
             to_step = row - offsets[column]
-            for each in range(np.uint64(column), np.uint64(end)):
+            while True:  # A `for` would be vectorised, which costs more than it gains on so few rows.
+                each = np.uint64(column)
                 step = offsets[each] + to_step
                 found[PLACE, item, each] = place
                 found[STEP, item, each] = step
@@ -114,7 +111,9 @@ def walk(
                 found[ADDRESS, item, each] = step + to_address
                 found[OBSERVATION, item, each] = step + to_observation
                 found[NEXT_OBSERVATION, item, each] = step + to_observation + is_step
-            column = end
+                column += 1
+                if column == len(offsets) or offsets[np.uint64(column)] + to_step >= limit:
+                    break
         if n_step:
             counts[item] = found[STEP, item, own + n_step - 1] + 1 - found[STEP, item, own]
             _aim_next_observations(found, item, own, counts[item])
