@@ -80,7 +80,7 @@ class Imported:
 
 
 @dataclass
-class Source:
+class ImportSource:
     """A dataset file or folder. `attrs` are known once a block has been read, and `notes` once all have."""
 
     datasets: list[OnDisk]
@@ -104,10 +104,10 @@ class Source:
             yield from ((path, part) for part in pipeline.as_wanted(block, path, episode, self.job))
 
 
-def read_source(path: PathLike) -> Source:
+def read_source(path: PathLike) -> ImportSource:
     """Open anything that `import_data` reads without options, for its blocks."""
     job = Job()
-    return Source(import_sources.on_disk([path], job), job)
+    return ImportSource(import_sources.on_disk([path], job), job)
 
 
 def import_data(

@@ -11,7 +11,7 @@ from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.held_chunks import Ranges
 from diskreplay.storage.inspection import Inspection
 from diskreplay.storage.layout import plan_array
-from diskreplay.storage.manifest import Array, Field, Manifest, Part
+from diskreplay.storage.manifest import Field, Manifest, Part, PartArray
 from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
 from diskreplay.storage.reader import StoreReader
@@ -115,7 +115,7 @@ class Backend(StoreReader):
         """Whether the manifest has the part down as being written, though its writer has certainly let go of it."""
         return part.writing and not self.is_claimed(part.number)
 
-    def plan(self, part: Part, space: str, row: Field, capacity: int | None, codec: str = "raw") -> Array:
+    def plan(self, part: Part, space: str, row: Field, capacity: int | None, codec: str = "raw") -> PartArray:
         """Lay out a new array of `part`."""
         return plan_array(part, space, row, capacity, min(CHUNK_BYTES, self.chunk_bytes), ALIGNMENT)
 

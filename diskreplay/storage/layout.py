@@ -4,7 +4,7 @@ import mmap
 from math import gcd
 from typing import NamedTuple
 
-from diskreplay.storage.manifest import Array, Field, Part
+from diskreplay.storage.manifest import Field, Part, PartArray
 
 WIDE = 4096
 """From this many bytes on, a system call for each row costs little beside copying the row."""
@@ -32,7 +32,7 @@ class Extent(NamedTuple):
     """The bytes that those rows take in the file, where the back end has measured them."""
 
 
-def plan_array(part: Part, space: str, row: Field, capacity: int | None, chunk_bytes: int, alignment: int) -> Array:
+def plan_array(part: Part, space: str, row: Field, capacity: int | None, chunk_bytes: int, alignment: int) -> PartArray:
     """Lay out a new raw array of `part`, in chunks of about `chunk_bytes` at most.
 
     A ring gets smaller chunks, since it frees its space a chunk at a time. Chunks can only be mapped side by side if
@@ -48,7 +48,7 @@ def plan_array(part: Part, space: str, row: Field, capacity: int | None, chunk_b
     for page_size in _PAGE_SIZES:
         if _rows_to_fill_pages(row, page_size) <= most_rows:
             multiple = max(multiple, _rows_to_fill_pages(row, page_size))
-    return Array(space, row, max(1, most_rows // multiple) * multiple, part.stop[space])
+    return PartArray(space, row, max(1, most_rows // multiple) * multiple, part.stop[space])
 
 
 def _fewest_rows(row: Field, alignment: int) -> int:

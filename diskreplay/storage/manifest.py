@@ -64,7 +64,7 @@ class Field(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Array:
+class PartArray:
     """One array of a part."""
 
     space: str
@@ -98,7 +98,7 @@ class Part:
     number: int
     expert: bool
     compress: bool = False
-    arrays: dict[str, Array] = field(default_factory=dict)
+    arrays: dict[str, PartArray] = field(default_factory=dict)
     start: dict[str, int] = field(default_factory=_nothing)
     """For each space, the first row that is kept: that of the oldest commit with a visible step."""
     stop: dict[str, int] = field(default_factory=_nothing)
@@ -134,7 +134,7 @@ class Part:
         span = self.spans[0]
         return span.id + self.floor - span.step
 
-    def rows(self, array: Array) -> range:
+    def rows(self, array: PartArray) -> range:
         """The rows of `array` that must be on disk."""
         stop = self.stop[array.space] if array.stop is None else array.stop
         return range(max(array.first, self.start[array.space]), stop)
@@ -346,15 +346,15 @@ def row_from_json(entry: dict[str, Any]) -> Field:
     return Field(TEXT if entry["dtype"] == "text" else np.dtype(entry["dtype"]), tuple(entry["shape"]))
 
 
-def _array_to_json(array: Array) -> dict[str, Any]:
+def _array_to_json(array: PartArray) -> dict[str, Any]:
     content = _stored_attributes(array)
     row = content.pop("row")
     return content | _row_to_json(row)
 
 
-def _array_from_json(entry: dict[str, Any]) -> Array:
+def _array_from_json(entry: dict[str, Any]) -> PartArray:
     others = {name: value for name, value in entry.items() if name not in ("dtype", "shape")}
-    return Array(row=row_from_json(entry), **others)
+    return PartArray(row=row_from_json(entry), **others)
 
 
 def part_to_json(part: Part) -> dict[str, Any]:

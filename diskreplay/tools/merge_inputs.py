@@ -22,16 +22,16 @@ from diskreplay.tools.output import reading
 from diskreplay.tree import Key
 
 if TYPE_CHECKING:
-    from diskreplay.formats.import_data import Source as DatasetFile
+    from diskreplay.formats.import_data import ImportSource as DatasetFile
 
-Source = View | PathLike
+ImportSource = View | PathLike
 
 
 @dataclass
 class Input:
     """One source of a merge: a store, a view or a dataset file."""
 
-    source: Source
+    source: ImportSource
     name: str
     fields: Mapping[Key, Field]
     info: dict[str, np.dtype]
@@ -55,7 +55,7 @@ class Input:
         return [key for key, row in self.fields.items() if dtypes.get(key, row.dtype) != row.dtype]
 
 
-def examine_all(sources: Iterable[Source], expert: Iterable[Source]) -> list[Input]:
+def examine_all(sources: Iterable[ImportSource], expert: Iterable[ImportSource]) -> list[Input]:
     """Examine `sources`, and then the `expert` sources that are not among them."""
     sources = _as_list(sources)
     expert = _as_list(expert)
@@ -76,7 +76,7 @@ def examine_all(sources: Iterable[Source], expert: Iterable[Source]) -> list[Inp
     return inputs
 
 
-def examine_store(source: Source) -> Input:
+def examine_store(source: ImportSource) -> Input:
     with reading(source) as view:
         handle_of(view).refresh()  # what another handle has deleted must stay behind
         columns = view.select([]).episodes
@@ -118,11 +118,11 @@ def _examine_file(path: PathLike) -> Input:
     )
 
 
-def _as_list(sources: Iterable[Source]) -> list[Source]:
+def _as_list(sources: Iterable[ImportSource]) -> list[ImportSource]:
     return [sources] if isinstance(sources, View | str | os.PathLike) else list(sources)
 
 
-def _identity(source: Source) -> View | Path | str:
+def _identity(source: ImportSource) -> View | Path | str:
     """Equal for two sources that are the same view, or that name the same whole store or file."""
     if isinstance(source, Store) and handle_of(source).backend.tag is None:
         return _identity(source.path)

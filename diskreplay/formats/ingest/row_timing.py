@@ -42,7 +42,7 @@ _HEAD_ROWS = 1 << 14
 
 
 @dataclass
-class _Reading:
+class _RowReading:
     is_final: np.ndarray | None
     """Flags the rows that hold only a final observation. None if every row is a step."""
     alignment: str = "aligned"
@@ -117,7 +117,7 @@ def _last_rows(named: Named, rows: int) -> np.ndarray:
     return last
 
 
-def _by_marks(named: Named, job: Job) -> _Reading | None:
+def _by_marks(named: Named, job: Job) -> _RowReading | None:
     """Read rows that are marked with `is_first` and `is_last`, as by RLDS and Dreamer, or with a `step_type`."""
     if named.table.final_rows is not None:
         return None
@@ -148,8 +148,8 @@ def _by_marks(named: Named, job: Job) -> _Reading | None:
         job.assume("an episode's last row is a step, not only a final observation: it has an action or a reward")
         named.arrays.pop(("episode_start",), None)
         named.table = replace(named.table, lengths=np.diff(np.flatnonzero(last), prepend=-1))
-        return _Reading(None)
-    return _Reading(last, alignment, flags_states=True)
+        return _RowReading(None)
+    return _RowReading(last, alignment, flags_states=True)
 
 
 def _step_types(named: Named, job: Job) -> np.ndarray | None:
@@ -199,7 +199,7 @@ def _are_steps(named: Named, closing: np.ndarray) -> bool:
     return bool(_is_set(named, "action")[closing].any())
 
 
-def _by_gaps(named: Named, job: Job) -> _Reading | None:
+def _by_gaps(named: Named, job: Job) -> _RowReading | None:
     """Read rows whose action or reward is empty or NaN, if the table starts or ends with one."""
     rows = _rows(named)
     alignment = job.alignment or named.table.alignment
@@ -227,7 +227,7 @@ def _by_gaps(named: Named, job: Job) -> _Reading | None:
             "rows without an action hold a reward. Pass --layout late-reward if each row holds the reward for the "
             "previous row's action, or --layout aligned to leave the rewards of those rows out."
         )
-    return _Reading(last, alignment or "aligned")
+    return _RowReading(last, alignment or "aligned")
 
 
 def _leading_gaps(named: Named, role: str) -> np.ndarray | None:
@@ -274,7 +274,7 @@ def _check_episodes_end_there(named: Named, is_final: np.ndarray) -> None:
         )
 
 
-def _by_option(named: Named, job: Job) -> _Reading | None:
+def _by_option(named: Named, job: Job) -> _RowReading | None:
     if not job.alignment or not LATE[job.alignment]:
         return None
     for key, array in named.arrays.items():
@@ -294,10 +294,10 @@ def _by_option(named: Named, job: Job) -> _Reading | None:
         dummies = np.roll(idle, -1) if "action" in LATE[job.alignment] else idle
         if dummies[-1] and not (idle[1:] & idle[:-1]).any() and _are_dummies(named.first("action"), idle):
             last = dummies
-    return _Reading(last, job.alignment)
+    return _RowReading(last, job.alignment)
 
 
-def _by_zeros(named: Named, job: Job) -> _Reading | None:
+def _by_zeros(named: Named, job: Job) -> _RowReading | None:
     """Look for first or last rows that hold zeros in place of an action and a reward."""
     action = named.first("action")
     if job.alignment or not named.table.is_plain:
@@ -310,7 +310,7 @@ def _by_zeros(named: Named, job: Job) -> _Reading | None:
         first = np.roll(last, 1)
         fits = ["late-action-reward"] if _are_dummies(action, first) else ["aligned", "late-action-reward"]
         alignment = _choose(["aligned"] if _is_set(named, "action", "reward")[first].any() else fits, named, job)
-        return None if alignment == "aligned" else _Reading(last, alignment)
+        return None if alignment == "aligned" else _RowReading(last, alignment)
     if action.dtype.kind != "f" or rows < 4 or _is_set(named, "action", rows=rows).all():
         return None
 
@@ -329,7 +329,7 @@ def _by_zeros(named: Named, job: Job) -> _Reading | None:
     else:
         return None
     job.show("each episode has one row with zeros for an action, and one with zeros for a reward")
-    return _Reading(_last_rows(named, _rows(named)), alignment)
+    return _RowReading(_last_rows(named, _rows(named)), alignment)
 
 
 def _are_dummies(action: Array, rows: np.ndarray) -> bool:

@@ -35,7 +35,7 @@ from diskreplay.storage.registry import is_store
 from diskreplay.tree import MAX_DEPTH
 
 
-class Reader(Protocol):
+class FormatReader(Protocol):
     """What a format's module provides."""
 
     def recognises(self, path: Path, head: bytes) -> bool:
@@ -45,7 +45,7 @@ class Reader(Protocol):
         """Yield the tables in order. Each is read to its end before the next is asked for."""
 
 
-READERS: list[Reader] = [
+READERS: list[FormatReader] = [
     minari,
     lerobot,
     diffusion_policy,
@@ -133,7 +133,7 @@ def _natural(path: Path) -> list[str | int]:
     return [int(part) if position % 2 else part for position, part in enumerate(re.split(r"(\d+)", path.name))]
 
 
-def reader_of(path: Path) -> Reader:
+def reader_of(path: Path) -> FormatReader:
     """Choose the reader for a file or a folder, or say what it is if there is none."""
     head = b""
     if path.is_file():

@@ -30,8 +30,8 @@ def write(job: ExportJob, path: Path) -> None:
     for group in (path, path / "data", path / "meta"):
         group.mkdir()
         (group / ".zgroup").write_text(json.dumps({"zarr_format": 2}))
-    arrays = [_Array(path, column, job.steps) for column in job.columns]
-    ends = _Array(path, ExportColumn("meta/episode_ends", Role.STEP, np.dtype(np.int64)), job.num_episodes)
+    arrays = [_ZarrArray(path, column, job.steps) for column in job.columns]
+    ends = _ZarrArray(path, ExportColumn("meta/episode_ends", Role.STEP, np.dtype(np.int64)), job.num_episodes)
     steps = 0
     for part in job.parts():
         for column, array in zip(job.columns, arrays, strict=True):
@@ -44,7 +44,7 @@ def write(job: ExportJob, path: Path) -> None:
     _write_metadata(path / PREFIX, np.dtype(np.uint8), (size,), (size,))
 
 
-class _Array:
+class _ZarrArray:
     """An array that is filled in order."""
 
     def __init__(self, root: Path, column: ExportColumn, size: int):

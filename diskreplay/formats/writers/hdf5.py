@@ -12,7 +12,7 @@ import numpy as np
 
 from diskreplay.formats.sidecar.containers import Hdf5
 from diskreplay.formats.writers.columns import PREFIX, ExportColumn, Role, bytes_of
-from diskreplay.formats.writers.job import Episode, ExportJob, path_of
+from diskreplay.formats.writers.job import ExportedEpisode, ExportJob, path_of
 from diskreplay.formats.writers.npz import add_d4rl_columns
 from diskreplay.storage import disk
 from diskreplay.tree import Key
@@ -36,7 +36,7 @@ def write_d4rl(job: ExportJob, path: Path) -> None:
     job.note_hidden(info=True, expert=True)
     with opened(path, "w") as file:
         descriptor = file.id.get_vfd_handle()
-        datasets = [_Dataset(file, column, job.steps, descriptor) for column in job.columns]
+        datasets = [_FilledInOrder(file, column, job.steps, descriptor) for column in job.columns]
         for part in job.parts():
             for column, dataset in zip(job.columns, datasets, strict=True):
                 for rows in column.runs(part):
@@ -117,13 +117,13 @@ def opened(path: Path, mode: str) -> Iterator[h5py.File]:
 
 def write_groups(
     job: ExportJob, parent: h5py.Group, prefix: str, omit_info: Collection[str] = ()
-) -> Iterator[tuple[Episode, h5py.Group]]:
+) -> Iterator[tuple[ExportedEpisode, h5py.Group]]:
     """Write a group for each episode, with its info as attributes, and yield it for the layout's own attributes."""
     descriptor = parent.file.id.get_vfd_handle()
     for episode, pieces in job.episodes():
         group = parent.create_group(f"{prefix}{episode.number}")
         sized_columns = zip(job.columns, episode.sizes, strict=True)
-        datasets = [_Dataset(group, column, size, descriptor) for column, size in sized_columns]
+        datasets = [_FilledInOrder(group, column, size, descriptor) for column, size in sized_columns]
         for piece in pieces:
             for dataset, rows in zip(datasets, piece, strict=True):
                 dataset.append(rows)
@@ -133,7 +133,7 @@ def write_groups(
         yield episode, group
 
 
-class _Dataset:
+class _FilledInOrder:
     """A contiguous dataset that is filled in order.
 
     HDF5 only sets the space aside. Writing the rows into it directly is quicker, and a full disk is then reported at

@@ -32,7 +32,7 @@ _STANDARD_FIELDS = ("observation", "action", "reward")
 
 
 @dataclass(eq=False)
-class Episode:
+class ExportedEpisode:
     """One episode of an export, for the layouts that keep each in a group or a file."""
 
     number: int
@@ -191,7 +191,7 @@ class ExportJob:
             done += len(part.block)
             self.progress(done, self.survey.steps)
 
-    def episodes(self) -> Iterator[tuple[Episode, Iterator[list[np.ndarray]]]]:
+    def episodes(self) -> Iterator[tuple[ExportedEpisode, Iterator[list[np.ndarray]]]]:
         """Yield each episode with its pieces, which are one array for each column."""
         for episode, pieces in groupby(self._pieces(), key=lambda piece: piece[0]):
             yield episode, (arrays for _, arrays in pieces)
@@ -241,7 +241,7 @@ class ExportJob:
                     yield sizes.tolist()
                     sizes[:] = 0
 
-    def _pieces(self) -> Iterator[tuple[Episode, list[np.ndarray]]]:
+    def _pieces(self) -> Iterator[tuple[ExportedEpisode, list[np.ndarray]]]:
         numbered_sizes = enumerate(self._sizes())
         episode = None
         for part in self.parts():
@@ -250,7 +250,7 @@ class ExportJob:
             for piece in np.flatnonzero(part.shown):
                 if episode is None:
                     number, sizes = next(numbered_sizes)
-                    episode = Episode(number, sizes, block.infos[piece] if block.infos else {}, block.expert)
+                    episode = ExportedEpisode(number, sizes, block.infos[piece] if block.infos else {}, block.expert)
                 yield episode, [rows[starts[piece] : starts[piece] + counts[piece]] for rows, starts, counts in sources]
                 if part.closes[piece]:
                     episode = None

@@ -11,7 +11,7 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.writers import frames
 from diskreplay.formats.writers.columns import Role
 from diskreplay.formats.writers.job import ExportJob
-from diskreplay.formats.writers.video_file import PacketStream, VideoFile
+from diskreplay.formats.writers.video_file import PacketStream, VideoWriter
 from diskreplay.storage.images import height_width_channels
 from diskreplay.tree import Key, name_of
 
@@ -25,10 +25,10 @@ def write(job: ExportJob, path: Path) -> None:
     key = _camera(job)
     job.add(name_of(key), Role.STEP, key)
     fps = frames.frame_rate(job, default=30)  # it is only watched
-    with closing(VideoFile(path, fps)) as video:
+    with closing(VideoWriter(path, fps)) as video:
         if _copy_packets(job, key, video):
             return
-    with closing(VideoFile(path, fps)) as video:
+    with closing(VideoWriter(path, fps)) as video:
         for rows in _rows(job, key):
             for images in frames.pixels(rows):
                 video.add_images(images)
@@ -58,7 +58,7 @@ def _rows(job: ExportJob, key: Key) -> Iterator[Any]:
         yield piece.data[key][: len(piece) + bool(is_last and piece.final[0])]
 
 
-def _copy_packets(job: ExportJob, key: Key, video: VideoFile) -> bool:
+def _copy_packets(job: ExportJob, key: Key, video: VideoWriter) -> bool:
     """Write the stored packets as they are, and return whether they make a video of exactly these frames."""
     stream = PacketStream(job.fields[key])
     for rows in _rows(job, key):

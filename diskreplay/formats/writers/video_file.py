@@ -21,7 +21,7 @@ _AV1_DELIMITER = b"\x12\x00"
 _RAW_FORMATS = {"av1": "obu", "h264": "h264"}
 
 
-class VideoFile:
+class VideoWriter:
     """Takes either packets or pixels throughout. Frame n is shown at n / fps."""
 
     def __init__(self, path: Path, fps: float):

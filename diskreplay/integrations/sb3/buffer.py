@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from diskreplay.errors import FixedSetting, InvalidInput, NotEnoughData, NotFound
-from diskreplay.integrations.sb3.layout import Layout, is_rescaled
+from diskreplay.integrations.sb3.layout import SpaceLayout, is_rescaled
 from diskreplay.optional import require
 from diskreplay.sampling import checks
 from diskreplay.sampling.sampler import Sampler
@@ -106,7 +106,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._resume = bool(resume)
         self._was_opened = False
         self._store: Store | None = None
-        self._layouts: tuple[Layout, Layout] | None = None
+        self._layouts: tuple[SpaceLayout, SpaceLayout] | None = None
         self._seed = int(np.random.randint(1 << 31))  # The algorithm has just seeded this generator.
         self._sampler: Sampler | None = None
         self._state: dict[str, Any] | None = None
@@ -328,12 +328,12 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         store.close()
         return open(self._path, "a", capacity=capacity, compress=self._compress)
 
-    def _layouts_for(self, store: Store) -> tuple[Layout, Layout]:
-        observations = Layout(store, "observation", self.observation_space)
-        actions = Layout(store, "action", self.action_space, scaled=self._scaled_actions is not False)
+    def _layouts_for(self, store: Store) -> tuple[SpaceLayout, SpaceLayout]:
+        observations = SpaceLayout(store, "observation", self.observation_space)
+        actions = SpaceLayout(store, "action", self.action_space, scaled=self._scaled_actions is not False)
         return observations, actions
 
-    def _make_layouts(self) -> tuple[Layout, Layout]:
+    def _make_layouts(self) -> tuple[SpaceLayout, SpaceLayout]:
         """Called as late as can be, so that demonstrations added through `store` still decide the layout."""
         self._layouts = self._layouts_for(self.store)
         return self._layouts

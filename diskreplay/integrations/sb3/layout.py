@@ -27,7 +27,7 @@ def is_rescaled(action_space: Any) -> bool:
     return bool((action_space.low != -1).any() or (action_space.high != 1).any())
 
 
-class Layout:
+class SpaceLayout:
     """Converts the observations, or the actions, of one store.
 
     Args:

@@ -24,7 +24,7 @@ _GAP_BYTES = 16 << 10
 """Rows that lie closer together than this are read as one range."""
 
 
-class _Held(NamedTuple):
+class _HeldRead(NamedTuple):
     reads: list[Future[Any]]
     mapped: list[tuple[Column, np.ndarray, np.ndarray]]
     """For each mapped array, the starts and the counts of its ranges of rows."""
@@ -45,7 +45,7 @@ class Holding:
     def __init__(self, reader: RowReader):
         self._reader = reader
         self._threads = ReadAhead(reader.rows.backend.is_remote, _LOCAL_THREADS)
-        self._held: dict[int, _Held] = {}
+        self._held: dict[int, _HeldRead] = {}
         self._holders: Counter[tuple[Column, int]] = Counter()
         """For the start of each mapped range, how many reads have it. A stretch may have entered twice."""
         self.is_remote = reader.rows.backend.is_remote
@@ -58,7 +58,7 @@ class Holding:
         lengths = rows.lengths[is_committed]
         steps = rows.addresses[is_committed], lengths
         observations = rows.observations[is_committed], lengths + 1
-        held = _Held([], [], [])
+        held = _HeldRead([], [], [])
         jobs = []
         for key in reader.wanted if len(lengths) else ():
             column = reader.rows.snapshot.columns[key]
@@ -113,7 +113,7 @@ class Holding:
             is_last_holder.append(not others)
         return column.releasing(starts[is_last_holder], counts[is_last_holder])
 
-    def _copying(self, column: Column, starts: np.ndarray, counts: np.ndarray, held: _Held) -> Callable[[], None]:
+    def _copying(self, column: Column, starts: np.ndarray, counts: np.ndarray, held: _HeldRead) -> Callable[[], None]:
         copies = self._reader.held.setdefault(column, HeldRows(column.row))
         read = column.reading(ranges(starts, counts), column.row.shape, cold=True)
         arrive, drop = copies.expect(starts, counts)

@@ -22,7 +22,7 @@ from diskreplay.storage.hdf5.writer_lock import Owner
 from diskreplay.storage.held_chunks import Ranges
 from diskreplay.storage.inspection import Inspection
 from diskreplay.storage.locks import Descriptor
-from diskreplay.storage.manifest import Array, Manifest, Part
+from diskreplay.storage.manifest import Manifest, Part, PartArray
 from diskreplay.storage.read.source import ByteSource
 
 _GROWTH = 16
@@ -183,7 +183,7 @@ class Hdf5File(Hdf5Reader, Backend):
         disk.resize(descriptor, new_end)
         return offset, new_end
 
-    def _grow(self, descriptor: int, array: Array, extents: FileExtents, needed: int) -> tuple[int, FileExtents]:
+    def _grow(self, descriptor: int, array: PartArray, extents: FileExtents, needed: int) -> tuple[int, FileExtents]:
         """Make room for the rows before `needed`. Return the new size of the file and the array's new extents.
 
         Extents are whole chunks, with one exception that keeps small stores small: an array of less than a chunk has
@@ -275,7 +275,7 @@ def _describe(manifest: Manifest, tables: dict[int, Table], offset: int) -> tupl
     return root, bytes(objects.content)
 
 
-def _add_dataset(objects: Objects, array: Array, length: int, extents: FileExtents) -> int:
+def _add_dataset(objects: Objects, array: PartArray, length: int, extents: FileExtents) -> int:
     """Show the first `length` rows of `extents` as a chunked dataset, and return its address."""
     extent_firsts, _, extent_offsets = np.array(extents).T
     chunk_firsts = np.arange(extent_firsts[0], length, array.chunk)

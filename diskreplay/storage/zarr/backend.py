@@ -18,7 +18,7 @@ from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.held_chunks import Ranges, held_numbers, is_within, kept_chunks
 from diskreplay.storage.inspection import Inspection
 from diskreplay.storage.locks import Descriptor
-from diskreplay.storage.manifest import Array, Field, Manifest, Part
+from diskreplay.storage.manifest import Field, Manifest, Part, PartArray
 from diskreplay.storage.mirror import mirror
 from diskreplay.storage.read.source import ByteSource, LocalFiles
 from diskreplay.storage.reader import StoreReader
@@ -150,7 +150,7 @@ class ZarrFolder(ZarrReader, Backend):
     def is_claimed(self, number: int) -> bool:
         return self._locks.is_claimed(number)
 
-    def plan(self, part: Part, space: str, row: Field, capacity: int | None, codec: str = "raw") -> Array:
+    def plan(self, part: Part, space: str, row: Field, capacity: int | None, codec: str = "raw") -> PartArray:
         return with_codec(super().plan(part, space, row, capacity), codec, capacity)
 
     def write(self, part: Part, name: str, first: int, rows: np.ndarray | Encoded) -> None:

@@ -12,7 +12,7 @@ from diskreplay.storage import disk
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.codecs.registry import RAW, is_lossy
 from diskreplay.storage.layout import Extent
-from diskreplay.storage.manifest import Array
+from diskreplay.storage.manifest import PartArray
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.read.source import VANISHED
 from diskreplay.storage.zarr import shard
@@ -20,7 +20,7 @@ from diskreplay.storage.zarr import shard
 _CHUNKS_IN_RING = 8
 
 
-def with_codec(array: Array, codec: str, capacity: int | None) -> Array:
+def with_codec(array: PartArray, codec: str, capacity: int | None) -> PartArray:
     """Turn the plan of a raw array into that of one with this codec."""
     if codec == RAW:
         return array
@@ -30,12 +30,12 @@ def with_codec(array: Array, codec: str, capacity: int | None) -> Array:
     return replace(array, chunk=min(rows, shard.rows_for(capacity)), codec=codec)
 
 
-def chunks(array: Array, rows: range) -> Iterator[int]:
+def chunks(array: PartArray, rows: range) -> Iterator[int]:
     """The numbers of the chunks that hold `rows`."""
     return iter(range(rows.start // array.chunk, (rows.stop - 1) // array.chunk + 1) if rows else ())
 
 
-def chunk_name(array: Array, chunk: int) -> str:
+def chunk_name(array: PartArray, chunk: int) -> str:
     return f"c.{chunk}" + ".0" * len(array.row.shape)
 
 
@@ -45,12 +45,12 @@ def number_of_chunk(file: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def chunk_size(array: Array, chunk: int, stop: int) -> int:
+def chunk_size(array: PartArray, chunk: int, stop: int) -> int:
     """Zarr wants every chunk full size. While there is only one, it is declared as long as the array instead."""
     return (array.chunk if chunk else min(array.chunk, stop)) * array.row.nbytes
 
 
-def planned_extent(path: str, array: Array, chunk: int, stop: int) -> Extent:
+def planned_extent(path: str, array: PartArray, chunk: int, stop: int) -> Extent:
     """Where a chunk has its share of the rows before `stop`, by the manifest alone."""
     base = chunk * array.chunk
     end = base + array.chunk
@@ -60,7 +60,7 @@ def planned_extent(path: str, array: Array, chunk: int, stop: int) -> Extent:
     return Extent(path, 0, (first - base) * shard.ENTRY.size, first, end, min(end, stop), array.codec)
 
 
-def extent_of(path: str, array: Array, chunk: int, stop: int) -> Extent:
+def extent_of(path: str, array: PartArray, chunk: int, stop: int) -> Extent:
     """Like `planned_extent`, having checked the file."""
     extent = planned_extent(path, array, chunk, stop)
     try:
@@ -78,7 +78,7 @@ def extent_of(path: str, array: Array, chunk: int, stop: int) -> Extent:
     return extent._replace(inode=status.st_ino, present=present, size=status.st_size)
 
 
-def measure(path: Path | str, array: Array, chunk: int, stop: int) -> tuple[int, int]:
+def measure(path: Path | str, array: PartArray, chunk: int, stop: int) -> tuple[int, int]:
     """For a chunk of an array of `stop` rows: how many of its bytes are in use, and how long it is when tidy."""
     end = min(stop, (chunk + 1) * array.chunk)
     if array.codec == RAW:
@@ -88,7 +88,7 @@ def measure(path: Path | str, array: Array, chunk: int, stop: int) -> tuple[int,
     return size, size
 
 
-def write_rows(path: Path, array: Array, first: int, rows: np.ndarray | Encoded) -> None:
+def write_rows(path: Path, array: PartArray, first: int, rows: np.ndarray | Encoded) -> None:
     """Write contiguous `rows`, which all lie in one chunk, to that chunk's file. `first` counts within the array."""
     chunk, rows_before = divmod(first, array.chunk)
     full_size = array.chunk * array.row.nbytes
@@ -102,7 +102,7 @@ def write_rows(path: Path, array: Array, first: int, rows: np.ndarray | Encoded)
         disk.write(file, rows.reshape(-1).view(np.uint8).data, rows_before * array.row.nbytes)
 
 
-def has_leftovers(path: Path, array: Array, chunk: int, stop: int) -> bool:
+def has_leftovers(path: Path, array: PartArray, chunk: int, stop: int) -> bool:
     """Whether an array's last chunk has anything of the rows from `stop` on."""
     size = measure(path, array, chunk, stop)[1]
     offset, entries = _unused_entries(array, stop)
@@ -110,7 +110,7 @@ def has_leftovers(path: Path, array: Array, chunk: int, stop: int) -> bool:
         return os.fstat(file).st_size > size or os.pread(file, len(entries), offset) != entries
 
 
-def cut_back(path: Path, array: Array, chunk: int, stop: int) -> None:
+def cut_back(path: Path, array: PartArray, chunk: int, stop: int) -> None:
     """Drop what an array's last chunk has of the rows from `stop` on."""
     size = measure(path, array, chunk, stop)[1]
     offset, entries = _unused_entries(array, stop)
@@ -120,5 +120,5 @@ def cut_back(path: Path, array: Array, chunk: int, stop: int) -> None:
         disk.resize(file, size)
 
 
-def _unused_entries(array: Array, stop: int) -> tuple[int, bytes]:
+def _unused_entries(array: PartArray, stop: int) -> tuple[int, bytes]:
     return shard.unused_entries(array, stop) if array.codec != RAW else (0, b"")

@@ -9,7 +9,7 @@ from diskreplay.storage.codecs.registry import RAW, is_lossy
 from diskreplay.storage.held_chunks import Ranges, by_number, envelope, joined
 from diskreplay.storage.history import groups_of_versions
 from diskreplay.storage.layout import Extent
-from diskreplay.storage.manifest import Array, Part
+from diskreplay.storage.manifest import Part, PartArray
 from diskreplay.storage.messages import not_a_store
 from diskreplay.storage.read.commit import StoredCommit, check_names
 from diskreplay.storage.read.source import ByteSource
@@ -25,7 +25,7 @@ class ChunkFile(NamedTuple):
     """A file that holds the rows from `base` up to `stop` at a commit."""
 
     part: Part
-    array: Array
+    array: PartArray
     base: int
     stop: int
     kept: Ranges

@@ -6,7 +6,7 @@ from typing import Any
 
 from diskreplay.storage.codecs.base import LITTLE_ENDIAN_BYTES
 from diskreplay.storage.codecs.registry import RAW
-from diskreplay.storage.manifest import Array, Manifest, Part, damaged_manifest
+from diskreplay.storage.manifest import Manifest, Part, PartArray, damaged_manifest
 from diskreplay.storage.zarr import shard
 
 METADATA = "zarr.json"
@@ -37,7 +37,7 @@ def part_documents(part: Part) -> dict[str, dict[str, Any]]:
     return documents
 
 
-def array_metadata(array: Array, stop: int) -> dict[str, Any]:
+def array_metadata(array: PartArray, stop: int) -> dict[str, Any]:
     """The document of an array of `stop` rows."""
     dtype, shape = array.row
     if array.codec == RAW:

@@ -18,7 +18,7 @@ from diskreplay.storage.codecs.base import LITTLE_ENDIAN_BYTES
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.codecs.packets import pack
 from diskreplay.storage.codecs.registry import codec_named, lossless_codec
-from diskreplay.storage.manifest import Array
+from diskreplay.storage.manifest import PartArray
 from diskreplay.storage.messages import damaged
 
 ENTRY = struct.Struct("<QQ")
@@ -37,7 +37,7 @@ def rows_for(capacity: int | None) -> int:
     return max(2048, (capacity or 0) // 512)
 
 
-def zarr_codecs(array: Array) -> list[dict[str, Any]]:
+def zarr_codecs(array: PartArray) -> list[dict[str, Any]]:
     """The layout in Zarr's words. The index has no checksum, since each append would have to overwrite it."""
     layout = {
         "chunk_shape": [1, *array.row.shape],
@@ -48,7 +48,7 @@ def zarr_codecs(array: Array) -> list[dict[str, Any]]:
     return [{"name": "sharding_indexed", "configuration": layout}]
 
 
-def append(file: int, path: str, array: Array, first: int, rows: np.ndarray | Encoded) -> None:
+def append(file: int, path: str, array: PartArray, first: int, rows: np.ndarray | Encoded) -> None:
     """Write `rows`, which all belong in this shard, after the array's row `first` - 1."""
     if isinstance(rows, Encoded):
         packets: Sequence[Any] = pack(rows.frames, first, codec_named(array.codec).longest_group)
@@ -69,7 +69,7 @@ def append(file: int, path: str, array: Array, first: int, rows: np.ndarray | En
     disk.write(file, entries.tobytes(), slot * ENTRY.size)
 
 
-def size(file: int, path: str, array: Array, stop: int) -> int:
+def size(file: int, path: str, array: PartArray, stop: int) -> int:
     """Where the packet of the array's row `stop` - 1 ends, having checked that the file reaches there."""
     entry = os.pread(file, ENTRY.size, (stop - 1) % array.chunk * ENTRY.size)
     if len(entry) < ENTRY.size:
@@ -81,7 +81,7 @@ def size(file: int, path: str, array: Array, stop: int) -> int:
     return end
 
 
-def unused_entries(array: Array, stop: int) -> tuple[int, bytes]:
+def unused_entries(array: PartArray, stop: int) -> tuple[int, bytes]:
     """Where the entries of the rows from `stop` on are in an array's last shard, and what they hold once it is tidy."""
     used = (stop - 1) % array.chunk + 1
     return used * ENTRY.size, ABSENT_ENTRY * (array.chunk - used)

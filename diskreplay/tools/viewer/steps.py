@@ -28,7 +28,7 @@ class Gone(UnknownKey):
 
 
 @dataclass(frozen=True)
-class StepRange:
+class StoredSteps:
     """The steps that an episode has."""
 
     first: int
@@ -46,7 +46,7 @@ class EpisodeSteps:
         self._version = version
         self._handle = handle_of(view)
 
-    def extent(self) -> StepRange:
+    def extent(self) -> StoredSteps:
         return self._handle.read(self._find)[2]
 
     def read(self, keys: Sequence[Key], start: int, stop: int) -> tuple[int, Block | None]:
@@ -74,7 +74,7 @@ class EpisodeSteps:
             if block is not None:
                 yield first, block
 
-    def _find(self) -> tuple[np.ndarray, int, StepRange]:
+    def _find(self) -> tuple[np.ndarray, int, StoredSteps]:
         index = self._handle.index
         index.sync()
         place, known = index.places_of(np.array([self.episode]))
@@ -84,7 +84,7 @@ class EpisodeSteps:
         version = f"{origin}-{revision(self.view, list(self._handle.rows.manifest.fields))}"
         if self._version not in (None, version):
             raise Outdated(f"the episode with id {self.episode} has been edited since it was shown. Look at it again.")
-        return place, origin, StepRange(first - origin, stop - origin, version)
+        return place, origin, StoredSteps(first - origin, stop - origin, version)
 
 
 def revision(view: View, keys: Sequence[Key]) -> str:

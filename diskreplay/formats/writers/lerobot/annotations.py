@@ -15,7 +15,7 @@ from diskreplay.formats.readers.lerobot_origin import FIRST_TASK, IMPORTED_LENGT
 from diskreplay.formats.writers.job import ExportJob
 from diskreplay.formats.writers.lerobot.features import Text
 from diskreplay.formats.writers.lerobot.layouts import pa, pq
-from diskreplay.formats.writers.lerobot.plan import TIME_TOLERANCE, Episode, Plan
+from diskreplay.formats.writers.lerobot.plan import TIME_TOLERANCE, DatasetPlan, PlannedEpisode
 from diskreplay.storage.manifest import Field
 from diskreplay.text import counted
 from diskreplay.tree import Key
@@ -27,14 +27,14 @@ _NOT_COLUMNS = (SPLIT, FIRST_TASK, IMPORTED_LENGTH, "source_file")
 class Tasks:
     """Numbers the tasks in the order in which they first appear."""
 
-    def __init__(self, plan: Plan):
+    def __init__(self, plan: DatasetPlan):
         self._plan = plan
         self.numbers: dict[str, int] = {}
         self.corrected_episodes = 0
         self._of_episode: dict[str, None] = {}
         self._corrected: str | None = None
 
-    def of_steps(self, piece: Block, episode: Episode) -> np.ndarray:
+    def of_steps(self, piece: Block, episode: PlannedEpisode) -> np.ndarray:
         """An import keeps a task that changes as `step_task`, and its first value as info, which users correct."""
         plan = self._plan
         labelled = str(episode.info.get(plan.task_info or "", ""))
@@ -58,7 +58,7 @@ class Tasks:
 class Language(Text):
     """A list of messages in each row, which a store keeps as JSON. Those that have a time hold from then on."""
 
-    def __init__(self, name: str, row: Field, plan: Plan, stored_fps: float | None, as_text: bool):
+    def __init__(self, name: str, row: Field, plan: DatasetPlan, stored_fps: float | None, as_text: bool):
         super().__init__(name, row)
         self._plan = plan
         self._stretch = (stored_fps or plan.fps) / plan.fps
@@ -130,7 +130,7 @@ class Language(Text):
 class Scores:
     """One file of `scores/`, whose rows point at the frames by their new numbers."""
 
-    def __init__(self, name: str, keys: Mapping[str, Key], plan: Plan, root: Path):
+    def __init__(self, name: str, keys: Mapping[str, Key], plan: DatasetPlan, root: Path):
         self.path = root / SCORES / f"{name}.parquet"
         self._keys = keys
         schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(plan.origin.scores[name])))
@@ -160,7 +160,7 @@ class Scores:
         self._writer.close()
 
 
-def episode_columns(job: ExportJob, plan: Plan) -> dict[str, list[Any]]:
+def episode_columns(job: ExportJob, plan: DatasetPlan) -> dict[str, list[Any]]:
     """Return episode info as further columns of the table of episodes, with None where an episode lacks it."""
     elsewhere = (*_NOT_COLUMNS, plan.task_info, *plan.info_columns.values())
     columns = {}

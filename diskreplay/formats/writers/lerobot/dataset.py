@@ -27,7 +27,7 @@ from diskreplay.formats.writers.lerobot.features import (
     Video,
 )
 from diskreplay.formats.writers.lerobot.link import Link
-from diskreplay.formats.writers.lerobot.plan import NUMBERING, TIMESTAMP, Plan, is_text
+from diskreplay.formats.writers.lerobot.plan import NUMBERING, TIMESTAMP, DatasetPlan, is_text
 from diskreplay.storage.manifest import Field
 from diskreplay.store.meaning import LABELS, SPACES, UNITS, Meaning
 from diskreplay.store.schema import STRINGS
@@ -47,8 +47,8 @@ def write_v2(job: ExportJob, path: Path) -> None:
     _write(job, path, layouts.Version2)
 
 
-def _write(job: ExportJob, path: Path, version: type[layouts.Layout]) -> None:
-    plan = Plan(job, has_depth_images=version is not layouts.Version2)
+def _write(job: ExportJob, path: Path, version: type[layouts.FolderLayout]) -> None:
+    plan = DatasetPlan(job, has_depth_images=version is not layouts.Version2)
     columns = episode_columns(job, plan)
     while True:
         path.mkdir()
@@ -56,7 +56,7 @@ def _write(job: ExportJob, path: Path, version: type[layouts.Layout]) -> None:
             with ExitStack() as stack:
                 layout = Link(job, plan, path, columns) if version is Link else version(path, columns)
                 stack.enter_context(closing(layout))
-                _Dataset(job, plan, layout, stack).write()
+                _DatasetWriter(job, plan, layout, stack).write()
             return
         except DoesNotFit as error:  # It is rare, so it is cheaper to start again than to read everything beforehand.
             plan.videos.remove(error.feature.name)
@@ -67,8 +67,8 @@ def _write(job: ExportJob, path: Path, version: type[layouts.Layout]) -> None:
             shutil.rmtree(path)
 
 
-class _Dataset:
-    def __init__(self, job: ExportJob, plan: Plan, layout: layouts.Layout, stack: ExitStack):
+class _DatasetWriter:
+    def __init__(self, job: ExportJob, plan: DatasetPlan, layout: layouts.FolderLayout, stack: ExitStack):
         self._job = job
         self._plan = plan
         self._layout = layout

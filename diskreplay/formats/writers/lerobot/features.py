@@ -208,15 +208,15 @@ def _as_file(image: np.ndarray) -> bytes:
 class Video(Camera):
     """The stored packets as they are, or the levels of a depth video, encoded again without loss."""
 
-    def __init__(self, name: str, row: Field, depth: dict[str, Any] | None, fps: float, layout: layouts.Layout):
+    def __init__(self, name: str, row: Field, depth: dict[str, Any] | None, fps: float, layout: layouts.FolderLayout):
         from diskreplay.formats.writers import video_file  # It needs PyAV.
 
         super().__init__(name, row, depth)
         self._layout = layout
         self._fps = fps
-        self._new_file = video_file.VideoFile
+        self._new_file = video_file.VideoWriter
         self._stream = video_file.PacketStream(row)
-        self._file: video_file.VideoFile | None = None
+        self._file: video_file.VideoWriter | None = None
         self._file_number = 0
         self._first_frame: int | None = None
         """Where in the file the current episode starts."""

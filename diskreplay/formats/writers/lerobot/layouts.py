@@ -23,7 +23,7 @@ Statistics = dict[str, dict[str, Any]]
 """By feature, and then by statistic."""
 
 
-class Layout(ABC):
+class FolderLayout(ABC):
     """`columns` are further columns of the table of episodes."""
 
     DATA_PATH: str
@@ -77,7 +77,7 @@ class Layout(ABC):
         write_json(self.root / "meta/stats.json", statistics)
 
 
-class Version3(Layout):
+class Version3(FolderLayout):
     DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
     VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
     shares_files = True
@@ -113,7 +113,7 @@ class Version3(Layout):
             super().close()
 
 
-class Version2(Layout):
+class Version2(FolderLayout):
     DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
     VIDEO_PATH = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
     shares_files = False

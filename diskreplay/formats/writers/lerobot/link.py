@@ -8,7 +8,7 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.readers.lerobot_metadata import LINK_FILE, LINK_FORMAT, LINK_FRAMES
 from diskreplay.formats.writers.job import ExportJob
 from diskreplay.formats.writers.lerobot import layouts
-from diskreplay.formats.writers.lerobot.plan import Plan, is_text
+from diskreplay.formats.writers.lerobot.plan import DatasetPlan, is_text
 from diskreplay.store.store import open
 from diskreplay.store.view import handle_of
 from diskreplay.tree import name_of
@@ -17,7 +17,7 @@ from diskreplay.tree import name_of
 class Link(layouts.Version3):
     """It keeps a small table of what the export works out for each frame: numbers, times, flags, tasks and text."""
 
-    def __init__(self, job: ExportJob, plan: Plan, root: Path, columns: dict[str, list[Any]]):
+    def __init__(self, job: ExportJob, plan: DatasetPlan, root: Path, columns: dict[str, list[Any]]):
         super().__init__(root, columns)
         self._data = layouts.Tables(root, self.DATA_PATH.replace("data", LINK_FRAMES), layouts.DATA_FILE_MB)
         self._job = job

@@ -31,7 +31,7 @@ _MOST_AXES = 5
 
 
 @dataclass
-class Episode:
+class PlannedEpisode:
     info: Info
     length: int = 0
     start_time: float = 0.0
@@ -44,7 +44,7 @@ class Episode:
         return self.info.get(IMPORTED_LENGTH, self.length) != self.length
 
 
-class Plan:
+class DatasetPlan:
     """Making one puts the job's episodes in the order in which they are written.
 
     Attributes:
@@ -60,7 +60,7 @@ class Plan:
         self.fps = frames.frame_rate(job)
         self.splits = _order_by_split(job)
         self._find_task(job)
-        self.episodes: list[Episode] = []
+        self.episodes: list[PlannedEpisode] = []
         times_fit, terminates = self._survey(job)
 
         columns = {name: column for name, column in job.described(COLUMNS).items() if isinstance(column, str)}
@@ -102,7 +102,7 @@ class Plan:
             terminates |= bool(block.flags()[0].any())
             for piece in block.pieces():
                 if not goes_on:
-                    self.episodes.append(Episode(piece.infos[0] if piece.infos else {}, has_times=has_times))
+                    self.episodes.append(PlannedEpisode(piece.infos[0] if piece.infos else {}, has_times=has_times))
                 episode = self.episodes[-1]
                 if has_times:
                     times_fit &= self._follow_times(episode, piece.data[TIMESTAMP].astype(np.float64))
@@ -110,7 +110,7 @@ class Plan:
                 goes_on = piece.ends[0] == End.OPEN
         return times_fit, terminates
 
-    def _follow_times(self, episode: Episode, times: np.ndarray) -> bool:
+    def _follow_times(self, episode: PlannedEpisode, times: np.ndarray) -> bool:
         """Whether these next times of an episode say no more than the frames' numbers do."""
         if not episode.length and "episode_index" in episode.info and np.isfinite(times[0]):
             episode.start_time = float(times[0])

@@ -11,7 +11,7 @@ from diskreplay.formats.readers.lerobot_metadata import SUBTASKS, SUBTASKS_FILE,
 from diskreplay.formats.readers.lerobot_origin import digest_of
 from diskreplay.formats.writers.job import ExportJob
 from diskreplay.formats.writers.lerobot.layouts import write_json, write_numbered
-from diskreplay.formats.writers.lerobot.plan import Plan
+from diskreplay.formats.writers.lerobot.plan import DatasetPlan
 from diskreplay.text import first_few
 
 MODALITY = "meta/modality.json"
@@ -21,7 +21,7 @@ _ABOUT_THE_WHOLE = re.compile(r"readme|licen[cs]e|notice|citation|\.gitattribute
 Features = Mapping[str, Mapping[str, Any]]
 
 
-def write(job: ExportJob, plan: Plan, features: Features, root: Path, wants_modality: bool) -> None:
+def write(job: ExportJob, plan: DatasetPlan, features: Features, root: Path, wants_modality: bool) -> None:
     for key, name in plan.names.items():
         if name == SUBTASKS and (labels := job.meaning.labels(key)):
             write_numbered(root / SUBTASKS_FILE, "subtask", list(map(str, labels)))
