@@ -15,16 +15,16 @@ from diskreplay.storage.manifest import Field
 from diskreplay.store.store import Store
 from diskreplay.tools.encoding import Encoding
 from diskreplay.tools.merge_conflicts import all_keys, merged_attrs, merged_dtypes
-from diskreplay.tools.merge_inputs import Input, Source, examine_all, examine_store
+from diskreplay.tools.merge_inputs import Input, MergeSource, examine_all, examine_store
 from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, blocks_to_copy, described_input, note_origin, reading
 from diskreplay.tree import Key, name_of
 
 
 def merge(
-    sources: Iterable[Source],
+    sources: Iterable[MergeSource],
     out: PathLike,
     *,
-    expert: Iterable[Source] = (),
+    expert: Iterable[MergeSource] = (),
     dtypes: Mapping[str, Any] | None = None,
     compress: bool | None = None,
     codecs: str | Mapping[str, Any] | None = None,
@@ -92,7 +92,7 @@ def merge(
 
 
 def convert(
-    source: Source,
+    source: MergeSource,
     out: PathLike,
     *,
     compress: bool | None = None,

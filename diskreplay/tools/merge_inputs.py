@@ -22,16 +22,16 @@ from diskreplay.tools.output import reading
 from diskreplay.tree import Key
 
 if TYPE_CHECKING:
-    from diskreplay.formats.import_data import ImportSource as DatasetFile
+    from diskreplay.formats.import_data import ImportSource
 
-ImportSource = View | PathLike
+MergeSource = View | PathLike
 
 
 @dataclass
 class Input:
     """One source of a merge: a store, a view or a dataset file."""
 
-    source: ImportSource
+    source: MergeSource
     name: str
     fields: Mapping[Key, Field]
     info: dict[str, np.dtype]
@@ -40,7 +40,7 @@ class Input:
     """A dataset file's are not known until it has been read."""
     compress: bool = False
     codecs: CodecSetting = None
-    file: "DatasetFile | None" = None
+    file: "ImportSource | None" = None
     expert: bool = False
     """Whether all its episodes are to become expert."""
     orders: dict[Key, np.ndarray] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Input:
         return [key for key, row in self.fields.items() if dtypes.get(key, row.dtype) != row.dtype]
 
 
-def examine_all(sources: Iterable[ImportSource], expert: Iterable[ImportSource]) -> list[Input]:
+def examine_all(sources: Iterable[MergeSource], expert: Iterable[MergeSource]) -> list[Input]:
     """Examine `sources`, and then the `expert` sources that are not among them."""
     sources = _as_list(sources)
     expert = _as_list(expert)
@@ -76,7 +76,7 @@ def examine_all(sources: Iterable[ImportSource], expert: Iterable[ImportSource])
     return inputs
 
 
-def examine_store(source: ImportSource) -> Input:
+def examine_store(source: MergeSource) -> Input:
     with reading(source) as view:
         handle_of(view).refresh()  # what another handle has deleted must stay behind
         columns = view.select([]).episodes
@@ -118,11 +118,11 @@ def _examine_file(path: PathLike) -> Input:
     )
 
 
-def _as_list(sources: Iterable[ImportSource]) -> list[ImportSource]:
+def _as_list(sources: Iterable[MergeSource]) -> list[MergeSource]:
     return [sources] if isinstance(sources, View | str | os.PathLike) else list(sources)
 
 
-def _identity(source: ImportSource) -> View | Path | str:
+def _identity(source: MergeSource) -> View | Path | str:
     """Equal for two sources that are the same view, or that name the same whole store or file."""
     if isinstance(source, Store) and handle_of(source).backend.tag is None:
         return _identity(source.path)
