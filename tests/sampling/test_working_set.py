@@ -9,7 +9,9 @@ from counting import assert_frequencies, drawn
 from web_server import serving_folder
 
 import diskreplay as dr
+from diskreplay.sampling.fetch.held_rows import HeldRows
 from diskreplay.sampling.sampler import stream_of
+from diskreplay.storage.manifest import Field
 
 LENGTHS = [1, 2, 3, 700, 5, 64, 1, 1500, 33, 691]
 STEPS = sum(LENGTHS)
@@ -175,6 +177,29 @@ def test_a_url_gives_the_batches_of_the_local_store(tmp_path, make_store, select
         ours, local = (dr.Sampler(source, 8, seed=0, select=select, working_set=THIRD / 4) for source in sources)
         for _ in range(40):
             np.testing.assert_equal(ours.sample(), local.sample())
+
+
+def test_no_held_row_is_requested_again_when_one_stretch_lies_inside_another():
+    def read(addresses):
+        requested.extend(addresses.tolist())
+        return addresses
+
+    held = HeldRows(Field(np.dtype(np.int64), ()))
+    drops = []
+    for start, stop in (10, 50), (10, 20), (30, 35), (60, 70):
+        arrive, drop = held.expect(np.array([start]), np.array([stop - start]))
+        arrive(np.arange(start, stop))
+        drops.append(drop)
+    addresses = np.arange(10, 70)
+
+    requested = []
+    assert np.array_equal(held.take(addresses, read), addresses)
+    assert requested == [*range(50, 60)]
+
+    drops[0]()
+    requested = []
+    assert np.array_equal(held.take(addresses, read), addresses)
+    assert requested == [*range(20, 30), *range(35, 60)]
 
 
 def test_a_tag_gives_the_same_batches_after_edits_and_a_compact(tmp_path):

@@ -10,7 +10,8 @@ from diskreplay.searching import last_at_most
 from diskreplay.storage.manifest import Field
 from diskreplay.storage.read.pointers import copy_bytes, pointer_to
 
-_START, _STOP, _POINTER = range(3)
+_START, _STOP, _POINTER, _REACH = range(4)
+"""The reach is the greatest stop up to that range. Ranges may overlap, since a stretch can be there twice."""
 
 
 class HeldRows:
@@ -20,7 +21,7 @@ class HeldRows:
         self._row = row
         self._lock = threading.Lock()
         self._expected: set[object] = set()
-        self._held: tuple[np.ndarray, dict[object, np.ndarray]] = (np.zeros((3, 1), np.int64), {})
+        self._held: tuple[np.ndarray, dict[object, np.ndarray]] = (np.zeros((4, 1), np.int64), {})
         """The ranges, sorted by start after an empty one, and the rows that they point into. Both are only replaced."""
 
     def expect(self, starts: np.ndarray, counts: np.ndarray) -> tuple[Callable[[np.ndarray], None], Callable[[], None]]:
@@ -29,12 +30,13 @@ class HeldRows:
         self._expected.add(name)
 
         def arrive(rows: np.ndarray) -> None:
-            new = [starts, starts + counts, rows.ctypes.data + (counts.cumsum() - counts) * self._row.nbytes]
+            pointers = rows.ctypes.data + (counts.cumsum() - counts) * self._row.nbytes
+            new = [starts, starts + counts, pointers, starts + counts]
             with self._lock:
                 ranges, copies = self._held
                 if name in self._expected:
                     ranges = np.insert(ranges, ranges[_START].searchsorted(starts, "right"), new, axis=1)
-                    self._held = np.ascontiguousarray(ranges), copies | {name: rows}
+                    self._held = _with_reach(ranges), copies | {name: rows}
 
         def drop() -> None:
             with self._lock:
@@ -44,7 +46,7 @@ class HeldRows:
                     copies = copies.copy()
                     rows = copies.pop(name)
                     into = ranges[_POINTER] - rows.ctypes.data
-                    self._held = ranges.compress((into < 0) | (into >= rows.nbytes), axis=1), copies
+                    self._held = _with_reach(ranges.compress((into < 0) | (into >= rows.nbytes), axis=1)), copies
 
         return arrive, drop
 
@@ -59,12 +61,19 @@ class HeldRows:
         return values
 
 
+def _with_reach(ranges: np.ndarray) -> np.ndarray:
+    ranges[_REACH] = np.maximum.accumulate(ranges[_STOP])
+    return np.ascontiguousarray(ranges)
+
+
 @in_place
 def _copy_held(ranges: np.ndarray, addresses: np.ndarray, width: int, out: np.ndarray, missing: np.ndarray) -> int:
     """List the positions of the rows that are not held in `missing`, and return how many they are."""
     count = 0
     for row, address in enumerate(addresses):
         held = last_at_most(ranges[_START], address)
+        while ranges[_STOP, held] <= address < ranges[_REACH, held]:
+            held -= 1
         if ranges[_START, held] <= address < ranges[_STOP, held]:
             source = ranges[_POINTER, held] + (address - ranges[_START, held]) * width
             copy_bytes(pointer_to(out) + row * width, source, width)
