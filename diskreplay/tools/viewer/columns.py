@@ -52,10 +52,10 @@ class EpisodeColumn:
             self.texts.append(str(text))
         return self._codes[text]
 
-    def move(self, earlier_rows: np.ndarray) -> None:
-        """Make each row what this earlier row was."""
-        self.values = self.values[earlier_rows]
-        self.present = self.present[earlier_rows]
+    def splice(self, gone: np.ndarray, before: np.ndarray) -> None:
+        """As `spliced`. The new rows have no value."""
+        self.values = spliced(self.values, gone, before, 0)
+        self.present = spliced(self.present, gone, before, False)
 
     def value(self, row: int) -> Any:
         """A row's value, or None if it has none to sort by."""
@@ -75,35 +75,44 @@ class EpisodeColumn:
         """Mark the rows whose text passes `test`, which is called once for each distinct text."""
         return self.present & np.array([*map(test, self.texts), False])[self.values]
 
-    def sort(self, rows: np.ndarray, descending: bool) -> np.ndarray:
-        """Order `rows` by their values. Ties keep their order, and missing values and NaNs come last."""
-        keys, has_key = self._keys(rows, descending)
-        return np.concatenate([rows[has_key][np.argsort(keys[has_key], kind="stable")], rows[~has_key]])
+    def sort(self, is_listed: np.ndarray, descending: bool) -> np.ndarray:
+        """Order the marked rows by their values. Ties keep their order, and missing values and NaNs come last."""
+        keys, has_key = self._keys(descending)
+        rows = np.flatnonzero(is_listed & has_key)
+        return np.concatenate([rows[np.argsort(keys[rows], kind="stable")], np.flatnonzero(is_listed & ~has_key)])
 
-    def after(self, rows: np.ndarray, descending: bool, value: Any, is_later_tie: np.ndarray) -> np.ndarray:
-        """Mark those of `rows` that `sort` puts after a row with this value, which need not be there any longer."""
-        keys, has_key = self._keys(rows, descending)
+    def after(self, descending: bool, value: Any, is_later_tie: np.ndarray) -> np.ndarray:
+        """Mark the rows that `sort` puts after a row with this value, which need not be there any longer."""
+        keys, has_key = self._keys(descending)
         if value is None:
             return ~has_key & is_later_tie
         key = bisect_left(self._sorted_texts, value) if self.kind == "str" else value
         key = _reversed(np.asarray(key, keys.dtype)) if descending else key
         return ~has_key | (keys > key) | ((keys == key) & is_later_tie)
 
-    def extreme(self, rows: np.ndarray, descending: bool, last: bool) -> int:
-        """Return the row that `sort` puts first, or last."""
-        keys, has_key = self._keys(rows, descending)
-        if last:
-            return int(rows[keys == keys.max()][-1] if has_key.all() else rows[~has_key][-1])
-        return int(rows[has_key][keys[has_key].argmin()] if has_key.any() else rows[0])
+    def extreme(self, is_listed: np.ndarray, descending: bool, last: bool) -> int:
+        """Return the marked row that `sort` puts first, or last."""
+        keys, has_key = self._keys(descending)
+        keyed = is_listed & has_key
+        ties = is_listed & ~has_key
+        if keyed.any() and not (last and ties.any()):
+            ties = keyed & (keys == (keys[keyed].max() if last else keys[keyed].min()))
+        return int(np.flatnonzero(ties)[-1 if last else 0])
 
-    def _keys(self, rows: np.ndarray, descending: bool) -> tuple[np.ndarray, np.ndarray]:
-        keys = self.values[rows]
+    def _keys(self, descending: bool) -> tuple[np.ndarray, np.ndarray]:
+        keys = self.values
         if self.texts:
             if len(self._ranks) < len(self.texts):
                 self._sorted_texts = sorted(self.texts)
                 self._ranks = np.argsort([self._codes[text] for text in self._sorted_texts])
             keys = self._ranks[keys]
-        return _reversed(keys) if descending else keys, self.present[rows] & (keys == keys)
+        return _reversed(keys) if descending else keys, self.present & (keys == keys)
+
+
+def spliced(values: np.ndarray, gone: np.ndarray, before: np.ndarray, new: Any) -> np.ndarray:
+    """Remove the rows `gone`, and put `new` values `before` some of those that are left. Most edits do neither."""
+    values = np.delete(values, gone) if len(gone) else values
+    return np.insert(values, before, new) if len(before) else values
 
 
 def _reversed(keys: np.ndarray) -> np.ndarray:

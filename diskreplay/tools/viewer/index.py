@@ -10,7 +10,7 @@ from diskreplay.errors import UnknownKey
 from diskreplay.store.read.episode_edits import EpisodeEdits
 from diskreplay.store.schema import REWARD
 from diskreplay.store.view import View, handle_of
-from diskreplay.tools.viewer.columns import EpisodeColumn, rounded_returns
+from diskreplay.tools.viewer.columns import EpisodeColumn, rounded_returns, spliced
 from diskreplay.tools.viewer.infos import fill_from_info
 from diskreplay.tools.viewer.layout import info_roles
 from diskreplay.tools.viewer.steps import revision
@@ -86,38 +86,42 @@ class Index:
         if before and before.manifest is now.manifest and before.open_ids == now.open_ids:
             return np.zeros(0, np.int64)
 
-        old_ids, old_lengths = self.ids, self.lengths
-        edited = _edited(before, now) if before and len(old_ids) else None
-        has_same_steps = before is not None and before.manifest.parts == now.manifest.parts
-        self.ids, self.lengths = self._ids_and_lengths(edited if has_same_steps else None)
-        self._commit = now
+        edited = _edited(before, now) if before and len(self.ids) else None
         self._kinds = dict(now.manifest.info_keys)
         self.info_keys = {f"info.{key}" if key in BUILT_IN else key: key for key in self._kinds}
         self.roles = info_roles(self._kinds, self._view.fields)
 
-        if edited is None:
+        if before is None or edited is None:
+            self.ids, self.lengths = map(np.array, self._view.episodes.columns(["id", "length"]).values())
             self._columns = {}
-            return np.zeros(0, np.int64)
-        kinds = _KINDS | {name: self._kinds[key] for name, key in self.info_keys.items()}
-        self._columns = {name: each for name, each in self._columns.items() if each.kind == kinds.get(name)}
-        if np.array_equal(self.ids, old_ids):
-            is_changed = self.lengths != old_lengths
+            changed = np.zeros(0, np.int64)
         else:
-            earlier = old_ids.searchsorted(self.ids).clip(max=len(old_ids) - 1)
-            is_changed = (self.ids != old_ids[earlier]) | (self.lengths != old_lengths[earlier])
-            for column in self._columns.values():
-                column.move(earlier)
-        is_changed[self.rows_of(edited)] = True
-        return np.flatnonzero(is_changed)
+            kinds = _KINDS | {name: self._kinds[key] for name, key in self.info_keys.items()}
+            self._columns = {name: each for name, each in self._columns.items() if each.kind == kinds.get(name)}
+            has_same_steps = before.manifest.parts == now.manifest.parts
+            changed = np.union1d(self._line_up(np.unique(edited) if has_same_steps else None), edited)
+        self._commit = now
+        return self.rows_of(changed)
 
-    def _ids_and_lengths(self, changed: np.ndarray | None) -> list[np.ndarray]:
-        """Read those of the episodes with these ids again, or with None, of all."""
-        if changed is None:
-            return list(self._view.episodes.columns(["id", "length"]).values())
-        found = self._view.select_ids(np.unique(changed)).episodes.columns(["id", "length"])
-        ids, lengths = (np.delete(column, self.rows_of(changed)) for column in (self.ids, self.lengths))
-        rows = ids.searchsorted(found["id"])
-        return [np.insert(ids, rows, found["id"]), np.insert(lengths, rows, found["length"])]
+    def _line_up(self, chosen: np.ndarray | None) -> np.ndarray:
+        """Look again at the episodes with these ids, or with None, at all. Return the ids of new and resized ones."""
+        view = self._view if chosen is None else self._view.select_ids(chosen)
+        ids, lengths = view.episodes.columns(["id", "length"]).values()
+        rows = np.arange(len(self.ids)) if chosen is None else self.rows_of(chosen)
+        is_kept = np.isin(self.ids[rows], ids)
+        is_new = ~np.isin(ids, self.ids[rows])
+        is_changed = is_new.copy()
+        is_changed[~is_new] = self.lengths[rows[is_kept]] != lengths[~is_new]
+        self.lengths[rows[is_kept]] = lengths[~is_new]
+
+        gone = rows[~is_kept]
+        before = self.ids.searchsorted(ids[is_new])
+        before -= gone.searchsorted(before)
+        self.ids = spliced(self.ids, gone, before, ids[is_new])
+        self.lengths = spliced(self.lengths, gone, before, lengths[is_new])
+        for column in self._columns.values():
+            column.splice(gone, before)
+        return ids[is_changed]
 
     def rows_of(self, ids: Any) -> np.ndarray:
         """The rows of those of these episodes that are there."""

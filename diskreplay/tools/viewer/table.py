@@ -46,7 +46,7 @@ class EpisodeTable:
 
     def page(self, offset: int, around: int | None) -> dict[str, Any]:
         """Return the page that holds the episode with id `around` or, failing that, the `offset`-th row."""
-        rows = self._sort_column().sort(np.flatnonzero(self._is_listed), self._listing.descending)
+        rows = self._sort_column().sort(self._is_listed, self._listing.descending)
         ids = self._index.ids[rows]
         found = np.flatnonzero(ids == (-1 if around is None else around))
         offset = int(found[0]) if len(found) else max(0, min(offset, len(rows) - 1))
@@ -75,16 +75,15 @@ class EpisodeTable:
         is_candidate[self._index.rows_of(also)] = True
         column = self._sort_column()
         descending = self._listing.descending
-        rows = np.flatnonzero(is_candidate)
+        ids = self._index.ids
         if cursor is not None:
-            ids = self._index.ids[rows]
             try:
                 value, episode = json.loads(cursor)
-                is_after = column.after(rows, descending, value, ids > episode)
+                is_after = column.after(descending, value, ids > episode)
             except (ValueError, TypeError, OverflowError):
                 raise InvalidInput("that is not a place in this table. Reload the page.") from None
-            rows = rows[(is_after != backwards) & (ids != episode)]
-        return int(self._index.ids[column.extreme(rows, descending, last=backwards)]) if len(rows) else None
+            is_candidate &= (is_after != backwards) & (ids != episode)
+        return int(ids[column.extreme(is_candidate, descending, last=backwards)]) if is_candidate.any() else None
 
     def summary(self) -> dict[str, Any]:
         """Count the steps, the flags and the successes: in all, and for the most common tasks."""
