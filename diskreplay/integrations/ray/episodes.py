@@ -7,6 +7,7 @@ import numpy as np
 
 from diskreplay.block import Info
 from diskreplay.errors import InvalidInput
+from diskreplay.store.write.continuity import goes_on
 from diskreplay.tree import Key, name_of, nest
 
 Arrays = dict[Key, np.ndarray]
@@ -41,10 +42,10 @@ class HeldEpisode:
         self.terminated = step.terminated
         self.truncated = step.truncated
 
-    def goes_on_with(self, step: Step) -> bool:
-        """Whether `step` starts from the observation that this episode has reached."""
+    def jumps_to(self, step: Step) -> bool:
+        """Whether `step` starts from another observation than this episode has reached."""
         reached = self.last_observation.items()
-        return all(key in step.values and _same(step.values[key], value) for key, value in reached)
+        return not all(key in step.values and _same(step.values[key], value) for key, value in reached)
 
     def arguments(self) -> dict[str, Any]:
         """Return the arguments of `Store.add_episode`. An extra is zeros on the steps that lack it."""
@@ -75,7 +76,8 @@ class HeldEpisodes:
         """Add a step, and return the episodes that it finishes: its own, and one that it does not continue."""
         stream = expert, env
         finished = []
-        if stream in self._episodes and not (self._by_flags or self._episodes[stream].goes_on_with(step)):
+        held = self._episodes.get(stream)
+        if held and not goes_on(len(held.steps), held.jumps_to(step), self._by_flags):
             finished.append(self._episodes.pop(stream))
         self._episodes.setdefault(stream, HeldEpisode(expert)).append(step)
         if step.terminated or step.truncated:

@@ -7,7 +7,7 @@ none from a file.
 import numpy as np
 
 from diskreplay.block import End
-from diskreplay.compiling import in_place, inlined
+from diskreplay.compiling import allow_in_kernels, in_place, inlined
 from diskreplay.storage.read.pointers import copy_bytes, pointer_to
 from diskreplay.storage.records import END, EPISODE, LENGTH, SHIFT, START, STEP
 from diskreplay.store.staging.buffer import (
@@ -23,9 +23,12 @@ from diskreplay.store.staging.buffer import (
     RUN_COUNT,
     STEPS_TOP,
 )
+from diskreplay.store.write.continuity import distance_back, goes_on
 from diskreplay.store.write.open_episodes import ENV_EPISODE, ENV_STEP, NEXT_ID
 
 _TERMINATED, _TRUNCATED = int(End.TERMINATED), int(End.TRUNCATED)
+
+allow_in_kernels(goes_on, distance_back)
 
 
 @in_place
@@ -77,20 +80,19 @@ def stage_batch(
             continue
         env = envs[given]
 
-        # An episode goes on only from the very observation that it left off at.
-        step = progress[ENV_STEP, env]
+        has_jumped = False
         remembered = env * observation_bytes
         for field in range(len(layout)):
             size = layout[field, 0]
             if layout[field, 3] >= 0:
-                if not by_flags and _differ(last, remembered, inbox, layout[field, 2] + given * size, size):
-                    step = 0
+                has_jumped |= _differ(last, remembered, inbox, layout[field, 2] + given * size, size)
                 _copy(last, remembered, inbox, layout[field, 3] + given * size, size)
                 remembered += size
+        step = progress[ENV_STEP, env]
         distance = 0
-        if step == 0:
-            if progress[ENV_STEP, env] == 0 and progress[ENV_EPISODE, env] >= 0:
-                distance = episode_ids[NEXT_ID] - progress[ENV_EPISODE, env]
+        if not goes_on(step, has_jumped, by_flags):
+            distance = distance_back(episode_ids[NEXT_ID], progress[ENV_EPISODE, env], step)
+            step = 0
             progress[ENV_EPISODE, env] = episode_ids[NEXT_ID]
             episode_ids[NEXT_ID] += 1
 

@@ -22,6 +22,7 @@ from diskreplay.store.staging.buffer import (
     Buffer,
 )
 from diskreplay.store.write import pass_through, slips
+from diskreplay.store.write.continuity import goes_on
 from diskreplay.store.write.open_episodes import NEXT_ID, EpisodeProgress
 from diskreplay.store.write.validate import Leaves, admit, as_flags, count_rows
 from diskreplay.store.write.writer import Writer
@@ -219,10 +220,11 @@ def _stage(writer: Writer, buffer: Buffer, block: Block, progress: EpisodeProgre
     observations = [block.data[key] for key in buffer.arena.fields if key[0] == "observation"]
     observations += [rows[[0, -1]].digests() for key, rows in buffer.encoded.items() if key[0] == "observation"]
 
-    goes_on = progress.step > 0 and (writer.by_flags or [rows[0].tobytes() for rows in observations] == progress.last)
-    episodes = writer.next_episode - goes_on + np.arange(pieces)
+    has_jumped = [rows[0].tobytes() for rows in observations] != progress.last
+    continues = goes_on(progress.step, has_jumped, writer.by_flags)
+    episodes = writer.next_episode - continues + np.arange(pieces)
     first_steps = np.zeros(pieces, np.int64)
-    if goes_on:
+    if continues:
         episodes[0] = progress.episode
         first_steps[0] = progress.step
     distances = writer.streams[block.expert].block_links.distances(block, episodes)
@@ -241,7 +243,7 @@ def _stage(writer: Writer, buffer: Buffer, block: Block, progress: EpisodeProgre
             numbers[STEPS_TOP] += size
             numbers[RUN_COUNT] += runs
             numbers[COUNT] += size
-            writer.episode_numbers[NEXT_ID] += pieces - goes_on
+            writer.episode_numbers[NEXT_ID] += pieces - continues
             progress.episode = last_episode
             progress.step = next_step
             progress.last = ends_on

@@ -23,6 +23,7 @@ from diskreplay.store.staging.buffer import (
     Buffer,
 )
 from diskreplay.store.write import slips
+from diskreplay.store.write.continuity import distance_back, goes_on
 from diskreplay.store.write.open_episodes import NEXT_ID, EpisodeProgress
 from diskreplay.store.write.validate import Leaves, admit, as_flag, cast, next_key, next_leaves_of
 from diskreplay.store.write.writer import Writer
@@ -172,12 +173,11 @@ def _stage(
     episode = progress.episode
     step = progress.step
     has_jumped = starts_on != progress.last
-    is_new_episode = not step or (has_jumped and not writer.by_flags)
+    is_new_episode = not goes_on(step, has_jumped, writer.by_flags)
     distance = 0
     if is_new_episode:
         writer.reserve_episodes(1)
-        if not step and episode >= 0:
-            distance = writer.next_episode - episode
+        distance = distance_back(writer.next_episode, episode, step)
         episode = writer.next_episode
         step = 0
     run = buffer.single_run
