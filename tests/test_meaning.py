@@ -317,7 +317,7 @@ def test_a_padded_mix_lines_up_the_names_that_robots_share(tmp_path, stack):
 
 @pytest.mark.parametrize("block_bytes", [400, 1 << 20])
 def test_actions_that_are_changes_of_the_state_are_summed_or_refused(store, tmp_path, monkeypatch, block_bytes):
-    monkeypatch.setattr("diskreplay.tools.resample.job.BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr("diskreplay.tools.resample.resampling.BLOCK_BYTES", block_bytes)
     moves = np.random.default_rng(0).normal(size=(11, 2))
     store.add_episode(np.vstack([np.zeros(2), moves.cumsum(0)]), moves, truncated=True)
     with pytest.raises(dr.InvalidInput, match="--actions sum"):

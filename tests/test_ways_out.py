@@ -18,7 +18,7 @@ import diskreplay as dr
 from diskreplay.formats.export import FORMATS, FORMATS_WITH_VIDEO
 from diskreplay.progress import silent
 from diskreplay.storage.codecs.video import _images_coded_in
-from diskreplay.storage.registry import is_store
+from diskreplay.storage.kinds import is_store
 from diskreplay.store.write import hardlink
 
 for module in ("av", "pyarrow", "PIL"):

@@ -125,7 +125,7 @@ def command(paths: tuple[str, ...], **options: Any) -> None:
         raise click.UsageError(f"Name the store as well: diskreplay import {printable(store)} STORE")
 
     from diskreplay.formats.import_data import import_data
-    from diskreplay.storage.registry import backend_class
+    from diskreplay.storage.kinds import backend_class
 
     with progress_bar("Importing") as progress:
         report = import_data(sources, store, progress=progress, **options)

@@ -39,14 +39,16 @@ def command(store: str, as_json: bool, stats: bool, episodes: bool, at: str | No
     from diskreplay.tools.describe import listing
 
     with dr.open(store, at=at, cache_size=0) as view:
-        show(dr.describe(view, stats=stats), listing(view) if episodes else None, as_json)
+        show(dr.describe(view, stats=stats), listing(view) if episodes else None, as_json, at)
 
 
-def show(summary: dict[str, Any], episodes: Iterable[dict[str, Any]] | None, as_json: bool) -> None:
+def show(
+    summary: dict[str, Any], episodes: Iterable[dict[str, Any]] | None, as_json: bool, at: str | None = None
+) -> None:
     if as_json:
         print_json(summary, episodes)
         return
-    print_summary(summary)
+    print_summary(summary, at)
     if "stats" in summary:
         print_table(("field", *MOMENTS), statistics_rows(summary["stats"]))
     if episodes is not None:
@@ -79,14 +81,15 @@ def spread(values: dict[str, float] | None) -> list[str]:
     return [number(values[name]) if values else "" for name in ("mean", "min", "max")]
 
 
-def print_summary(summary: dict[str, Any]) -> None:
+def print_summary(summary: dict[str, Any], at: str | None = None) -> None:
     from humanize import naturalsize
 
     kind = KIND_NAMES[summary["kind"]]
     if summary["compress"]:
         kind = f"compressed {kind}"
     size = "" if summary["bytes"] is None else f", {naturalsize(summary['bytes'])}"
-    click.echo(f"{printable(summary['path'])}: {kind} store{size}")
+    tag = "" if at is None else f" at the tag {printable(at)}"
+    click.echo(f"{printable(summary['path'])}{tag}: {kind} store{size}")
     lines = {
         "steps": f"{summary['steps']:,}",
         "episodes": f"{summary['episodes']:,}",

@@ -22,7 +22,7 @@ from diskreplay.formats.ingest import pipeline
 from diskreplay.formats.ingest.conform import Fitter, coalesce
 from diskreplay.formats.ingest.table import ALIGNMENTS, AXES, LAYOUTS, VARYING_LENGTH, Job, token_of
 from diskreplay.formats.new_store import PathLike
-from diskreplay.formats.read_ahead import read_ahead
+from diskreplay.formats.next_block import read_ahead
 from diskreplay.progress import Progress, silent
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.codecs.settings import as_codecs

@@ -16,7 +16,7 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.ingest.pipeline import SOURCE_FILE, Streamed
 from diskreplay.formats.ingest.table import Job, token_of
 from diskreplay.storage.codecs.encoded import Encoded
-from diskreplay.storage.registry import backend_class
+from diskreplay.storage.kinds import backend_class
 from diskreplay.store.store import Store
 from diskreplay.tree import Key
 

@@ -20,8 +20,8 @@ from diskreplay.formats.ingest.blame import blaming
 from diskreplay.formats.ingest.pipeline import SOURCE_FILE, Streamed
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.new_store import PathLike
+from diskreplay.formats.objects.nested_values import host_array, is_array
 from diskreplay.formats.objects.tables import tables_of
-from diskreplay.formats.objects.values import host_array, is_array
 from diskreplay.formats.readers import registry
 from diskreplay.store.view import View
 

@@ -9,8 +9,8 @@ from diskreplay.errors import DiskReplayError, InvalidInput
 from diskreplay.formats.ingest.table import Target
 from diskreplay.formats.new_store import check_target, new_stores
 from diskreplay.storage import disk
+from diskreplay.storage.kinds import backend_class, backend_for, is_store
 from diskreplay.storage.manifest import CodecSetting
-from diskreplay.storage.registry import backend_class, backend_for, is_store
 from diskreplay.store.store import Store, open
 from diskreplay.store.view import handle_of
 

@@ -9,7 +9,7 @@ from typing import Any
 from diskreplay.errors import AlreadyExists, InvalidInput
 from diskreplay.storage.atomic import published
 from diskreplay.storage.atomic import staged as staged
-from diskreplay.storage.registry import backend_for, is_store
+from diskreplay.storage.kinds import backend_for, is_store
 from diskreplay.store.store import Store, open
 
 PathLike = str | os.PathLike[str]

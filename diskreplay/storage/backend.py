@@ -12,8 +12,8 @@ from diskreplay.storage.held_chunks import Ranges
 from diskreplay.storage.inspection import Inspection
 from diskreplay.storage.layout import plan_array
 from diskreplay.storage.manifest import Field, Manifest, Part, PartArray
-from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
+from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.storage.reader import StoreReader
 
 CHUNK_BYTES = 64 << 20

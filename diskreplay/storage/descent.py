@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from diskreplay.storage.manifest import Manifest
-from diskreplay.storage.read.commit import StoredCommit
+from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.storage.records import RUNS
 from diskreplay.storage.zarr.commit import ZarrCommit
 

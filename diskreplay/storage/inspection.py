@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from diskreplay.errors import CorruptStore
-from diskreplay.storage.read.commit import StoredCommit
+from diskreplay.storage.read.stored_commit import StoredCommit
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.registry import backend_for
+from diskreplay.storage.kinds import backend_for
 from diskreplay.storage.url import Address, is_url
 
 

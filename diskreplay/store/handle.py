@@ -13,8 +13,8 @@ import numpy as np
 
 from diskreplay.errors import CorruptStore, DiskReplayError, InvalidInput, InvalidType, ReadOnly
 from diskreplay.storage.backend import Backend
+from diskreplay.storage.kinds import backend_for
 from diskreplay.storage.messages import AT_A_URL
-from diskreplay.storage.registry import backend_for
 from diskreplay.store import lifecycle
 from diskreplay.store.ids import as_ids
 from diskreplay.store.locking import RECHECK_SECONDS, holding, holding_within

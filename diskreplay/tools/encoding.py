@@ -10,8 +10,8 @@ from diskreplay.block import Block
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.dtypes import named
 from diskreplay.formats.new_store import PathLike, takes_settings
+from diskreplay.storage.codecs.by_name import is_lossy
 from diskreplay.storage.codecs.encoded import Encoded
-from diskreplay.storage.codecs.registry import is_lossy
 from diskreplay.storage.codecs.settings import ALL_FIELDS, as_codecs, check_codecs, needs_encoding, recodes, with_fields
 from diskreplay.storage.images import resize_rows
 from diskreplay.storage.manifest import CodecSetting, Field, Manifest

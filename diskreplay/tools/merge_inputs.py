@@ -11,8 +11,8 @@ import numpy as np
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.dtypes import still_true
 from diskreplay.formats.new_store import PathLike
+from diskreplay.storage.kinds import is_store
 from diskreplay.storage.manifest import CodecSetting, Field
-from diskreplay.storage.registry import is_store
 from diskreplay.storage.url import is_url
 from diskreplay.store.meaning import Meaning
 from diskreplay.store.store import Store

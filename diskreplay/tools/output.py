@@ -14,7 +14,7 @@ from diskreplay.formats.filters import EVICTED_STEPS
 from diskreplay.formats.new_store import PathLike
 from diskreplay.progress import Progress
 from diskreplay.storage.history import Action
-from diskreplay.storage.registry import is_store
+from diskreplay.storage.kinds import is_store
 from diskreplay.storage.url import is_url, local_path
 from diskreplay.store.store import Store, open
 from diskreplay.store.view import View, handle_of

@@ -14,7 +14,7 @@ from footage import SHAPE, film, footage, numbers_in, stored_frames
 from import_support import hdf5, notes, refused
 
 import diskreplay as dr
-from diskreplay.formats.arrays import video
+from diskreplay.formats.arrays import mp4_frames
 from diskreplay.formats.writers.lerobot import layouts
 from diskreplay.storage.codecs.encoded import Encoded
 
@@ -100,7 +100,7 @@ def out(tmp_path):
 class TestImport:
     @pytest.mark.parametrize("held_bytes", [1 << 20, 100])
     def test_packets_are_kept_though_an_episode_starts_between_key_frames(self, tmp_path, out, held_bytes, monkeypatch):
-        monkeypatch.setattr(video, "_HELD_BYTES", held_bytes)
+        monkeypatch.setattr(mp4_frames, "_HELD_BYTES", held_bytes)
         root = dataset(tmp_path / "robot")
         dr.import_data(root, out)
         assert codec_of(out) == "h264"

@@ -93,7 +93,7 @@ def site(tmp_path_factory):
 @pytest.fixture(params=[None, 403, "drop"], ids=["answers", "refuses", "hangs-up"])
 def url(request, site, tmp_path, monkeypatch, caplog):
     """Afterwards, the secret must be in no log record, and in the name or the bytes of no file."""
-    monkeypatch.setattr("diskreplay.storage.remote.source.FIRST_PAUSE", 0)
+    monkeypatch.setattr("diskreplay.storage.remote.url_source.FIRST_PAUSE", 0)
     monkeypatch.setenv("DISKREPLAY_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)

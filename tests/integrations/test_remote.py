@@ -50,7 +50,7 @@ def s3(server):
 def small(monkeypatch):
     shrink(monkeypatch)
     monkeypatch.setattr("diskreplay.storage.layout._ALIGNED_CHUNK_ALLOWANCE", 0)
-    monkeypatch.setattr("diskreplay.storage.remote.source.FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("diskreplay.storage.remote.url_source.FIRST_PAUSE", 0.001)
     monkeypatch.setattr(Hdf5File, "chunk_bytes", 30_000)
 
 

@@ -22,7 +22,7 @@ from list_model import OPEN, TERMINATED, TRUNCATED, Recorder, check, check_batch
 from web_server import serving_folder
 
 import diskreplay as dr
-from diskreplay.storage.remote import cached_source, source
+from diskreplay.storage.remote import cached_source, url_source
 from diskreplay.storage.remote.disk_cache import CachedChunk, DiskCache, on_disk
 from diskreplay.store.view import handle_of
 
@@ -38,7 +38,7 @@ def small(request, monkeypatch, tmp_path):
     if "big_chunks" not in request.fixturenames:
         shrink(monkeypatch)
         monkeypatch.setattr("diskreplay.storage.layout._ALIGNED_CHUNK_ALLOWANCE", 0)
-    monkeypatch.setattr(source, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(url_source, "FIRST_PAUSE", 0.001)
     monkeypatch.setenv("DISKREPLAY_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
@@ -302,7 +302,7 @@ def test_the_wait_that_a_server_asks_for_is_kept(web, recorded, monkeypatch):
     async def sleep(seconds):
         pauses.append(seconds)
 
-    monkeypatch.setattr(source.asyncio, "sleep", sleep)
+    monkeypatch.setattr(url_source.asyncio, "sleep", sleep)
     web.before = lambda request: request.answer(429, headers=headers.pop(0)) if headers else None
     assert len(dr.open(f"{web.url}/a.zarr")) == len(recorded.visible())
     assert pauses[:2] == [7, 55]

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay.storage.kinds import backend_for
 from diskreplay.storage.manifest import FORMAT_VERSION
-from diskreplay.storage.registry import backend_for
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RELEASED_VERSIONS = [1, 2, 3]

@@ -21,7 +21,7 @@ from diskreplay.errors import CorruptStore, InvalidInput, NotFound, StorageError
 from diskreplay.storage import disk
 from diskreplay.storage.hdf5 import header
 from diskreplay.storage.hdf5.backend import Hdf5File
-from diskreplay.storage.registry import is_store
+from diskreplay.storage.kinds import is_store
 from diskreplay.store.write import writer
 from diskreplay.tree import flatten
 

@@ -17,7 +17,7 @@ from mounts import UNCACHED, as_two_machines, mounted, wait_until, wait_until_un
 
 import diskreplay as dr
 from diskreplay.storage import hosts
-from diskreplay.storage.registry import backend_for
+from diskreplay.storage.kinds import backend_for
 
 OBEDIENT_WRITER = """
 import sys

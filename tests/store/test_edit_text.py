@@ -6,8 +6,8 @@ from pages import run_page
 from web_server import serving_folder
 
 import diskreplay as dr
+from diskreplay.storage.kinds import backend_for
 from diskreplay.storage.manifest import Manifest
-from diskreplay.storage.registry import backend_for
 from diskreplay.storage.run_text import hash_of
 from diskreplay.store.write import layer_rows
 

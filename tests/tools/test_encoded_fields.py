@@ -8,7 +8,7 @@ from footage import film, filmed, footage, numbers_in, pixels, stored_frames
 import diskreplay as dr
 from diskreplay.store.write import hardlink
 from diskreplay.tools import merge as merging
-from diskreplay.tools.resample import job
+from diskreplay.tools.resample import resampling
 
 pytest.importorskip("av")
 pytest.importorskip("simplejpeg")
@@ -35,7 +35,7 @@ def out(tmp_path):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    for module in (merging, job):
+    for module in (merging, resampling):
         monkeypatch.setattr(module, "BLOCK_BYTES", 1000)
 
 

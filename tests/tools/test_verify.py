@@ -21,7 +21,7 @@ import diskreplay as dr
 from diskreplay.storage import records as r
 from diskreplay.storage.checking import checksums, runs
 from diskreplay.storage.hdf5 import header
-from diskreplay.storage.registry import backend_for
+from diskreplay.storage.kinds import backend_for
 
 
 @pytest.fixture(autouse=True)

@@ -28,7 +28,7 @@ from PIL import Image
 from web_server import serving_folder
 
 import diskreplay as dr
-from diskreplay.tools.viewer import index, player, table
+from diskreplay.tools.viewer import index, listing, player
 from diskreplay.tools.viewer.app import make_app
 
 TOKEN = "secret"
@@ -158,7 +158,7 @@ def read(monkeypatch):
 
 def test_a_page_reads_only_its_own_info(listed, read, monkeypatch):
     page, episodes = listed
-    monkeypatch.setattr(table, "PAGE_ROWS", 7)
+    monkeypatch.setattr(listing, "PAGE_ROWS", 7)
     with dr.open(page.path) as store:
         found = Page(store).get("episodes", around=episodes[16]["id"])
     assert [dict(row["cells"]).get("task") for row in found["rows"]] == [each.get("task") for each in episodes[14:21]]

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput, MissingDependency
-from diskreplay.formats.bags import containers, images, values
-from diskreplay.formats.bags.containers import Channel, CutOff
-from diskreplay.formats.bags.fields import TRANSFORMS
+from diskreplay.formats.bags import bag_files, image_messages, message_paths
+from diskreplay.formats.bags.bag_files import Channel, CutOff
+from diskreplay.formats.bags.mapped_topics import TRANSFORMS
 from diskreplay.formats.bags.message_types import type_of
 from diskreplay.formats.bags.topics import SECOND, name_of_topic
 from diskreplay.formats.ingest.key_roles import map_option
@@ -44,7 +44,7 @@ class Seen:
         try:
             message = type_of(self.channel).read(self.data)
             if _is_image(message):
-                images.pixels(message)
+                image_messages.pixels(message)
         except MissingDependency:
             raise
         except Exception:  # The other topics may be all that is wanted.
@@ -56,7 +56,7 @@ def listing(path: Path) -> str:
     """Return a line for each topic, and then the suggested options."""
     seen: dict[str, Seen] = {}
     with suppress(CutOff):  # The import will say so.
-        for channel, time, data in containers.messages(path):
+        for channel, time, data in bag_files.messages(path):
             if channel.topic not in seen:
                 seen[channel.topic] = Seen(channel, data, time, time)
             seen[channel.topic].count += 1
@@ -80,18 +80,18 @@ def _how_many(topic: Seen) -> str:
 
 
 def _is_image(message: Any) -> bool:
-    return message.__msgtype__ in (images.RAW, images.COMPRESSED)
+    return message.__msgtype__ in (image_messages.RAW, image_messages.COMPRESSED)
 
 
 def _contents(message: Any) -> str:
     if message is None:
         return "cannot be read"
     if _is_image(message):
-        image = images.pixels(message)
+        image = image_messages.pixels(message)
         return f"{image.dtype} {image.shape}"
     joints = getattr(message, "name", getattr(message, "joint_names", None))
     named = f"; joints {first_few(joints, 20)}" if isinstance(joints, list) and joints else ""
-    return first_few(values.choices(message), 14) + named
+    return first_few(message_paths.choices(message), 14) + named
 
 
 def _suggestion(messages: dict[str, Any], rates: dict[str, float]) -> str:
@@ -122,12 +122,12 @@ def _suggestion(messages: dict[str, Any], rates: dict[str, float]) -> str:
 def _numbers_of(topic: str, message: Any) -> str | None:
     for path in _USUAL_PATHS:
         with suppress(InvalidInput):
-            value = values.value_at(message, path.split("."))
+            value = message_paths.value_at(message, path.split("."))
             if np.size(value):
                 return f"{topic}.{path if np.ndim(value) else path.partition('.')[0]}"
     with suppress(InvalidInput):
         is_jointed = hasattr(message, "name") or hasattr(message, "joint_names")
-        return topic if values.numbers(message).size and not is_jointed else None
+        return topic if message_paths.numbers(message).size and not is_jointed else None
     return None
 
 

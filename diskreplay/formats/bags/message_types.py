@@ -7,7 +7,7 @@ from functools import lru_cache, reduce
 from typing import Any
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.bags.containers import Channel
+from diskreplay.formats.bags.bag_files import Channel
 from diskreplay.optional import require
 
 _IDL_HEADING = re.compile(r"^={80}\nIDL: .*\n", re.MULTILINE)

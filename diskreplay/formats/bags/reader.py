@@ -11,9 +11,9 @@ import numpy as np
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.align import check_tolerance, checked_rate, latest
 from diskreplay.formats.arrays.lazy import Array, Lazy
-from diskreplay.formats.bags import containers
-from diskreplay.formats.bags.fields import BagField, TopicPath, field_of
+from diskreplay.formats.bags import bag_files
 from diskreplay.formats.bags.listing import listing
+from diskreplay.formats.bags.mapped_topics import BagField, TopicPath, field_of
 from diskreplay.formats.bags.timeline import Timeline
 from diskreplay.formats.bags.topics import SECOND, Recording, Topic, Track, record
 from diskreplay.formats.ingest.key_roles import SKIP, usual_field
@@ -30,10 +30,10 @@ _SAME_RATE = 0.02
 
 def recognises(path: Path, head: bytes) -> bool:
     if path.is_dir():
-        metadata = path / containers.METADATA_FILE
-        return metadata.is_file() and containers.METADATA_KEY.encode() in metadata.read_bytes()
-    is_database = head.startswith(containers.SQLITE_MAGIC) and path.suffix.lower() == ".db3"
-    return is_database or head.startswith((containers.ROS1_MAGIC, containers.MCAP_MAGIC))
+        metadata = path / bag_files.METADATA_FILE
+        return metadata.is_file() and bag_files.METADATA_KEY.encode() in metadata.read_bytes()
+    is_database = head.startswith(bag_files.SQLITE_MAGIC) and path.suffix.lower() == ".db3"
+    return is_database or head.startswith((bag_files.ROS1_MAGIC, bag_files.MCAP_MAGIC))
 
 
 def read(path: Path, job: Job) -> Iterator[Table]:

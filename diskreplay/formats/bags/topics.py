@@ -12,8 +12,8 @@ from typing import IO, Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.bags import containers
-from diskreplay.formats.bags.containers import Channel, CutOff
+from diskreplay.formats.bags import bag_files
+from diskreplay.formats.bags.bag_files import Channel, CutOff
 from diskreplay.formats.bags.message_types import MessageType, UnknownType, type_of
 from diskreplay.formats.ingest.table import Job
 
@@ -161,7 +161,7 @@ def record(path: Path, wanted: Collection[str], job: Job, stack: ExitStack) -> R
 
     count = 0
     try:
-        for channel, received, data in containers.messages(path):
+        for channel, received, data in bag_files.messages(path):
             count += 1
             if channel not in by_channel:
                 by_channel[channel] = topic_of(channel)

@@ -7,7 +7,7 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array, is_real, row_bytes, side_by_side
-from diskreplay.formats.ingest import columns, suggestions
+from diskreplay.formats.ingest import column_choice, suggestions
 from diskreplay.formats.ingest.field_choices import REQUIRED, Arrays, Choice, ambiguous, choose_fields, from_mapping
 from diskreplay.formats.ingest.key_roles import (
     FLAGS,
@@ -69,7 +69,7 @@ def assign(table: Table, job: Job) -> Named:
     if not arrays:
         raise InvalidInput("it holds no arrays. Check that whatever wrote it saved its data and finished.")
     arrays = _join_columns(arrays, job)
-    table = columns.select(replace(table, arrays=arrays), job)
+    table = column_choice.select(replace(table, arrays=arrays), job)
     arrays = table.arrays
     choices = choose_fields(arrays, table, job)
     unwanted = {choice.name for choice in from_mapping(arrays, job) if choice.field == SKIP}

@@ -11,7 +11,7 @@ from diskreplay.block import Block
 from diskreplay.formats.arrays.lazy import BLOCK_BYTES, Lazy, row_bytes
 from diskreplay.formats.arrays.media import Footage
 from diskreplay.formats.ingest.assignment import Named
-from diskreplay.formats.ingest.steps import Steps
+from diskreplay.formats.ingest.checked_table import Steps
 from diskreplay.formats.ingest.table import Job
 from diskreplay.storage.codecs import settings
 from diskreplay.storage.codecs.encoded import Encoded

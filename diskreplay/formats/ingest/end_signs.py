@@ -9,6 +9,7 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array, chunks_of, is_real, is_text, nonzero, reshaped, row_bytes
 from diskreplay.formats.ingest import resets, suggestions
 from diskreplay.formats.ingest.assignment import Named
+from diskreplay.formats.ingest.checked_table import Steps
 from diskreplay.formats.ingest.key_roles import (
     AGENTS,
     COUNTERS,
@@ -19,7 +20,6 @@ from diskreplay.formats.ingest.key_roles import (
     map_option,
     plain,
 )
-from diskreplay.formats.ingest.steps import Steps
 from diskreplay.formats.ingest.table import VARYING_LENGTH, Job
 from diskreplay.tree import name_of
 

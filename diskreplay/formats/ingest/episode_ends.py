@@ -8,10 +8,10 @@ import numpy as np
 
 from diskreplay.block import Block, End, Info, ranges
 from diskreplay.formats.arrays.lazy import BLOCK_BYTES, Array, as_text, row_bytes
+from diskreplay.formats.ingest.checked_table import StepColumn, Steps
 from diskreplay.formats.ingest.encoded_rows import bytes_in_block
-from diskreplay.formats.ingest.steps import StepColumn, Steps
 from diskreplay.formats.ingest.table import VARYING_LENGTH, Job
-from diskreplay.formats.read_ahead import read_ahead
+from diskreplay.formats.next_block import read_ahead
 from diskreplay.store.schema import STRINGS
 from diskreplay.tree import Key
 

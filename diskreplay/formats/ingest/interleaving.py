@@ -8,9 +8,9 @@ import numpy as np
 from diskreplay.block import ranges
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import BLOCK_BYTES, Array, chunks_of, reordered, row_bytes
+from diskreplay.formats.ingest.checked_table import Steps
 from diskreplay.formats.ingest.episode_ends import jumps
 from diskreplay.formats.ingest.key_roles import END_FLAGS
-from diskreplay.formats.ingest.steps import Steps
 from diskreplay.formats.ingest.table import Job
 
 _KEEP = "(to keep the file's order, pass --layout aligned)"

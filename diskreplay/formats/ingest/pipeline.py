@@ -18,7 +18,7 @@ from diskreplay.formats.ingest import (
     episode_ends,
     field_attrs,
     flag_checks,
-    images,
+    image_files,
     interleaving,
     producers,
     row_alignment,
@@ -31,7 +31,7 @@ from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.readers import registry
 from diskreplay.formats.sidecar import codec
 from diskreplay.storage.codecs.encoded import Encoded
-from diskreplay.storage.registry import is_store
+from diskreplay.storage.kinds import is_store
 from diskreplay.store.store import open
 
 SOURCE_FILE = "source_file"
@@ -84,7 +84,7 @@ def blocks_of_tables(tables: Iterable[Table], job: Job, where: object, info: Inf
 
 
 def _blocks_of_table(table: Table, job: Job, info: Info) -> Iterator[Streamed]:
-    assigned = images.load(assignment.assign(producers.with_known_roles(table), job), job)
+    assigned = image_files.load(assignment.assign(producers.with_known_roles(table), job), job)
     field_attrs.collect(assigned, job)
     parts = episode_axes.by_axis(spare_rows.separate(assigned.with_small_arrays_read(), job), job)
     for named in flag_checks.checked((row_timing.settle(part.with_small_arrays_read(), job) for part in parts), job):

@@ -23,6 +23,7 @@ from diskreplay.formats.arrays.lazy import (
 )
 from diskreplay.formats.ingest import agents, suggestions, text_actions
 from diskreplay.formats.ingest.assignment import Named
+from diskreplay.formats.ingest.checked_table import StepColumn, Steps
 from diskreplay.formats.ingest.key_roles import (
     COUNTERS,
     FLAGS,
@@ -33,7 +34,6 @@ from diskreplay.formats.ingest.key_roles import (
     role_of,
     words_of,
 )
-from diskreplay.formats.ingest.steps import StepColumn, Steps
 from diskreplay.formats.ingest.table import Job
 from diskreplay.store.schema import INDEX_COLUMNS, RESERVED
 from diskreplay.tree import Key, name_of

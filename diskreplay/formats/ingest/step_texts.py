@@ -6,9 +6,9 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array, as_text, is_text, mapped
 from diskreplay.formats.ingest import episode_ends
 from diskreplay.formats.ingest.assignment import Named
+from diskreplay.formats.ingest.checked_table import StepColumn, Steps
 from diskreplay.formats.ingest.key_roles import map_option
 from diskreplay.formats.ingest.row_alignment import info_name
-from diskreplay.formats.ingest.steps import StepColumn, Steps
 from diskreplay.formats.ingest.table import Job
 from diskreplay.store.schema import STRINGS
 from diskreplay.tree import name_of

@@ -15,8 +15,8 @@ from diskreplay.formats.arrays.lazy import Array, Lazy, mapped, reshaped, rotate
 from diskreplay.formats.ingest import ring_buffers
 from diskreplay.formats.ingest.key_roles import usual_field
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.formats.objects.fields import without_objects
-from diskreplay.formats.objects.values import attributes_of, is_array, named_arrays, simplified
+from diskreplay.formats.objects.field_lookup import without_objects
+from diskreplay.formats.objects.nested_values import attributes_of, is_array, named_arrays, simplified
 
 _SB3_ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 _POINTERS = ("ptr", "position", "pos", "idx", "index", "cursor", "top", "head", "pointer", "counter", "next_idx")

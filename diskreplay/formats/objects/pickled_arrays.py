@@ -9,9 +9,9 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array, nonzero, rotated
 from diskreplay.formats.ingest.key_roles import END_FLAGS
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.formats.objects.fields import equal_rows, has_data, with_role, without_objects
+from diskreplay.formats.objects.field_lookup import equal_rows, has_data, with_role, without_objects
+from diskreplay.formats.objects.nested_values import named_arrays, simplified
 from diskreplay.formats.objects.tables import tables_of
-from diskreplay.formats.objects.values import named_arrays, simplified
 
 
 def unpack(table: Table, job: Job) -> Iterator[Table]:

@@ -16,9 +16,9 @@ from diskreplay.formats.ingest.axis_order import ORDERS
 from diskreplay.formats.ingest.key_roles import END_FLAGS
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.objects import buffers, tuples
-from diskreplay.formats.objects.episodes import episode_tables, has_inner_ends
-from diskreplay.formats.objects.fields import has_data, role_of, without_objects
-from diskreplay.formats.objects.values import (
+from diskreplay.formats.objects.episode_lists import episode_tables, has_inner_ends
+from diskreplay.formats.objects.field_lookup import has_data, role_of, without_objects
+from diskreplay.formats.objects.nested_values import (
     attributes_of,
     columns_of,
     is_array,

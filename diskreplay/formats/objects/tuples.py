@@ -6,8 +6,8 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array
 from diskreplay.formats.ingest.key_roles import END_FLAGS, listing, map_option
 from diskreplay.formats.ingest.table import Job
-from diskreplay.formats.objects.fields import equal_rows, has_data
-from diskreplay.formats.objects.values import why_not_numbers
+from diskreplay.formats.objects.field_lookup import equal_rows, has_data
+from diskreplay.formats.objects.nested_values import why_not_numbers
 
 _ORDERS: tuple[tuple[str, ...], ...] = (
     ("observation", "action", "reward", "next_observation"),

@@ -12,8 +12,8 @@ from diskreplay.formats.arrays.arrow_columns import convert, is_list, list_lengt
 from diskreplay.formats.arrays.lazy import Array
 from diskreplay.formats.ingest.key_roles import is_wanted
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.formats.objects.episodes import episode_tables
-from diskreplay.formats.objects.fields import has_data, role_of
+from diskreplay.formats.objects.episode_lists import episode_tables
+from diskreplay.formats.objects.field_lookup import has_data, role_of
 from diskreplay.optional import require
 
 _ROLES = {"__index_level_0__": "skip"}

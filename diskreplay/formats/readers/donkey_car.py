@@ -8,8 +8,8 @@ import numpy as np
 
 from diskreplay.formats.arrays.whole_files import read_json
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.formats.objects.fields import without_objects
-from diskreplay.formats.objects.values import columns_of, named_arrays
+from diskreplay.formats.objects.field_lookup import without_objects
+from diskreplay.formats.objects.nested_values import columns_of, named_arrays
 
 _ROLES = {"cam/image_array": "observation", "user/angle": "action", "user/throttle": "action", "_index": "skip"}
 

@@ -16,9 +16,9 @@ from diskreplay.formats.arrays.lazy import Array
 from diskreplay.formats.arrays.whole_files import json_bytes
 from diskreplay.formats.ingest.key_roles import PICKLE_ADVICE
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.formats.objects.fields import without_objects
+from diskreplay.formats.objects.field_lookup import without_objects
+from diskreplay.formats.objects.nested_values import named_arrays
 from diskreplay.formats.objects.tables import tables_of
-from diskreplay.formats.objects.values import named_arrays
 from diskreplay.optional import require
 from diskreplay.tree import MAX_DEPTH
 

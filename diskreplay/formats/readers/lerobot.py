@@ -13,7 +13,7 @@ import xxhash
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import media
 from diskreplay.formats.arrays.lazy import BLOCK_BYTES, TEXT, Array, chunks_of, is_real, is_text, row_bytes, window
-from diskreplay.formats.arrays.video import VideoFile
+from diskreplay.formats.arrays.mp4_frames import VideoFile
 from diskreplay.formats.arrays.whole_files import json_bytes, refuse_lfs_pointer
 from diskreplay.formats.ingest import field_attrs
 from diskreplay.formats.ingest.blame import blaming

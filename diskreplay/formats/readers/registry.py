@@ -30,8 +30,8 @@ from diskreplay.formats.readers import (
     rlds,
     torchrl,
 )
-from diskreplay.formats.sidecar.containers import SIDECAR_FILE, members_fingerprint
-from diskreplay.storage.registry import is_store
+from diskreplay.formats.sidecar.export_files import SIDECAR_FILE, members_fingerprint
+from diskreplay.storage.kinds import is_store
 from diskreplay.tree import MAX_DEPTH
 
 

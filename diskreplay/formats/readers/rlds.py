@@ -11,7 +11,7 @@ from diskreplay.formats.arrays.lazy import Array, is_text
 from diskreplay.formats.arrays.whole_files import read_json, refuse_lfs_pointer
 from diskreplay.formats.ingest.key_roles import map_option
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.formats.objects.fields import role_of
+from diskreplay.formats.objects.field_lookup import role_of
 from diskreplay.formats.readers import tfds_features, tfrecord
 from diskreplay.formats.readers.tfds_features import TfdsFeature
 

@@ -24,8 +24,8 @@ import zstandard
 
 from diskreplay.block import Block, End, ranges
 from diskreplay.errors import DiskReplayError, InvalidInput
-from diskreplay.formats.read_ahead import read_ahead
-from diskreplay.formats.sidecar.containers import Reader, is_shortage, reopen
+from diskreplay.formats.next_block import read_ahead
+from diskreplay.formats.sidecar.export_files import Reader, is_shortage, reopen
 from diskreplay.formats.writers.columns import PREFIX, ExportBlock, ExportColumn, Role, bytes_of
 from diskreplay.tree import Key
 

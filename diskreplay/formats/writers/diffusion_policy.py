@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from diskreplay.formats.sidecar.containers import DiffusionPolicy
+from diskreplay.formats.sidecar.export_files import DiffusionPolicy
 from diskreplay.formats.writers.columns import PREFIX, ExportColumn, Role, bytes_of
 from diskreplay.formats.writers.job import ExportJob, path_of
 from diskreplay.storage import disk

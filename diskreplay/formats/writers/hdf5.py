@@ -10,7 +10,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from diskreplay.formats.sidecar.containers import Hdf5
+from diskreplay.formats.sidecar.export_files import Hdf5
 from diskreplay.formats.writers.columns import PREFIX, ExportColumn, Role, bytes_of
 from diskreplay.formats.writers.job import ExportedEpisode, ExportJob, path_of
 from diskreplay.formats.writers.npz import add_d4rl_columns

@@ -13,7 +13,7 @@ import numpy as np
 
 from diskreplay.block import Block, Info
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.read_ahead import read_ahead
+from diskreplay.formats.next_block import read_ahead
 from diskreplay.formats.sidecar.codec import Recorder
 from diskreplay.formats.writers.columns import PREFIX, ExportBlock, ExportColumn, Role
 from diskreplay.formats.writers.survey import survey

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.sidecar.containers import SIDECAR_FILE, Minari
+from diskreplay.formats.sidecar.export_files import SIDECAR_FILE, Minari
 from diskreplay.formats.writers.columns import Role
 from diskreplay.formats.writers.hdf5 import opened, write_groups
 from diskreplay.formats.writers.job import ExportJob, path_of

@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from diskreplay.formats.sidecar.containers import SIDECAR_FILE, NpzEpisodes, members_fingerprint
+from diskreplay.formats.sidecar.export_files import SIDECAR_FILE, NpzEpisodes, members_fingerprint
 from diskreplay.formats.writers.columns import PREFIX, ExportColumn, Role, bytes_of
 from diskreplay.formats.writers.job import ExportJob
 from diskreplay.storage import disk

@@ -10,7 +10,7 @@ import numpy as np
 
 from diskreplay.block import End, ranges
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.sidecar.containers import table_fingerprint
+from diskreplay.formats.sidecar.export_files import table_fingerprint
 from diskreplay.formats.writers.columns import PREFIX, ExportBlock, ExportColumn, Role, bytes_of
 from diskreplay.formats.writers.job import ExportJob
 from diskreplay.optional import require

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from diskreplay.errors import AlreadyExists, InvalidInput
 from diskreplay.formats.readers.lerobot_metadata import OUR_FILE
-from diskreplay.formats.sidecar.containers import reopen
-from diskreplay.storage.registry import is_store
+from diskreplay.formats.sidecar.export_files import reopen
+from diskreplay.storage.kinds import is_store
 
 
 def check_target(out: Path, force: bool) -> None:

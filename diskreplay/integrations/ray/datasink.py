@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay.block import Block, End, ranges
 from diskreplay.errors import InvalidInput
-from diskreplay.integrations.ray.columns import INFO, MARKS, column_of, key_of, next_of
+from diskreplay.integrations.ray.column_names import INFO, MARKS, column_of, key_of, next_of
 from diskreplay.optional import require
 from diskreplay.sampling import checks
 from diskreplay.store.schema import as_array

@@ -9,7 +9,7 @@ import numpy as np
 
 from diskreplay.block import Block, End, ranges
 from diskreplay.errors import InvalidInput, InvalidType, NotEnoughData, StorageError
-from diskreplay.integrations.ray.columns import INFO, MARKS, column_of, next_of
+from diskreplay.integrations.ray.column_names import INFO, MARKS, column_of, next_of
 from diskreplay.optional import require
 from diskreplay.sampling import checks
 from diskreplay.storage.url import is_url

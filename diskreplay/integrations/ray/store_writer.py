@@ -9,9 +9,9 @@ import numpy as np
 
 from diskreplay.block import Info
 from diskreplay.errors import DiskReplayError, FixedSetting, InvalidInput, ReadOnly, StorageError
-from diskreplay.integrations.ray.episodes import Arrays, HeldEpisode, HeldEpisodes, Step
+from diskreplay.integrations.ray.held_episodes import Arrays, HeldEpisode, HeldEpisodes, Step
 from diskreplay.optional import require
-from diskreplay.storage.registry import backend_for
+from diskreplay.storage.kinds import backend_for
 from diskreplay.store.schema import OBSERVATION, as_array
 from diskreplay.store.store import open
 from diskreplay.store.write.validate import as_flags, as_info, as_rows, as_segment, ends_of, leaves_of

@@ -24,9 +24,9 @@ from diskreplay.integrations.remote.places import Local, Place, Remote
 from diskreplay.progress import Progress, silent
 from diskreplay.storage import disk
 from diskreplay.storage.hdf5.commit import Hdf5Commit
+from diskreplay.storage.kinds import backend_class, is_store, latest_commit
 from diskreplay.storage.manifest import Manifest
-from diskreplay.storage.read.commit import StoredCommit
-from diskreplay.storage.registry import backend_class, is_store, latest_commit
+from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.storage.remote.hub import HubPath
 from diskreplay.storage.url import Address, is_url, local_path
 from diskreplay.storage.zarr.commit import ZarrCommit

@@ -16,8 +16,8 @@ import xxhash
 from diskreplay.integrations.remote.places import Local
 from diskreplay.storage import disk
 from diskreplay.storage.descent import Ancestry, age_of, noted_ancestry
-from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
+from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.storage.zarr.metadata import GROUP, METADATA, encode
 
 NOTE = f"copied/{METADATA}"

@@ -16,8 +16,8 @@ from diskreplay.progress import Progress
 from diskreplay.storage import disk
 from diskreplay.storage import records as r
 from diskreplay.storage.descent import Marks, continues, marks_of
-from diskreplay.storage.read.commit import StoredCommit
-from diskreplay.storage.registry import backend_class, backend_for
+from diskreplay.storage.kinds import backend_class, backend_for
+from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.storage.remote.backend import RemoteStore
 from diskreplay.store.read.scan import scan
 from diskreplay.store.store import Store, open

@@ -11,7 +11,7 @@ from diskreplay.storage.history import labels_for_undo, read_history
 from diskreplay.storage.layers import Entry
 from diskreplay.storage.manifest import Manifest, Part
 from diskreplay.storage.messages import damaged
-from diskreplay.storage.read.commit import StoredCommit
+from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.storage.tags import read_tags
 from diskreplay.store.read.episode_edits import EpisodeEdits
 from diskreplay.text import counted, first_few

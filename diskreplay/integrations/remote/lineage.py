@@ -11,11 +11,11 @@ from diskreplay.integrations.remote.ancestry import ancestry_of
 from diskreplay.integrations.remote.places import Local
 from diskreplay.storage.descent import continues, descends, marks_of
 from diskreplay.storage.held_chunks import held_numbers
+from diskreplay.storage.kinds import backend_for, find_commit, latest_commit
 from diskreplay.storage.manifest import NewerFormat, Part
-from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
+from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.storage.records import RUNS
-from diskreplay.storage.registry import backend_for, find_commit, latest_commit
 
 _RUNS_AT_ONCE = 1 << 16
 _OTHER_WAY = "and is not overwritten. If it is the newer of the two, copy the other way. Otherwise choose another name."

@@ -20,7 +20,7 @@ from diskreplay.storage import disk
 from diskreplay.storage.locks import Descriptor, FileLock
 from diskreplay.storage.read.source import ByteSource, LocalFiles
 from diskreplay.storage.remote.fsspec_client import filesystem
-from diskreplay.storage.remote.source import ADVICE, UrlSource
+from diskreplay.storage.remote.url_source import ADVICE, UrlSource
 from diskreplay.storage.roster import PASSING_FILES
 from diskreplay.storage.url import Address
 

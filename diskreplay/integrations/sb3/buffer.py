@@ -14,7 +14,7 @@ from diskreplay.optional import require
 from diskreplay.sampling import checks
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.shapes import Transitions
-from diskreplay.storage.registry import backend_for
+from diskreplay.storage.kinds import backend_for
 from diskreplay.store.store import Store, open
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from diskreplay.sampling.fetch.held_rows import HeldRows
 from diskreplay.sampling.fetch.read_ahead import ReadAhead
 from diskreplay.searching import shifted
 from diskreplay.storage import threads
+from diskreplay.storage.codecs.by_name import is_lossy
 from diskreplay.storage.codecs.encoded import lossy_codec
-from diskreplay.storage.codecs.registry import is_lossy
 from diskreplay.storage.codecs.settings import codecs_in_use
 from diskreplay.storage.images import resize_rows
 from diskreplay.storage.layout import WIDE

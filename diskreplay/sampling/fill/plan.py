@@ -29,7 +29,7 @@ from diskreplay.sampling.fill.shape import Columns, Shape
 from diskreplay.storage import records as r
 from diskreplay.storage.layout import WIDE
 from diskreplay.storage.manifest import Field
-from diskreplay.store.read.damage import name_episode
+from diskreplay.store.read.damaged_episodes import name_episode
 from diskreplay.store.read.episode_info import infos_in_batch
 from diskreplay.store.read.overlays import DerivedValues
 from diskreplay.store.read.strings import read_strings

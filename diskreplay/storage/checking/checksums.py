@@ -14,7 +14,7 @@ from diskreplay.storage import records as r
 from diskreplay.storage.checking.runs import COMMIT_STEPS, RunRows, Runs, batches, can_follow, read_runs
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.manifest import Part
-from diskreplay.storage.read.commit import StoredCommit
+from diskreplay.storage.read.stored_commit import StoredCommit
 
 RECORDS_AT_ONCE = 1 << 16
 _REBUILDABLE = (r.WORDS, r.ORDER, r.PLACE)

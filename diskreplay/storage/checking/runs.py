@@ -9,9 +9,9 @@ import numpy as np
 
 from diskreplay.block import ranges
 from diskreplay.storage import records as r
-from diskreplay.storage.codecs.registry import is_lossy
+from diskreplay.storage.codecs.by_name import is_lossy
 from diskreplay.storage.manifest import Part
-from diskreplay.storage.read.commit import StoredCommit
+from diskreplay.storage.read.stored_commit import StoredCommit
 
 BATCH_BYTES = 16 << 20
 RUN_BYTES = 256 << 20

@@ -11,8 +11,8 @@ from diskreplay.errors import InvalidInput
 from diskreplay.storage import threads
 from diskreplay.storage.codecs import jpeg
 from diskreplay.storage.codecs.base import Undecodable
+from diskreplay.storage.codecs.by_name import codec_named
 from diskreplay.storage.codecs.lossy import LONGEST_GROUP, Frames, LossyCodec, grouped
-from diskreplay.storage.codecs.registry import codec_named
 from diskreplay.storage.images import channels_last, height_width_channels
 from diskreplay.storage.manifest import Field
 

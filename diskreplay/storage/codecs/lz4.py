@@ -2,7 +2,7 @@
 
 Zarr has no codec for bare LZ4, so a packet is a Blosc buffer with a CRC32C after it. A Blosc buffer is a header, then
 an int32 offset for each block, and then the blocks. Each block is an int32 size and so many bytes of LZ4.
-Batches are decoded by storage/read/kernels.py where it can be used, which reads the same layout.
+Batches are decoded by storage/read/chunk_kernels.py where it can be used, which reads the same layout.
 """
 
 import struct

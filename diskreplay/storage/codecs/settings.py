@@ -7,7 +7,7 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.storage.codecs.base import is_image
-from diskreplay.storage.codecs.registry import RAW, codec_named, is_lossy, lossless_codec
+from diskreplay.storage.codecs.by_name import RAW, codec_named, is_lossy, lossless_codec
 from diskreplay.storage.manifest import CodecSetting, Field, Manifest, Part
 from diskreplay.tree import Key, flatten, name_of, spelled_out
 

@@ -8,8 +8,8 @@ from diskreplay.storage.hdf5.reader import Table, extents_in
 from diskreplay.storage.layout import Extent
 from diskreplay.storage.manifest import Manifest, Part, damaged_manifest
 from diskreplay.storage.messages import not_a_store
-from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
+from diskreplay.storage.read.stored_commit import StoredCommit
 
 _ATTEMPTS = 100
 

@@ -14,9 +14,9 @@ from diskreplay.block import ranges
 from diskreplay.errors import CorruptStore
 from diskreplay.storage import threads
 from diskreplay.storage.codecs.base import LosslessCodec, Undecodable
+from diskreplay.storage.codecs.by_name import RAW, codec_named, is_lossy, lossless_codec
 from diskreplay.storage.codecs.encoded import Encoded, UndecodableRow
 from diskreplay.storage.codecs.packets import unpack
-from diskreplay.storage.codecs.registry import RAW, codec_named, is_lossy, lossless_codec
 from diskreplay.storage.images import resize_rows
 from diskreplay.storage.layout import WIDE, Extent
 from diskreplay.storage.manifest import Field

@@ -9,8 +9,8 @@ import numpy as np
 
 from diskreplay.block import ranges
 from diskreplay.errors import CorruptStore
+from diskreplay.storage.codecs.by_name import RAW
 from diskreplay.storage.codecs.encoded import Encoded
-from diskreplay.storage.codecs.registry import RAW
 from diskreplay.storage.layout import WIDE, Extent
 from diskreplay.storage.manifest import Field, Part
 from diskreplay.storage.messages import damaged

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from diskreplay.storage.codecs.registry import RAW
+from diskreplay.storage.codecs.by_name import RAW
 from diskreplay.storage.manifest import Field
 from diskreplay.storage.read.array_reader import Placement, groups, read_extent
 from diskreplay.storage.read.mapping import PAGE, Reservation

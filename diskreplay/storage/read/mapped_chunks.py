@@ -10,7 +10,7 @@ import numpy as np
 
 from diskreplay.errors import CorruptStore
 from diskreplay.storage import threads
-from diskreplay.storage.codecs.registry import RAW
+from diskreplay.storage.codecs.by_name import RAW
 from diskreplay.storage.layout import Extent
 from diskreplay.storage.read import mapping
 from diskreplay.storage.read.array_reader import Placement
@@ -49,13 +49,13 @@ class MappedChunks:
     """The chunks of one column at one moment."""
 
     def __init__(self, placements: Sequence[Placement], maps: dict[Extent, ChunkMap]):
-        from diskreplay.storage.read import kernels  # here, so that only sampling loads Numba
+        from diskreplay.storage.read import chunk_kernels  # here, so that only sampling loads Numba
 
         self.maps = maps
-        self._read_rows = kernels.read_rows
-        self._ranges_to_read = kernels.ranges_to_read
+        self._read_rows = chunk_kernels.read_rows
+        self._ranges_to_read = chunk_kernels.ranges_to_read
         table = [
-            kernels.ChunkRow(
+            chunk_kernels.ChunkRow(
                 start=start,
                 stop=min(stop, extent.present + shift),
                 origin=extent.first + shift,
@@ -66,7 +66,7 @@ class MappedChunks:
             )
             for start, stop, shift, extent in placements
         ]
-        self._table = np.array(table, np.int64).reshape(-1, len(kernels.ChunkRow._fields))
+        self._table = np.array(table, np.int64).reshape(-1, len(chunk_kernels.ChunkRow._fields))
 
     def prefetch(self, addresses: np.ndarray, width: int) -> None:
         """Start the disk on these rows. It waits only for the index entries, which say where the packets are."""

@@ -20,18 +20,18 @@ from diskreplay.storage import disk
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.descent import Marks, marks_of
 from diskreplay.storage.inspection import Inspection
+from diskreplay.storage.kinds import backend_class, latest_commit
 from diskreplay.storage.layout import Extent
 from diskreplay.storage.manifest import Manifest, Part
 from diskreplay.storage.messages import AT_A_URL, replaced
-from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
-from diskreplay.storage.registry import backend_class, latest_commit
-from diskreplay.storage.remote import source
+from diskreplay.storage.read.stored_commit import StoredCommit
+from diskreplay.storage.remote import url_source
 from diskreplay.storage.remote.cacheable import Chunk, chunks_of
 from diskreplay.storage.remote.cached_source import CachedSource
 from diskreplay.storage.remote.disk_cache import CachedChunk, DiskCache, touch
 from diskreplay.storage.remote.keys import history_names, store_key
-from diskreplay.storage.remote.source import UrlSource
+from diskreplay.storage.remote.url_source import UrlSource
 from diskreplay.storage.remote.watch import is_later_state
 from diskreplay.storage.url import Address
 
@@ -163,7 +163,7 @@ class RemoteStore(Backend):
             except CorruptStore:  # the manifest came cut short, or an upload has since removed what it names
                 if attempt == _ATTEMPTS:
                     raise
-                time.sleep(source.FIRST_PAUSE * attempt)
+                time.sleep(url_source.FIRST_PAUSE * attempt)
 
     def _read(self) -> Manifest:
         if self._opened is None:

@@ -7,10 +7,10 @@ import xxhash
 
 from diskreplay.errors import CorruptStore
 from diskreplay.storage import disk
-from diskreplay.storage.codecs.registry import RAW
+from diskreplay.storage.codecs.by_name import RAW
 from diskreplay.storage.layout import WIDE, Extent
 from diskreplay.storage.manifest import Part
-from diskreplay.storage.read.commit import StoredCommit
+from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.storage.zarr import shard
 
 

@@ -24,15 +24,15 @@ from typing import Any
 from diskreplay.errors import DiskReplayError
 from diskreplay.storage import threads
 from diskreplay.storage.descent import Marks
-from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.page_cache import count_as_missed
 from diskreplay.storage.read.source import ByteSource
+from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.storage.records import INDEX
 from diskreplay.storage.remote.cacheable import Chunk
 from diskreplay.storage.remote.disk_cache import CachedChunk, DiskCache
 from diskreplay.storage.remote.intervals import Intervals, Range
 from diskreplay.storage.remote.network import network
-from diskreplay.storage.remote.source import UrlSource
+from diskreplay.storage.remote.url_source import UrlSource
 from diskreplay.storage.remote.watch import Watch
 from diskreplay.storage.zarr import shard
 

@@ -14,7 +14,7 @@ import xxhash
 
 from diskreplay.storage import disk
 from diskreplay.storage.descent import Ancestry, Marks, continues, descends, noted_ancestry
-from diskreplay.storage.read.commit import StoredCommit
+from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.storage.remote.disk_cache import DiskCache, on_disk
 
 _ATTEMPTS = 5

@@ -8,11 +8,11 @@ with the same version of the file could. A manifest's text does not settle that:
 import asyncio
 
 from diskreplay.storage.descent import Marks, continues
+from diskreplay.storage.kinds import backend_class, find_commit
 from diskreplay.storage.messages import damaged
-from diskreplay.storage.read.commit import StoredCommit
-from diskreplay.storage.registry import backend_class, find_commit
+from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.storage.remote.cacheable import Chunk
-from diskreplay.storage.remote.source import UrlSource
+from diskreplay.storage.remote.url_source import UrlSource
 
 
 class Watch:

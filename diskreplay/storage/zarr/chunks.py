@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from diskreplay.storage import disk
+from diskreplay.storage.codecs.by_name import RAW, is_lossy
 from diskreplay.storage.codecs.encoded import Encoded
-from diskreplay.storage.codecs.registry import RAW, is_lossy
 from diskreplay.storage.layout import Extent
 from diskreplay.storage.manifest import PartArray
 from diskreplay.storage.messages import damaged

@@ -5,14 +5,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from diskreplay.errors import StorageError
-from diskreplay.storage.codecs.registry import RAW, is_lossy
+from diskreplay.storage.codecs.by_name import RAW, is_lossy
 from diskreplay.storage.held_chunks import Ranges, by_number, envelope, joined
 from diskreplay.storage.history import groups_of_versions
 from diskreplay.storage.layout import Extent
 from diskreplay.storage.manifest import Part, PartArray
 from diskreplay.storage.messages import not_a_store
-from diskreplay.storage.read.commit import StoredCommit, check_names
 from diskreplay.storage.read.source import ByteSource
+from diskreplay.storage.read.stored_commit import StoredCommit, check_names
 from diskreplay.storage.zarr import shard
 from diskreplay.storage.zarr.chunks import chunk_name, chunk_size, chunks, planned_extent
 from diskreplay.storage.zarr.metadata import METADATA, parse_root

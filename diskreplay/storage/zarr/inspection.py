@@ -8,8 +8,8 @@ from diskreplay.errors import CorruptStore
 from diskreplay.storage.inspection import Inspection, no_spare
 from diskreplay.storage.manifest import Manifest, Part
 from diskreplay.storage.messages import without_remedy
-from diskreplay.storage.read.commit import Finding, StoredCommit, counting_as_damage
 from diskreplay.storage.read.source import LocalFiles
+from diskreplay.storage.read.stored_commit import Finding, StoredCommit, counting_as_damage
 from diskreplay.storage.zarr.commit import ZarrCommit
 from diskreplay.storage.zarr.metadata import GROUP, METADATA, SPARE, part_documents
 from diskreplay.storage.zarr.reader import ZarrReader

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.storage.codecs.base import LITTLE_ENDIAN_BYTES
-from diskreplay.storage.codecs.registry import RAW
+from diskreplay.storage.codecs.by_name import RAW
 from diskreplay.storage.manifest import Manifest, Part, PartArray, damaged_manifest
 from diskreplay.storage.zarr import shard
 

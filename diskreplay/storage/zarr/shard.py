@@ -15,9 +15,9 @@ import numpy as np
 from diskreplay.errors import InvalidInput
 from diskreplay.storage import disk
 from diskreplay.storage.codecs.base import LITTLE_ENDIAN_BYTES
+from diskreplay.storage.codecs.by_name import codec_named, lossless_codec
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.codecs.packets import pack
-from diskreplay.storage.codecs.registry import codec_named, lossless_codec
 from diskreplay.storage.manifest import PartArray
 from diskreplay.storage.messages import damaged
 

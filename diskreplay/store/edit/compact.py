@@ -11,15 +11,15 @@ from diskreplay.progress import Progress
 from diskreplay.storage import disk, layers
 from diskreplay.storage import records as r
 from diskreplay.storage.checking.checksums import check_part
-from diskreplay.storage.codecs.registry import RAW
+from diskreplay.storage.codecs.by_name import RAW
 from diskreplay.storage.history import Action, HistoryEntry, as_final, labels_for_undo, read_history
 from diskreplay.storage.layers import FIRST_ID, Entry
 from diskreplay.storage.manifest import Manifest, Part
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.tags import read_tags
-from diskreplay.store.edit.checks import editing, refuse_transaction
 from diskreplay.store.edit.long_edit import LongEdit, long_edit
 from diskreplay.store.edit.packing import Packer
+from diskreplay.store.edit.preconditions import editing, refuse_transaction
 from diskreplay.store.edit.tagging import cut_to_size, oversized_groups
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.edits import read_entries

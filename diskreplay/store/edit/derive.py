@@ -13,10 +13,10 @@ from diskreplay.progress import Progress
 from diskreplay.storage import disk, layers
 from diskreplay.storage.history import Action
 from diskreplay.storage.manifest import TEXT, Field, Manifest, Part
-from diskreplay.store.edit.checks import editing, refuse_transaction
 from diskreplay.store.edit.differences import recorded
 from diskreplay.store.edit.fields import as_key, refuse_other_writers, set_fields
 from diskreplay.store.edit.long_edit import long_edit
+from diskreplay.store.edit.preconditions import editing, refuse_transaction
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.episode_info import infos_in_batch
 from diskreplay.store.read.steps import FoundSteps, find_steps

@@ -14,8 +14,8 @@ from diskreplay.storage.layers import Entry
 from diskreplay.storage.manifest import Manifest
 from diskreplay.storage.records import RUN_BITS
 from diskreplay.store.edit.actions import one_action
-from diskreplay.store.edit.checks import editing
 from diskreplay.store.edit.differences import difference
+from diskreplay.store.edit.preconditions import editing
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.edits import StagedEntries
 from diskreplay.store.read.episode_info import read_infos

@@ -7,8 +7,8 @@ from diskreplay.errors import InvalidInput, InvalidType, StorageError
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.history import Action
 from diskreplay.storage.manifest import Field, Manifest, array_name, space_of
-from diskreplay.store.edit.checks import editing, other_recorders, refuse_transaction
 from diskreplay.store.edit.differences import recorded
+from diskreplay.store.edit.preconditions import editing, other_recorders, refuse_transaction
 from diskreplay.store.handle import Handle
 from diskreplay.store.meaning import Meaning
 from diskreplay.store.schema import REQUIRED, REWARD, check_fields, keys_named, retire_arrays

@@ -5,9 +5,9 @@ from contextlib import contextmanager, suppress
 
 from diskreplay.errors import DiskReplayError, StorageError
 from diskreplay.storage import disk
+from diskreplay.storage.kinds import backend_for
 from diskreplay.storage.manifest import Manifest, Part
 from diskreplay.storage.messages import replaced
-from diskreplay.storage.registry import backend_for
 from diskreplay.store.handle import Handle
 from diskreplay.store.write import background
 from diskreplay.store.write.layer_rows import claim_group

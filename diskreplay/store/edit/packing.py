@@ -10,8 +10,8 @@ import numpy as np
 from diskreplay.block import End, ranges
 from diskreplay.storage import layers, run_text
 from diskreplay.storage import records as r
+from diskreplay.storage.codecs.by_name import RAW, is_lossy
 from diskreplay.storage.codecs.cuts import Cuts, Piece
-from diskreplay.storage.codecs.registry import RAW, is_lossy
 from diskreplay.storage.manifest import TEXT, Field, Part, Span, space_of
 from diskreplay.store.read.episode_index import EpisodeIndex
 from diskreplay.store.read.episode_info import read_infos

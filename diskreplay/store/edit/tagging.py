@@ -12,8 +12,8 @@ from diskreplay.storage.held_chunks import by_number, envelope, hold_for_tag
 from diskreplay.storage.history import Action
 from diskreplay.storage.manifest import VERSION_LAYERS, Manifest, Part, array_name, part_to_json
 from diskreplay.store import claims
-from diskreplay.store.edit.checks import editing, other_recorders, refuse_transaction
 from diskreplay.store.edit.differences import SETTINGS, recorded
+from diskreplay.store.edit.preconditions import editing, other_recorders, refuse_transaction
 from diskreplay.store.handle import Handle
 from diskreplay.store.schema import retire_arrays
 from diskreplay.store.write.history_rows import note_removal

@@ -9,8 +9,8 @@ from diskreplay.storage.backend import Backend
 from diskreplay.storage.history import Action, HistoryEntry, can_be_undone, find_entry, read_history
 from diskreplay.storage.manifest import Manifest, part_from_json
 from diskreplay.storage.records import RUN_BITS, RUN_MASK
-from diskreplay.store.edit.checks import editing, other_recorders, refuse_transaction
 from diskreplay.store.edit.differences import Conflict, put_back_fields, put_back_layers, put_back_settings
+from diskreplay.store.edit.preconditions import editing, other_recorders, refuse_transaction
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.edits import StagedEntries
 from diskreplay.store.read.episode_info import read_infos

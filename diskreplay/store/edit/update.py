@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay.errors import InvalidInput, UnknownKey
 from diskreplay.storage.manifest import Field, Manifest
 from diskreplay.store.claims import ID_BITS
-from diskreplay.store.edit.checks import editing
+from diskreplay.store.edit.preconditions import editing
 from diskreplay.store.handle import Handle
 from diskreplay.store.ids import as_ids
 from diskreplay.store.schema import REQUIRED, as_values, check_fields, check_tuples

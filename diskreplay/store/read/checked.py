@@ -9,8 +9,8 @@ import xxhash
 from diskreplay.block import ranges
 from diskreplay.storage import records as r
 from diskreplay.storage.checking.runs import RUN_SPACES, batches, rows_in
+from diskreplay.storage.codecs.by_name import is_lossy
 from diskreplay.storage.codecs.encoded import Encoded
-from diskreplay.storage.codecs.registry import is_lossy
 from diskreplay.storage.manifest import Part
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.read.column import Column

@@ -9,14 +9,14 @@ import numpy as np
 from diskreplay.block import Block, End, ranges
 from diskreplay.errors import CorruptStore, StorageError
 from diskreplay.storage import records as r
+from diskreplay.storage.codecs.by_name import is_lossy
 from diskreplay.storage.codecs.cuts import BlockCuts
 from diskreplay.storage.codecs.encoded import Encoded, lossy_codec
-from diskreplay.storage.codecs.registry import is_lossy
 from diskreplay.storage.manifest import TEXT, Field, Part
 from diskreplay.store.handle import Handle
 from diskreplay.store.read import spill
 from diskreplay.store.read.checked import InHand, check_runs
-from diskreplay.store.read.damage import name_episode
+from diskreplay.store.read.damaged_episodes import name_episode
 from diskreplay.store.read.episode_index import EpisodeIndex, Stretches
 from diskreplay.store.read.episode_info import read_infos
 from diskreplay.store.read.episode_links import previous_episodes

@@ -8,7 +8,7 @@ from diskreplay.block import End, ranges
 from diskreplay.storage import records as r
 from diskreplay.storage import run_text
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.codecs.registry import is_lossy
+from diskreplay.storage.codecs.by_name import is_lossy
 from diskreplay.storage.codecs.settings import choose_codec
 from diskreplay.storage.manifest import TEXT, Field, Manifest, Part, space_of
 from diskreplay.store.staging.buffer import DISTANCE, Buffer

@@ -7,8 +7,8 @@ added later never go there, and so are never made lossy by a codec that nobody c
 
 from dataclasses import replace
 
+from diskreplay.storage.codecs.by_name import RAW, is_lossy
 from diskreplay.storage.codecs.encoded import Encoded
-from diskreplay.storage.codecs.registry import RAW, is_lossy
 from diskreplay.storage.codecs.settings import named_codec, with_fields
 from diskreplay.storage.manifest import CodecSetting, Manifest, Part
 from diskreplay.store import claims

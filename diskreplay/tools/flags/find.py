@@ -10,7 +10,7 @@ import xxhash
 from diskreplay.store.view import View
 from diskreplay.tools.flags import rules
 from diskreplay.tools.flags.reading import Rows, real, spaced_steps, step_bytes, whole_episodes
-from diskreplay.tools.images import is_camera
+from diskreplay.tools.pictures import is_camera
 from diskreplay.tree import Key, name_of
 
 COLUMNS = ("id", "length", "return", "expert", "end")

@@ -11,7 +11,7 @@ from diskreplay.errors import OutOfRange
 from diskreplay.store.view import View
 from diskreplay.text import counted
 from diskreplay.tools.flags.reading import blocks_of, spaced_steps, step_bytes, text_changes
-from diskreplay.tools.images import is_camera
+from diskreplay.tools.pictures import is_camera
 from diskreplay.tools.report import charts
 from diskreplay.tools.report.pictures import pictures
 from diskreplay.tools.report.ranges import MAX_DIMENSIONS

@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 
-from diskreplay.tools.images import grey_or_colour
+from diskreplay.tools.pictures import grey_or_colour
 from diskreplay.tools.report.charts import Axis
 
 PICTURE_SIDE = 160

@@ -10,7 +10,7 @@ from diskreplay.block import End
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.store.view import View
 from diskreplay.tools.flags.reading import BATCH_BYTES, Rows, blocks_of, real, step_bytes
-from diskreplay.tools.images import is_camera
+from diskreplay.tools.pictures import is_camera
 from diskreplay.tree import Key, flatten, name_of
 
 READ_BYTES = 128 << 20

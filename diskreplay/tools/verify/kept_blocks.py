@@ -16,7 +16,7 @@ from diskreplay.storage.checking.runs import RunRows, Runs, batches
 from diskreplay.storage.codecs.cuts import BlockCuts
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.manifest import TEXT, Part, space_of
-from diskreplay.storage.read.commit import StoredCommit
+from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.tools.verify.damage import RunTable
 from diskreplay.tools.verify.stored_edits import StoredEdits
 

@@ -11,10 +11,10 @@ from diskreplay.formats.new_store import staged
 from diskreplay.progress import Progress, silent
 from diskreplay.storage import disk
 from diskreplay.storage.history import Action, as_final
+from diskreplay.storage.kinds import backend_for
 from diskreplay.storage.manifest import Manifest
 from diskreplay.storage.mirror import mirror
-from diskreplay.storage.read.commit import StoredCommit
-from diskreplay.storage.registry import backend_for
+from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.store.edit.tagging import replace_tags
 from diskreplay.store.store import open
 from diskreplay.store.write.history_rows import record, replace_history

@@ -8,7 +8,7 @@ from diskreplay.storage import records as r
 from diskreplay.storage.checking.runs import BATCH_BYTES, RunRows, Runs, read_rows
 from diskreplay.storage.layers import CHECK, COUNT, FIRST_ID, TARGET
 from diskreplay.storage.manifest import Part
-from diskreplay.storage.read.commit import Finding, StoredCommit
+from diskreplay.storage.read.stored_commit import Finding, StoredCommit
 from diskreplay.store.read.episode_edits import EpisodeEdits
 from diskreplay.store.read.gaps import Gaps
 from diskreplay.store.read.overlays import fit_layer

@@ -10,7 +10,7 @@ from diskreplay.storage.checking.checksums import check_part, commit_records_are
 from diskreplay.storage.held_chunks import Ranges, joined
 from diskreplay.storage.history import HistoryEntry, sound_entries
 from diskreplay.storage.manifest import VERSION_LAYERS, Manifest, Part
-from diskreplay.storage.read.commit import StoredCommit
+from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.storage.tags import records_are_sound, sound_lines
 from diskreplay.text import counted
 from diskreplay.tools.verify.damage import RunTable

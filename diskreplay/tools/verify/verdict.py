@@ -15,7 +15,7 @@ from diskreplay.storage.backend import Backend
 from diskreplay.storage.checking.checksums import check_part, commit_records_are_sound
 from diskreplay.storage.manifest import VERSION_LAYERS, Manifest, Part
 from diskreplay.storage.opening import backend_to_read
-from diskreplay.storage.read.commit import Finding, StoredCommit
+from diskreplay.storage.read.stored_commit import Finding, StoredCommit
 from diskreplay.text import counted, first_few
 from diskreplay.tools.output import Meter
 from diskreplay.tools.verify.damage import RunTable, assess

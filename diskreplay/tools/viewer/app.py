@@ -16,13 +16,13 @@ from diskreplay.errors import DiskReplayError
 from diskreplay.formats.new_store import PathLike
 from diskreplay.store.meaning import Meaning
 from diskreplay.store.store import Store, open
-from diskreplay.tools.viewer import history, player
-from diskreplay.tools.viewer.columns import rounded_returns
+from diskreplay.tools.viewer import history_text, player
 from diskreplay.tools.viewer.editing import Editor, outcomes
-from diskreplay.tools.viewer.frames import Scale
+from diskreplay.tools.viewer.episode_steps import EpisodeSteps, Gone, Outdated
+from diskreplay.tools.viewer.films import Scale
+from diskreplay.tools.viewer.listing import Listing
 from diskreplay.tools.viewer.plots import plots
-from diskreplay.tools.viewer.steps import EpisodeSteps, Gone, Outdated
-from diskreplay.tools.viewer.table import Listing
+from diskreplay.tools.viewer.table_columns import rounded_returns
 from diskreplay.tools.viewer.watcher import Watcher
 
 T = TypeVar("T")
@@ -116,12 +116,12 @@ def make_app(store: Store, token: str, *, editable: bool, location: PathLike | N
 
     @app.get("/api/history")
     def entries_and_tags() -> Response:
-        return _json(history.listed(store))
+        return _json(history_text.listed(store))
 
     @app.get("/api/undo")
     def next_undo() -> Response:
         store.refresh()
-        return _json(history.next_undo(store))
+        return _json(history_text.next_undo(store))
 
     @app.get(_EPISODE)
     def one_episode(episode: int) -> Response:

@@ -9,11 +9,11 @@ from diskreplay.errors import InvalidInput
 from diskreplay.store.schema import REWARD
 from diskreplay.store.store import Store
 from diskreplay.store.view import handle_of
-from diskreplay.tools.viewer import history
-from diskreplay.tools.viewer.columns import rounded_returns
-from diskreplay.tools.viewer.layout import info_roles
+from diskreplay.tools.viewer import history_text
+from diskreplay.tools.viewer.episode_steps import EpisodeSteps, Outdated
+from diskreplay.tools.viewer.panels import info_roles
 from diskreplay.tools.viewer.player import describe
-from diskreplay.tools.viewer.steps import EpisodeSteps, Outdated
+from diskreplay.tools.viewer.table_columns import rounded_returns
 
 _LABEL_TYPES = {"int": int, "float": float}
 _REMEMBERED = 1000
@@ -39,10 +39,10 @@ class Editor:
                 self._answers[edit["key"]] = self._make(edit)
                 if len(self._answers) > _REMEMBERED:
                     del self._answers[next(iter(self._answers))]
-            return self._answers[edit["key"]] | {"undo": history.next_undo(self._store)}
+            return self._answers[edit["key"]] | {"undo": history_text.next_undo(self._store)}
 
     def _make(self, edit: Mapping[str, Any]) -> dict[str, Any]:
-        before = history.next_undo(self._store)
+        before = history_text.next_undo(self._store)
         match edit:
             case {"action": "undo", "entry": int(number)}:
                 if not before or before["number"] != number:
@@ -52,7 +52,7 @@ class Editor:
                 return {"id": before["id"] if is_there else None, "entry": None}
             case {"action": str(), "id": int(episode)} if 0 <= episode < 2**63:
                 shown_next = self._edit(episode, edit)
-                entry = history.next_undo(self._store)
+                entry = history_text.next_undo(self._store)
                 is_own = entry is not None and entry != before and entry["id"] == episode
                 return {"id": shown_next, "entry": entry["number"] if entry and is_own else None}
         raise InvalidInput("that is not an edit which the viewer makes. Reload the page.")

@@ -10,10 +10,10 @@ from diskreplay.errors import UnknownKey
 from diskreplay.store.read.episode_edits import EpisodeEdits
 from diskreplay.store.schema import REWARD
 from diskreplay.store.view import View, handle_of
-from diskreplay.tools.viewer.columns import EpisodeColumn, rounded_returns, spliced
-from diskreplay.tools.viewer.infos import fill_from_info
-from diskreplay.tools.viewer.layout import info_roles
-from diskreplay.tools.viewer.steps import revision
+from diskreplay.tools.viewer.episode_steps import revision
+from diskreplay.tools.viewer.info_search import fill_from_info
+from diskreplay.tools.viewer.panels import info_roles
+from diskreplay.tools.viewer.table_columns import EpisodeColumn, rounded_returns, spliced
 
 _KINDS = {"id": "int", "length": "int", "return": "float", "end": "str", "segment": "str"}
 BUILT_IN = ("position", *_KINDS, "flag")

@@ -6,10 +6,10 @@ from typing import Any
 from diskreplay.errors import InvalidInput
 from diskreplay.store.view import View, handle_of
 from diskreplay.tools.flags.find import COLUMNS, Flag, find_flags
-from diskreplay.tools.viewer import frames
-from diskreplay.tools.viewer.columns import rounded_returns
-from diskreplay.tools.viewer.layout import LINES, Panels, info_roles
-from diskreplay.tools.viewer.steps import EpisodeSteps, Outdated
+from diskreplay.tools.viewer import films
+from diskreplay.tools.viewer.episode_steps import EpisodeSteps, Outdated
+from diskreplay.tools.viewer.panels import LINES, Panels, info_roles
+from diskreplay.tools.viewer.table_columns import rounded_returns
 from diskreplay.tree import name_of
 
 CLIP_FRAMES = 16
@@ -51,7 +51,7 @@ def fields(steps: EpisodeSteps) -> dict[str, Any]:
         for key in layout.plots
     ]
     return {
-        "cameras": [frames.camera(steps, key, layout.meaning.depth(key)) for key in layout.cameras],
+        "cameras": [films.camera(steps, key, layout.meaning.depth(key)) for key in layout.cameras],
         "plots": plots,
         "texts": [name_of(key) for key in layout.texts],
         "lines": LINES,
@@ -60,7 +60,7 @@ def fields(steps: EpisodeSteps) -> dict[str, Any]:
 
 
 def clip(
-    steps: EpisodeSteps, start: int, stop: int, firsts: Mapping[str, int], scales: Sequence[frames.Scale]
+    steps: EpisodeSteps, start: int, stop: int, firsts: Mapping[str, int], scales: Sequence[films.Scale]
 ) -> tuple[dict[str, Any], list[Picture]]:
     """Return all that is shown of some steps, from one read: their exact values, and a picture for each camera.
 
@@ -84,7 +84,7 @@ def clip(
             "rows": rows[key].reshape(len(block), -1)[:, lines.start : lines.stop].astype(str),
         }
     texts = {name_of(key): rows[key] for key in layout.texts}
-    pictures = [frames.film(rows[key], scale) for key, scale in zip(layout.cameras, scales, strict=True)]
+    pictures = [films.film(rows[key], scale) for key, scale in zip(layout.cameras, scales, strict=True)]
     return {"start": start, "stop": start + len(block), "numbers": numbers, "texts": texts}, pictures
 
 

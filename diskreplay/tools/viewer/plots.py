@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from diskreplay.tools.flags.reading import real
-from diskreplay.tools.viewer.layout import Panels
-from diskreplay.tools.viewer.steps import EpisodeSteps
+from diskreplay.tools.viewer.episode_steps import EpisodeSteps
+from diskreplay.tools.viewer.panels import Panels
 from diskreplay.tree import name_of
 
 BINS = 500

@@ -10,9 +10,9 @@ import xxhash
 from diskreplay.store.store import Store
 from diskreplay.store.view import handle_of
 from diskreplay.tools.flags.find import COLUMNS, Findings, Flag, find_flags
+from diskreplay.tools.viewer.episode_steps import revision
 from diskreplay.tools.viewer.index import Index
-from diskreplay.tools.viewer.steps import revision
-from diskreplay.tools.viewer.table import EpisodeTable, FlagsById, Listing
+from diskreplay.tools.viewer.listing import EpisodeTable, FlagsById, Listing
 
 
 class Watcher:

@@ -15,7 +15,7 @@ from diskreplay.formats.readers.lerobot_origin import FIRST_TASK, IMPORTED_LENGT
 from diskreplay.formats.writers.job import ExportJob
 from diskreplay.formats.writers.lerobot.features import Text
 from diskreplay.formats.writers.lerobot.layouts import pa, pq
-from diskreplay.formats.writers.lerobot.plan import TIME_TOLERANCE, DatasetPlan, PlannedEpisode
+from diskreplay.formats.writers.lerobot.outline import TIME_TOLERANCE, DatasetPlan, PlannedEpisode
 from diskreplay.storage.manifest import Field
 from diskreplay.text import counted
 from diskreplay.tree import Key

@@ -8,7 +8,7 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.readers.lerobot_metadata import LINK_FILE, LINK_FORMAT, LINK_FRAMES
 from diskreplay.formats.writers.job import ExportJob
 from diskreplay.formats.writers.lerobot import layouts
-from diskreplay.formats.writers.lerobot.plan import DatasetPlan, is_text
+from diskreplay.formats.writers.lerobot.outline import DatasetPlan, is_text
 from diskreplay.store.store import open
 from diskreplay.store.view import handle_of
 from diskreplay.tree import name_of

@@ -11,7 +11,7 @@ from diskreplay.formats.readers.lerobot_metadata import SUBTASKS, SUBTASKS_FILE,
 from diskreplay.formats.readers.lerobot_origin import digest_of
 from diskreplay.formats.writers.job import ExportJob
 from diskreplay.formats.writers.lerobot.layouts import write_json, write_numbered
-from diskreplay.formats.writers.lerobot.plan import DatasetPlan
+from diskreplay.formats.writers.lerobot.outline import DatasetPlan
 from diskreplay.text import first_few
 
 MODALITY = "meta/modality.json"

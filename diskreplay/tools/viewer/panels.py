@@ -8,7 +8,7 @@ import numpy as np
 from diskreplay.store.meaning import Meaning
 from diskreplay.store.schema import STRINGS
 from diskreplay.store.view import View
-from diskreplay.tools.images import is_camera
+from diskreplay.tools.pictures import is_camera
 from diskreplay.tree import Key, name_of
 
 LINES = 32

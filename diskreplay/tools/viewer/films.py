@@ -13,8 +13,8 @@ from PIL import Image
 
 from diskreplay.store.meaning import in_metres
 from diskreplay.tools.flags.reading import real, step_bytes
-from diskreplay.tools.images import grey_or_colour
-from diskreplay.tools.viewer.steps import EpisodeSteps, Outdated
+from diskreplay.tools.pictures import grey_or_colour
+from diskreplay.tools.viewer.episode_steps import EpisodeSteps, Outdated
 from diskreplay.tree import Key, name_of
 
 LONGEST_SIDE = 960

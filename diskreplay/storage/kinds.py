@@ -8,8 +8,8 @@ from diskreplay.storage import disk
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.hdf5.backend import Hdf5File
 from diskreplay.storage.manifest import NewerFormat
-from diskreplay.storage.read.commit import StoredCommit
 from diskreplay.storage.read.source import ByteSource
+from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.storage.url import is_url, local_path
 from diskreplay.storage.zarr.backend import ZarrFolder
 

@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay.formats.arrays.lazy import Array, chunks_of, is_text, nonzero, streamed, text_array
 from diskreplay.formats.ingest.key_roles import END_FLAGS
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.formats.objects.fields import role_of, with_role, without_objects
+from diskreplay.formats.objects.field_lookup import role_of, with_role, without_objects
 
 Episode = dict[str, Array]
 

@@ -10,7 +10,7 @@ from diskreplay.formats.arrays import media
 from diskreplay.formats.arrays.lazy import Array, text_array
 from diskreplay.formats.ingest.key_roles import map_option, usual_field
 from diskreplay.formats.ingest.table import Job
-from diskreplay.formats.objects.values import why_not_numbers
+from diskreplay.formats.objects.nested_values import why_not_numbers
 
 
 def role_of(name: str, job: Job) -> str:

@@ -12,7 +12,7 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.align import latest
 from diskreplay.formats.arrays import media
 from diskreplay.formats.arrays.lazy import TEXT, Array, Lazy
-from diskreplay.formats.bags import images, values
+from diskreplay.formats.bags import image_messages, message_paths
 from diskreplay.formats.bags.topics import Topic, Track, name_of_topic
 from diskreplay.formats.ingest.blame import blaming
 from diskreplay.text import first_few
@@ -110,16 +110,18 @@ class BagField:
         sample = self._at(ticks[:1])
         shape = (len(ticks), *sample.shape[1:])
         track = self.signals[0].track
-        kind = media.Decoded if track.topic.type.name == images.COMPRESSED and self.is_image else Lazy
+        kind = media.Decoded if track.topic.type.name == image_messages.COMPRESSED and self.is_image else Lazy
         rows = kind(shape, sample.dtype, lambda start, stop: self._at(ticks[start:stop]))
-        if not self.is_image or not images.is_jpeg(track.message(0)):
+        if not self.is_image or not image_messages.is_jpeg(track.message(0)):
             return rows
 
         def files(start: int, stop: int) -> np.ndarray:
             return np.array([track.message(row).data.tobytes() for row in latest(track.times, ticks[start:stop])], "O")
 
         encoded = Lazy(shape[:1], np.dtype(object), files)
-        return media.with_files(rows, encoded, sample[0], reverse_channels=images.has_swapped_colours(track.message(0)))
+        return media.with_files(
+            rows, encoded, sample[0], reverse_channels=image_messages.has_swapped_colours(track.message(0))
+        )
 
     def _at(self, ticks: np.ndarray) -> np.ndarray:
         if self.order is None:
@@ -156,31 +158,35 @@ def field_of(sources: list[TopicPath], topics: dict[str, Topic], tracks: Tracks)
 def _part(source: TopicPath, topic: Topic, tracks: Tracks) -> BagField:
     if topic.type.name == TRANSFORMS:
         raise InvalidInput("its messages are about different frames. Publish the one that you need as a pose.")
-    if topic.type.name in (images.RAW, images.COMPRESSED) and source.path in ((), ("data",)):
+    if topic.type.name in (image_messages.RAW, image_messages.COMPRESSED) and source.path in ((), ("data",)):
         if source.columns:
             raise InvalidInput("it is an image, which has no columns. Leave out the brackets.")
-        signal = Signal(source.text, tracks(topic, ()), images.pixels)
-        unit = images.depth_unit(signal.track.message(0), topic.name)
+        signal = Signal(source.text, tracks(topic, ()), image_messages.pixels)
+        unit = image_messages.depth_unit(signal.track.message(0), topic.name)
         return BagField(source.text, [signal], is_image=True, depth_unit=unit)
 
     first = topic.message(topic.entries[0])
     has_only_data = set(topic.type.fields) <= {"header", "layout", "data"}
     path = source.path or (("data",) if has_only_data else ())
-    value = values.value_at(first, path)
+    value = message_paths.value_at(first, path)
     if topic.joints and isinstance(value, np.ndarray):
         return _joints(source, topic, tracks)
     if isinstance(value, str):
-        return BagField(source.text, [Signal(source.text, tracks(topic, ()), partial(values.value_at, path=path))])
-    names = values.column_names(value)
+        return BagField(
+            source.text, [Signal(source.text, tracks(topic, ()), partial(message_paths.value_at, path=path))]
+        )
+    names = message_paths.column_names(value)
     if topic.joints and (names or isinstance(value, list)):
-        raise InvalidInput(f"its arrays go by joint name. Name one of them: {first_few(values.choices(first), 20)}.")
-    sample = values.numbers(value)
+        raise InvalidInput(
+            f"its arrays go by joint name. Name one of them: {first_few(message_paths.choices(first), 20)}."
+        )
+    sample = message_paths.numbers(value)
     if not sample.size:
-        raise InvalidInput(f"it is empty. Name one of {first_few(values.choices(first), 20)}.")
+        raise InvalidInput(f"it is empty. Name one of {first_few(message_paths.choices(first), 20)}.")
     positions = source.positions(names or [str(position) for position in range(sample.size)])
 
     def take(message: Any) -> np.ndarray:
-        found = values.numbers(values.value_at(message, path))
+        found = message_paths.numbers(message_paths.value_at(message, path))
         return found.ravel()[: max(positions) + 1] if source.columns else found
 
     signal = Signal(source.text, tracks(topic, ()), take)
@@ -198,7 +204,7 @@ def _joints(source: TopicPath, topic: Topic, tracks: Tracks) -> BagField:
 
     def take(message: Any, wanted: list[str]) -> np.ndarray:
         listed = getattr(message, str(topic.type.joint_field))
-        array = values.value_at(message, source.path)
+        array = message_paths.value_at(message, source.path)
         if len(array) != len(listed) or len(set(listed)) != len(listed):
             raise InvalidInput(
                 f"it has {len(array):,} values for the joints {first_few(listed)}. Name another field, or choose the "

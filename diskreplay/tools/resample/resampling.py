@@ -10,7 +10,7 @@ from diskreplay.formats.dtypes import cast, named, still_true, wanted_dtypes
 from diskreplay.formats.filters import Filters, check_whole_number
 from diskreplay.formats.new_store import PathLike, new_stores, takes_settings
 from diskreplay.progress import Progress, silent
-from diskreplay.storage.codecs.registry import is_lossy
+from diskreplay.storage.codecs.by_name import is_lossy
 from diskreplay.storage.codecs.settings import named_codec
 from diskreplay.storage.manifest import Field
 from diskreplay.store.image_sizes import as_image_size, resized_fields

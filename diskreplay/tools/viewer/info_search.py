@@ -16,7 +16,7 @@ from diskreplay.storage.records import INFO
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.episode_info import locate_texts
 from diskreplay.store.read.rows import Rows, damaged_index
-from diskreplay.tools.viewer.columns import EpisodeColumn
+from diskreplay.tools.viewer.table_columns import EpisodeColumn
 
 _VALUE = re.compile(rb'"(?:[^"\\]|\\.)*"|[^,}]*')
 _WORD = 8

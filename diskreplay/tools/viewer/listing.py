@@ -12,9 +12,9 @@ from diskreplay.errors import InvalidInput
 from diskreplay.store.read.episode_info import read_infos
 from diskreplay.store.view import View, handle_of, selection_of
 from diskreplay.tools.flags.find import Flag
-from diskreplay.tools.viewer.columns import EpisodeColumn, rounded_returns
 from diskreplay.tools.viewer.index import Index
 from diskreplay.tools.viewer.query import Term, parse
+from diskreplay.tools.viewer.table_columns import EpisodeColumn, rounded_returns
 
 PAGE_ROWS = 100
 TASKS_LISTED = 50

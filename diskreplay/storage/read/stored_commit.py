@@ -1,4 +1,4 @@
-"""One commit of a store, read by byte ranges from wherever the store is. storage/registry.py finds the latest."""
+"""One commit of a store, read by byte ranges from wherever the store is. storage/kinds.py finds the latest."""
 
 import copy
 import errno
@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay.errors import CorruptStore
+from diskreplay.storage.codecs.by_name import RAW
 from diskreplay.storage.codecs.encoded import Encoded
-from diskreplay.storage.codecs.registry import RAW
 from diskreplay.storage.layout import Extent
 from diskreplay.storage.manifest import Manifest, Part, damaged_manifest
 from diskreplay.storage.messages import damaged, without_remedy

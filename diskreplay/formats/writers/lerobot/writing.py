@@ -27,7 +27,7 @@ from diskreplay.formats.writers.lerobot.features import (
     Video,
 )
 from diskreplay.formats.writers.lerobot.link import Link
-from diskreplay.formats.writers.lerobot.plan import NUMBERING, TIMESTAMP, DatasetPlan, is_text
+from diskreplay.formats.writers.lerobot.outline import NUMBERING, TIMESTAMP, DatasetPlan, is_text
 from diskreplay.storage.manifest import Field
 from diskreplay.store.meaning import LABELS, SPACES, UNITS, Meaning
 from diskreplay.store.schema import STRINGS
