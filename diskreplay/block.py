@@ -120,3 +120,9 @@ class Block:
                 self.expert,
                 None if self.links is None else self.links[one],
             )
+
+
+def spliced(values: np.ndarray, gone: np.ndarray, before: np.ndarray, new: Any) -> np.ndarray:
+    """Remove the sorted rows `gone`, and put `new` values `before` some rows. With neither, nothing is copied."""
+    values = np.delete(values, gone) if len(gone) else values
+    return np.insert(values, before - gone.searchsorted(before), new) if len(before) else values

@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from diskreplay.block import spliced
 from diskreplay.errors import InvalidInput
 from diskreplay.store.conditions import Condition, Tests, sort_conditions
 from diskreplay.store.handle import Handle
-from diskreplay.store.read.episode_table import CHANGES
+from diskreplay.store.read.episode_table import CHANGES, LONG_AGO, changed_place, count_changed
 from diskreplay.text import counted
 
 if TYPE_CHECKING:
@@ -36,8 +37,8 @@ class Selection:
         self.conditions = conditions
         self._matches: dict[int, Matches] = {}
         self._places = np.zeros(0, np.int64)
-        self._steps = 0
-        self._places_as_of = -1
+        self._steps: int | None = None
+        self._places_as_of = LONG_AGO
         self._shown_ids: np.ndarray | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -72,21 +73,38 @@ class Selection:
         """Where in the index the selected episodes are that have a visible step, by their position in the view."""
         index = self.handle.index
         index.sync()
-        matches = self.matches() if self.conditions else None
-        if matches:
+        if self.conditions and (matches := self.matches()):
             matches.sync()
-        if self._places_as_of != index.numbers[CHANGES]:
-            if self.ids is None:
-                places = np.arange(index.size)
-            else:
-                places, known = index.places_of(self.ids)
-                places = places[known]
-            places = places[np.where(index.expert[places], True in self.segments, False in self.segments)]
-            counts = matches.count_steps(places) if matches else index.stop[places] - index.first[places]
-            self._places = places[counts > 0]
-            self._steps = int(counts.sum())
-            self._places_as_of = index.numbers[CHANGES]
+        as_of = self._places_as_of
+        if as_of == index.numbers[CHANGES]:
+            return self._places
+        self._places_as_of = LONG_AGO  # if this is interrupted, the next call starts over
+        count = count_changed(index.counters, as_of)
+        if self.ids is not None:
+            places, known = index.places_of(self.ids)
+            self._places = places[known][self._count_each(places[known]) > 0]
+        elif count >= index.size:
+            self._places = np.flatnonzero(self._count_each(np.arange(index.size)))
+        else:
+            self._follow(np.unique(changed_place(index.counters, as_of, np.arange(count))))
+        self._steps = None
+        self._places_as_of = index.numbers[CHANGES]
         return self._places
+
+    def _follow(self, changed: np.ndarray) -> None:
+        """Look again at only these places, so that editing episodes one by one does not go through all each time."""
+        positions = self._places.searchsorted(changed)
+        was_in = self._places.searchsorted(changed, "right") > positions
+        is_in = self._count_each(changed) > 0
+        is_new = is_in & ~was_in
+        self._places = spliced(self._places, positions[was_in & ~is_in], positions[is_new], changed[is_new])
+
+    def _count_each(self, places: np.ndarray) -> np.ndarray:
+        """How many of each episode's steps are selected, if its id is."""
+        index = self.handle.index
+        matches = self.matches() if self.conditions else None
+        is_in_segment = np.where(index.expert[places], True in self.segments, False in self.segments)
+        return is_in_segment * (matches.count_steps(places) if matches else index.stop[places] - index.first[places])
 
     def show_places(self) -> np.ndarray:
         """`places`, for columns from which the user may make a mask."""
@@ -120,5 +138,7 @@ class Selection:
         if self.is_whole_segments:
             index.sync()
             return index.count_steps(self.segments)
-        self.places()
+        places = self.places()
+        if self._steps is None:
+            self._steps = int(self._count_each(places).sum())
         return self._steps

@@ -321,7 +321,7 @@ def test_copies_that_were_edited_separately_can_be_told():
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda store: store.set_info([0], action=1), "a field or an index column"),
+        (lambda store: store.set_info([0], action=1), "batches or the index use that name"),
         (lambda store: store.set_info([0], tags=["a"]), "strings and numbers"),
         (lambda store: store.restore([7]), "no episode with id 7"),
         (lambda store: store.trim(0, 0.5), "whole numbers"),
@@ -329,7 +329,10 @@ def test_copies_that_were_edited_separately_can_be_told():
         (lambda store: store.derive("discount", len), "taken by samplers"),
         (lambda store: store.derive("phase", lambda batch: batch["step"]), "not cast to the store's text"),
         (lambda store: store.update([0], phase=[1]), "not cast to the store's text"),
-        (lambda store: store.derive("action", lambda batch: batch["phase"]), "put text in an extra"),
+        (
+            lambda store: store.derive("action", lambda batch: batch["phase"]),
+            "put text in a dict of observations, an extra",
+        ),
         (lambda store: store.update([0], action=[1]), "use derive"),
         (lambda store: store.update([0, 1], reward=[1.0]), "a value for each id"),
         (lambda store: store.update([0.0], reward=[1.0]), "whole numbers"),

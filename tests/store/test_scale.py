@@ -120,3 +120,21 @@ def test_a_store_too_big_to_map_is_read_all_the_same(tmp_path, monkeypatch, limi
     batch = sampler.sample()
     assert (batch["action"] == 100 * batch["episode"] + batch["step"]).all() and batch["observation"].all()
     assert sum(str(path) in entry.path for entry in psutil.Process().memory_maps(grouped=False)) <= 40
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [lambda store, position: store.set_info([position], score=1), lambda store, position: store.trim(position, 1)],
+    ids=["set_info", "trim"],
+)
+def test_editing_one_episode_by_its_position_does_not_go_through_the_others(tmp_path, edit):
+    episodes = 200_000
+    with dr.open(fill(dr.open(tmp_path / "store.zarr", "a"), episodes, 2, 1), "a") as store:
+        for position in range(3):
+            edit(store, position)
+        tracemalloc.start()
+        for position in range(3, 6):
+            edit(store, position)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 4 * episodes

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay.block import spliced
 from diskreplay.errors import UnknownKey
 from diskreplay.store.read.episode_edits import EpisodeEdits
 from diskreplay.store.schema import REWARD
@@ -13,7 +14,7 @@ from diskreplay.store.view import View, handle_of
 from diskreplay.tools.viewer.episode_steps import revision
 from diskreplay.tools.viewer.info_search import fill_from_info
 from diskreplay.tools.viewer.panels import info_roles
-from diskreplay.tools.viewer.table_columns import EpisodeColumn, rounded_returns, spliced
+from diskreplay.tools.viewer.table_columns import EpisodeColumn, rounded_returns
 
 _KINDS = {"id": "int", "length": "int", "return": "float", "end": "str", "segment": "str"}
 BUILT_IN = ("position", *_KINDS, "flag")
@@ -116,7 +117,6 @@ class Index:
 
         gone = rows[~is_kept]
         before = self.ids.searchsorted(ids[is_new])
-        before -= gone.searchsorted(before)
         self.ids = spliced(self.ids, gone, before, ids[is_new])
         self.lengths = spliced(self.lengths, gone, before, lengths[is_new])
         for column in self._columns.values():

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.block import spliced
 from diskreplay.errors import InvalidInput
 
 COMPARISONS = {
@@ -107,12 +108,6 @@ class EpisodeColumn:
                 self._ranks = np.argsort([self._codes[text] for text in self._sorted_texts])
             keys = self._ranks[keys]
         return _reversed(keys) if descending else keys, self.present & (keys == keys)
-
-
-def spliced(values: np.ndarray, gone: np.ndarray, before: np.ndarray, new: Any) -> np.ndarray:
-    """Remove the rows `gone`, and put `new` values `before` some of those that are left. Most edits do neither."""
-    values = np.delete(values, gone) if len(gone) else values
-    return np.insert(values, before, new) if len(before) else values
 
 
 def _reversed(keys: np.ndarray) -> np.ndarray:
