@@ -52,7 +52,7 @@ from .tools.merge import convert as convert
 from .tools.merge import merge as merge
 from .tools.output import Written as Written
 from .tools.report.page import report as report
-from .tools.resample.job import resample as resample
+from .tools.resample.resampling import resample as resample
 from .tools.verify.repair import repair as repair
 from .tools.verify.verdict import Verdict as Verdict
 from .tools.verify.verdict import verify as verify

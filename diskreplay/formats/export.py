@@ -29,8 +29,8 @@ FORMATS = {
     "robomimic": ("hdf5", "write_robomimic"),
     "diffusion-policy": ("diffusion_policy", "write"),
     "parquet": ("parquet", "write"),
-    "lerobot": ("lerobot.dataset", "write"),
-    "lerobot-v2": ("lerobot.dataset", "write_v2"),
+    "lerobot": ("lerobot.writing", "write"),
+    "lerobot-v2": ("lerobot.writing", "write_v2"),
     "mp4": ("mp4", "write"),
 }
 """Each format's module in `writers`, which is imported on use, and its function there."""
@@ -130,7 +130,7 @@ def export(
         raise InvalidInput(f"--fps (fps=) is for lerobot and mp4, and {format} has no frame rate. Leave it out.")
     if link and format != "lerobot":
         raise InvalidInput(f"--link (link=) is for lerobot, and {format} cannot point at a store. Leave it out.")
-    module, function = ("lerobot.dataset", "write_link") if link else FORMATS[format]
+    module, function = ("lerobot.writing", "write_link") if link else FORMATS[format]
     write = getattr(importlib.import_module(f"diskreplay.formats.writers.{module}"), function)
     target = Path(out).expanduser().resolve()
     with ExitStack() as stack:

@@ -490,7 +490,11 @@ def test_a_buffer_pickled_by_a_release_loads(tmp_path, monkeypatch, version):
     model = make_model("replay.zarr")
     ram = shadow(model, NStepReplayBuffer, n_steps=3, gamma=0.9)
     model.learn(30).replay_buffer.close()
-    model.load_replay_buffer(ROOT / "tests" / "fixtures" / f"sb3_buffer_v{version}.pkl")
+    fixtures = ROOT / "tests" / "fixtures"
+    if version > 1:  # the state names its store, which that release recorded from the same seed
+        shutil.rmtree("replay.zarr")
+        shutil.copytree(fixtures / f"v{version}" / "sb3_buffer.zarr", "replay.zarr")
+    model.load_replay_buffer(fixtures / f"sb3_buffer_v{version}.pkl")
     assert_same_samples(model.replay_buffer, ram)
     assert model.learn(5).replay_buffer.size() == 35
 

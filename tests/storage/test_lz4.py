@@ -95,10 +95,12 @@ def test_the_python_calls_of_a_batch_do_not_grow_with_its_frames(path, monkeypat
         store.add_episode(np.zeros((200, 84, 84), np.uint8), np.arange(199))
     sampler = dr.Sampler(dr.open(path), 32, shape=dr.Transitions(frame_stack=4))
     sampler.sample()
-    calls = []
-    for size in (2, 32):
-        sampler.sample(size)  # the first batch of a size makes a plan
+
+    def count_calls(size):
         with cProfile.Profile() as profile:
             sampler.sample(size)
-        calls.append(pstats.Stats(profile).total_calls)
+        return pstats.Stats(profile).total_calls
+
+    # The first batch of a size makes a plan, and now and then a batch looks for a new commit.
+    calls = [min(count_calls(size) for _ in range(5)) for size in (2, 32)]
     assert calls[0] == calls[1]
