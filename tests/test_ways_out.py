@@ -514,7 +514,7 @@ def test_a_damaged_row_never_arrives_as_a_sound_one(store, way, array):
 @each_way(lambda way: way.reports_progress)
 @pytest.mark.parametrize("edit", ["derive", "drop"])
 def test_an_edit_on_the_way_is_no_part_of_the_output(source, way, edit, monkeypatch):
-    for module in "formats.writers.job", "formats.writers.frames", "tools.merge", "tools.resample.job":
+    for module in "formats.writers.job", "formats.writers.frames", "tools.merge", "tools.resample.resampling":
         monkeypatch.setattr(f"diskreplay.{module}.BLOCK_BYTES", 20_000)
     for _ in range(3):
         add(source)

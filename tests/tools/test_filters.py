@@ -125,7 +125,7 @@ def test_a_cut_episode_is_ranked_only_when_its_end_is_asked_for(tmp_path):
 
 @pytest.mark.parametrize("write", [dr.merge, dr.convert, dr.resample])
 def test_a_new_store_remembers_that_an_episode_has_lost_its_head(tmp_path, write, monkeypatch):
-    for module in "merge", "resample.job":
+    for module in "merge", "resample.resampling":
         monkeypatch.setattr(f"diskreplay.tools.{module}.BLOCK_BYTES", 300)
     with dr.open(tmp_path / "ring.zarr", "a", capacity=23) as ring:
         for cost in 3, 2, 1:
