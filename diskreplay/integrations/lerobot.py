@@ -136,7 +136,8 @@ class Reader(dataset_reader.BaseDatasetReader):
             dtype: Any = {"b": bool, "f": np.float32}.get(rows.dtype.kind, np.int64)
             return torch.from_numpy(rows.astype(dtype, copy=False).reshape(leading if shape == (1,) else rows.shape))
 
-        images = np.moveaxis(channels_last(rows.reshape(-1, *shape), shape), -1, 1)
+        # NumPy moves the channels faster than the loader would, when it stacks the items.
+        images = np.ascontiguousarray(np.moveaxis(channels_last(rows.reshape(-1, *shape), shape), -1, 1))
         if images.dtype == np.uint8:
             frames = video_utils.normalize_rgb_frames(torch.from_numpy(images), self._return_uint8 and kind == "video")
         elif kind == "video":
