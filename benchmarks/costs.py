@@ -44,7 +44,7 @@ GROWING = [
     Case("set_info, {:,} episodes labelled", "make_labelled_episodes", "label", 10**5),
     Case("open, {:,} episodes labelled", "make_labelled_episodes", "open_and_read_labels", 10**5),
     Case("open a ring, after {:,} labels", "make_labelled_ring", "open_and_read_labels", 400),
-    Case("open a ring, after {:,} labels", "make_labelled_ring", "open_and_read_labels", 10**5),
+    Case("open a ring, after {:,} labels", "make_labelled_ring", "open_and_read_labels", 10**4),
     Case("a batch, and update what where tests, {:,} steps", "make_long_episodes", "update_what_where_tests", 10**6),
     Case("delete, and a prioritised batch, {:,} steps", "make_long_episodes", "delete_under_priorities", 10**6),
     Case("rename, {:,} fields", "make_nothing", "rename", 2000),
