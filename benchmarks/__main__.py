@@ -35,7 +35,7 @@ SAVED = ROOT / "benchmarks" / "results.json"
 @click.argument("suites", nargs=-1, type=click.Choice(SUITES))
 @click.option("--folder", type=click.Path(exists=True, path_type=Path), default=".", help="Where the big files go.")
 def main(suites: tuple[str, ...], folder: Path) -> None:
-    """Run these suites, or all, and print a table for each. Needs Linux, fio, and free disk of 1.7 times the RAM.
+    """Run these suites, or all, and print a table for each. Needs Linux, fio, and 70 GB of free disk.
 
     The results of `online` are drawn to docs/speed.svg.
     """
