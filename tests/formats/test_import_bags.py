@@ -80,6 +80,31 @@ def test_each_tick_has_the_latest_values_by_their_stamps(writer):
     assert dr.Sampler(store, 4).sample()["observation"]["wrist"].shape == (4, 16, 24, 3)
 
 
+@pytest.mark.parametrize(
+    ("times", "rewards"),
+    [
+        (range(0, 1000, 100), [1] * 10),
+        (range(0, 1000, 500), [1, 0, 0, 0, 0, 1, 0, 0, 0, 0]),
+        (range(0, 901, 25), [1] + [4] * 9),
+        ([930], [0] * 9 + [1]),
+    ],
+    ids=["each step", "rarer", "more often", "only after the last step"],
+)
+def test_each_reward_and_flag_counts_once(times, rewards):
+    with writing(Path("take"), "mcap") as bag:
+        for time in range(0, 1000, 5):
+            if time % 100 == 0:
+                bag.number("/x", time, time)
+            if time in times:
+                bag.number("/reward", time, 1)
+            if time in (250, 600):
+                bag.add("/ended", time, "std_msgs/Bool", data=time == 250)
+    store, report = imported(bag.path, PLAIN | {"reward": "/reward", "terminated": "/ended"})
+    assert rows(store, "reward").tolist() == rewards
+    assert np.flatnonzero(store.episode(0)["terminated"]).tolist() == [3]
+    assert any(line.startswith(f"/reward: 0 of {len(times)} messages dropped") for line in report.skipped)
+
+
 @pytest.mark.parametrize("name", ["bz2.bag", "lz4.bag", "killed.bag.active"])
 def test_bags_that_ros_itself_wrote(name):
     mapping = {"observation/state": "/joint_states.position", "observation/cam": "/cam/image_raw", "action": "/command"}

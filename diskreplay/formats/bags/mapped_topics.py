@@ -72,10 +72,12 @@ class Signal:
         self.first = np.asarray(self.take(self.track.message(0)))
 
     def at(self, ticks: np.ndarray) -> np.ndarray:
-        dtype = TEXT if self.is_text else self.first.dtype
         rows, repeats = np.unique(latest(self.track.times, ticks), return_inverse=True)
-        found = np.array([self._checked(row) for row in rows.tolist()], dtype)
+        found = self.values(rows.tolist())
         return found if len(rows) == len(ticks) else found[repeats]
+
+    def values(self, rows: Sequence[int]) -> np.ndarray:
+        return np.array([self._checked(row) for row in rows], TEXT if self.is_text else self.first.dtype)
 
     def _checked(self, row: int) -> Any:
         try:
@@ -123,10 +125,11 @@ class BagField:
             rows, encoded, sample[0], reverse_channels=image_messages.has_swapped_colours(track.message(0))
         )
 
+    def joined(self, of_signals: list[np.ndarray]) -> np.ndarray:
+        return of_signals[0] if self.order is None else np.column_stack(of_signals)[:, self.order]
+
     def _at(self, ticks: np.ndarray) -> np.ndarray:
-        if self.order is None:
-            return self.signals[0].at(ticks)
-        return np.column_stack([signal.at(ticks) for signal in self.signals])[:, self.order]
+        return self.joined([signal.at(ticks) for signal in self.signals])
 
 
 def field_of(sources: list[TopicPath], topics: dict[str, Topic], tracks: Tracks) -> BagField:

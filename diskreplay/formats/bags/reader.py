@@ -12,6 +12,7 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.align import check_tolerance, checked_rate, latest
 from diskreplay.formats.arrays.lazy import Array, Lazy
 from diskreplay.formats.bags import bag_files
+from diskreplay.formats.bags.events import event_array, is_event
 from diskreplay.formats.bags.listing import listing
 from diskreplay.formats.bags.mapped_topics import BagField, TopicPath, field_of
 from diskreplay.formats.bags.timeline import Timeline
@@ -49,7 +50,7 @@ def read(path: Path, job: Job) -> Iterator[Table]:
         track_of = cache(lambda topic, joint_sets: Track.of(topic, joint_sets, use_stamps))
         fields = {name: field_of(listed, recording.topics, track_of) for name, listed in sources.items()}
 
-        signals = [signal for field in fields.values() for signal in field.signals]
+        signals = [signal for name, field in fields.items() if not is_event(name, field) for signal in field.signals]
         tracks = list(dict.fromkeys(signal.track for signal in signals))
         texts = [track for track in tracks if all(signal.is_text for signal in signals if signal.track is track)]
         ticking: Track | float
@@ -60,10 +61,12 @@ def read(path: Path, job: Job) -> Iterator[Table]:
         else:
             ticking = clock or _default_clock(fields, job)
         timed = [*tracks, ticking] if isinstance(ticking, Track) and ticking not in tracks else tracks
-        timeline = Timeline(path.name, timed, texts, ticking, job)
+        every = dict.fromkeys(signal.track for field in fields.values() for signal in field.signals)
+        events = [track for track in every if track not in timed]
+        timeline = Timeline(path.name, timed, texts, events, ticking, job)
         _note_rate(ticking, job)
 
-        ends_early = recording.is_cut_off or any(track.jump for track in timed)
+        ends_early = recording.is_cut_off or any(track.jump for track in timed + events)
         for number, ticks in enumerate(timeline.stretches, 1):
             table = _table(fields, tracks, ticks, job)
             table.episode = f"the episode from {ticks[0] / SECOND:.3f} s"
@@ -168,7 +171,7 @@ def _table(fields: dict[str, BagField], tracks: list[Track], ticks: np.ndarray, 
     for name, field in fields.items():
         label = f"{field.label} as {name}" if field.label in roles else field.label
         roles[label] = name
-        table.arrays[label] = field.array(ticks)
+        table.arrays[label] = event_array(name, field, ticks) if is_event(name, field) else field.array(ticks)
         if field.names:
             described[NAMES][label] = field.names
         if field.depth_unit:

@@ -9,6 +9,7 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.align import is_stale, latest, tick_count, tolerance_of
+from diskreplay.formats.bags.events import messages_of
 from diskreplay.formats.bags.topics import ROWS_AT_ONCE, SECOND, Track, on_disk, portions
 from diskreplay.formats.ingest.table import Job
 
@@ -24,11 +25,17 @@ class Timeline:
         stretches: The ticks of each episode.
     """
 
-    def __init__(self, bag: str, tracks: list[Track], texts: list[Track], clock: Track | float, job: Job):
-        """`texts` are the tracks that only give text, which holds until the next message. A float clock is a rate."""
+    def __init__(
+        self, bag: str, tracks: list[Track], texts: list[Track], events: list[Track], clock: Track | float, job: Job
+    ):
+        """`texts` are those of the tracks that only give text, which holds until the next message.
+
+        `events` are further tracks, of rewards and flags, which a step can do without. A float clock is a rate.
+        """
         self._bag = bag
         self._job = job
         self._tracks = tracks
+        self._events = events
         self._clock = clock
         self._limits = {track: math.inf if track in texts else self._tolerance(track) for track in tracks}
         self._start = max(int(track.times[0]) for track in tracks)
@@ -53,7 +60,7 @@ class Timeline:
 
     def _end(self) -> int:
         """The time of the last message, or of the last before a clock was set back."""
-        jumped = [track for track in self._tracks if track.jump]
+        jumped = [track for track in self._tracks + self._events if track.jump]
         if not jumped:
             return max(int(track.times[-1]) for track in self._tracks)
         track = min(jumped, key=lambda track: track.times[-1])
@@ -111,6 +118,9 @@ class Timeline:
             counts.update(messages=len(track.times), used=_used(track, ticks))
             counts.update(lost=_lost(track) if self._limits[track] < math.inf else 0)
             self._add_to_report(track.topic.name, counts)
+        for track in self._events:
+            used = sum(int(np.ptp(_span(track, own))) for own in self.stretches)
+            self._add_to_report(track.topic.name, Counter(messages=len(track.times), used=used))
         wait = (self._start - min(int(track.times[0]) for track in self._tracks)) / SECOND
         if wait >= 1:
             last = max(self._tracks, key=lambda track: track.times[0])
@@ -156,6 +166,11 @@ def _used(track: Track, ticks: np.ndarray) -> int:
         count += int(np.count_nonzero(np.diff(rows, prepend=previous)))
         previous = rows[-1]
     return count
+
+
+def _span(track: Track, ticks: np.ndarray) -> tuple[int, int]:
+    """The first of the events that an episode has, and the one after its last."""
+    return messages_of(track, ticks, 0, 1)[0], messages_of(track, ticks, len(ticks) - 1, len(ticks))[-1]
 
 
 def _lost(track: Track) -> int:
