@@ -13,6 +13,7 @@ from diskreplay.sampling import checks
 from diskreplay.sampling.mix import Mix
 from diskreplay.sampling.prioritized import PriorityState
 from diskreplay.sampling.sampler import Sampler, stream_of
+from diskreplay.sampling.workers.assignments import ASSIGNMENTS, Assignments, not_passed_on
 from diskreplay.sampling.workers.passes import Passes
 from diskreplay.sampling.workers.relay import Relay
 from diskreplay.store.handle import Handle
@@ -65,12 +66,12 @@ class SamplerDataset(torch.utils.data.IterableDataset):
     """A sampler's batches as tensors, for `DataLoader(dataset, batch_size=None)` or torchdata's `StatefulDataLoader`.
 
     Workers draw different batches in every pass, and split each epoch of `Epochs`. What they draw follows from the
-    sampler's seed, never from torch's. New priorities reach them before the next batch they draw, and `beta` goes along
-    with each update. Any other setting reaches them when they next start.
+    sampler's seed, never from torch's. New priorities, and settings that are assigned, reach them before the next batch
+    they draw. With `Epochs`, the sampler's own settings and `Mix` weights wait for the next epoch's workers, and
+    persistent ones raise.
 
-    `Mix` weights and the allowance of `replay_ratio` are also copied when workers start. At most 4,194,304 priorities
-    can be updated between two of a worker's batches. Workers follow the store's commits or, at a URL,
-    `store.refresh()`.
+    The allowance of `replay_ratio` is copied when workers start. At most 4,194,304 priorities can be updated between
+    two of a worker's batches. Workers follow the store's commits or, at a URL, `store.refresh()`.
 
     Args:
         sampler: For several ranks, give it `shard=(rank, world)`.
@@ -80,12 +81,16 @@ class SamplerDataset(torch.utils.data.IterableDataset):
 
     _worker_state: dict[str, Any] | None = None
     """In a worker: a state that was loaded, for the next pass to go on from."""
+    _has_drawn = False
+    _waiting_setting: str | None = None
+    """In a worker: a setting that was assigned, and that it cannot take."""
 
     def __init__(self, sampler: Sampler, dtype: torch.dtype | None = None, device: torch.device | str | None = None):
         self.sampler = checks.instance("sampler", sampler, Sampler, "dr.Sampler(store, batch_size=256)")
         self.dtype, self.device = _checked(dtype, device)
         if sampler not in _PASSES:
             _PASSES[sampler] = Passes()
+            ASSIGNMENTS[sampler] = Assignments()
             self._use_board(LoaderBoard())
         self._connect(None)
 
@@ -162,6 +167,7 @@ class SamplerDataset(torch.utils.data.IterableDataset):
             "attributes": vars(self),
             "passes": _PASSES[self.sampler],
             "board": _BOARDS[self.sampler],
+            "assignments": ASSIGNMENTS[self.sampler],
             "resumed": stream_of(self.sampler).resumed,
             "relay": self._relay,
         }
@@ -169,7 +175,9 @@ class SamplerDataset(torch.utils.data.IterableDataset):
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         vars(self).update(pickled["attributes"])
         _PASSES[self.sampler] = pickled["passes"]
-        self._use_board(pickled.get("board") or LoaderBoard())  # pickles from before 0.3 have none
+        # Pickles from before 0.3 have neither of these.
+        self._use_board(pickled.get("board") or LoaderBoard())
+        ASSIGNMENTS[self.sampler] = pickled.get("assignments") or Assignments()
         stream_of(self.sampler).resumed = pickled["resumed"]
         self._connect(pickled["relay"] if isinstance(pickled["relay"], Relay) else None)
 
@@ -199,9 +207,20 @@ class SamplerDataset(torch.utils.data.IterableDataset):
             for handle in self._handles():
                 handle.refresh(wait=True)
 
+    def _follow_assignments(self) -> None:
+        """In a worker. Those that share an epoch would disagree on it, if each took a setting in its own time."""
+        for part, name, value in ASSIGNMENTS[self.sampler].news(self.sampler):
+            if not stream_of(self.sampler).epochs or not isinstance(part, Sampler | Mix):
+                setattr(part, name, value)
+            elif value != getattr(part, name):
+                self._waiting_setting = name
+
     def _drawn_by(self, worker: int, batches: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         """Yield a worker's batches of one pass, and keep in touch with the training process."""
         board = _BOARDS[self.sampler]
+        if self._has_drawn and self._waiting_setting:
+            raise not_passed_on(self._waiting_setting)
+        self._has_drawn = True
         for batch in batches:
             if board.is_retired():
                 raise InvalidInput(
@@ -210,6 +229,7 @@ class SamplerDataset(torch.utils.data.IterableDataset):
                 )
             yield batch
             self._follow_refresh()
+            self._follow_assignments()
         board.end_pass(worker)
 
     def _join_pass(self, worker: Any) -> bool:
@@ -220,6 +240,7 @@ class SamplerDataset(torch.utils.data.IterableDataset):
                 "pin_memory=True, and call to_tensors(batch, device=...) in the training loop."
             )
         self._follow_refresh()
+        self._follow_assignments()
         if self._relay:
             self._relay.follow()
         passes = _PASSES[self.sampler]

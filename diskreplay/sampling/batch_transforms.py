@@ -9,6 +9,7 @@ import numpy as np
 from diskreplay.errors import InvalidType, UnknownKey
 from diskreplay.sampling import checks
 from diskreplay.sampling.transform import Batch, Found, Transform, absent, arrays_named, replaced
+from diskreplay.sampling.workers.assignments import announce
 from diskreplay.store.schema import as_array
 from diskreplay.tree import Key
 
@@ -61,6 +62,7 @@ class GaussianNoise(Transform):
         elif name == "fields":
             value = checks.names(name, value)
         super().__setattr__(name, value)
+        announce(self, name, value)
 
     def __call__(self, batch: Batch, rng: np.random.Generator | int | None = None) -> Batch:
         """`rng` is a generator or a seed."""

@@ -13,6 +13,7 @@ from diskreplay.sampling.fill.mixed_fields import padded
 from diskreplay.sampling.fill.plan import Plan
 from diskreplay.sampling.shapes import Episodes, Transitions
 from diskreplay.sampling.transform import Batch, Found, Setup, Transform, absent, arrays_named, replaced, with_next
+from diskreplay.sampling.workers.assignments import announce
 from diskreplay.storage import records as r
 from diskreplay.storage.manifest import Field
 from diskreplay.store.schema import REWARD, keys_named
@@ -62,7 +63,10 @@ class Hindsight(Transform):
             raise InvalidInput(f'strategy is {value!r}. Give "future" or "final".')
         if name in ("achieved", "desired") and name in vars(self):
             raise FixedSetting(f"{name} is fixed. Make another Hindsight, and a sampler with it.")
-        super().__setattr__(name, checks.real(name, value, 0, 1) if name == "probability" else value)
+        if name == "probability":
+            value = checks.real(name, value, 0, 1)
+        super().__setattr__(name, value)
+        announce(self, name, value)
 
     def start(self, setup: Setup) -> Transform:
         return _Relabelling(self, setup)

@@ -1,5 +1,6 @@
 """Several stores or views as one source."""
 
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
@@ -9,6 +10,7 @@ from diskreplay.errors import FixedSetting, InvalidInput, InvalidType, NotEnough
 from diskreplay.sampling import checks
 from diskreplay.sampling.fill.mixed_fields import common_fields, element_orders
 from diskreplay.sampling.transform import Transform
+from diskreplay.sampling.workers.assignments import announce
 from diskreplay.store.meaning import Meaning
 from diskreplay.store.schema import NO_REWARD, RESERVED, REWARD, keys_named
 from diskreplay.store.stats import as_quantiles, statistics
@@ -142,5 +144,26 @@ class Mix:
         if name == "sources" and "sources" in vars(self):
             raise FixedSetting("the sources of a Mix are fixed. Set a weight to 0, or make another Mix and sampler.")
         if name == "weights":
-            value = checks.weights(value, len(self.sources))
+            value = _Weights(self, checks.weights(value, len(self.sources)))
         super().__setattr__(name, value)
+        announce(self, name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.weights = state["weights"]
+
+
+class _Weights(list[float]):
+    """A list that tells workers when one of its weights is assigned. It is pickled as a plain one."""
+
+    def __init__(self, mix: Mix, weights: list[float]):
+        super().__init__(weights)
+        self._mix = weakref.ref(mix)
+
+    def __setitem__(self, position: Any, weight: Any) -> None:
+        super().__setitem__(position, weight)
+        if any(self):  # else the next one is about to be raised
+            announce(self._mix(), "weights", list(map(float, self)))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return list, (list(self),)

@@ -15,6 +15,7 @@ from diskreplay.sampling.draw.new_items import first_then
 from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.draw.priorities import LARGEST, Priorities
 from diskreplay.sampling.draw.selector import SamplerContext, Selector, SelectorState, too_few
+from diskreplay.sampling.workers.assignments import announce
 from diskreplay.sampling.workers.relay import Relay
 from diskreplay.store.schema import keys_named
 
@@ -66,6 +67,7 @@ class Prioritized(Selector):
         elif name == "new_first" and name in vars(self):
             raise FixedSetting("new_first is fixed. Make another Prioritized, and a sampler with it.")
         super().__setattr__(name, value)
+        announce(self, name, value)
         for state in _users.get(id(self), ()):
             if state.options is not self:
                 setattr(state.options, name, value)
@@ -155,11 +157,8 @@ class PriorityState(SelectorState):
             table.load(saved, self._first_priority if self.options.initial else None)
 
     def _catch_up(self, relay: Relay) -> None:
-        news = relay.news()
-        if news is not None:
-            updates, self.options.beta = news
-            for update in updates:
-                self.update(*update)
+        for update in relay.news():
+            self.update(*update)
 
     def _draw_from(self, position: int, count: int) -> Items:
         table = self._tables[position]

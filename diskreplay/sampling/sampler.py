@@ -21,6 +21,7 @@ from diskreplay.sampling.prioritized import PriorityState
 from diskreplay.sampling.shapes import Transitions
 from diskreplay.sampling.transform import Batch, Transform
 from diskreplay.sampling.uniform import Uniform
+from diskreplay.sampling.workers.assignments import announce
 from diskreplay.store.ids import as_ids
 from diskreplay.store.image_sizes import ImageSize, as_image_size
 from diskreplay.store.view import View, handle_of
@@ -270,7 +271,7 @@ class Sampler:
                 own_ids = ids - offset if offset else ids
                 found += selector.update(position, own_ids, priorities)
                 if selector.relay:
-                    selector.relay.post(position, own_ids, priorities, selector.options.beta)
+                    selector.relay.post(position, own_ids, priorities)
             return found >= len(ids)
 
         def catch_up_and_update() -> None:
@@ -336,6 +337,7 @@ class Sampler:
             )
         vars(self)[name] = value
         setattr(stream.settings, name, value)
+        announce(self, name, value)
         if name == "expert_ratio" and value != old:
             stream.context.expert_ratio = value
             if not stream.epochs:

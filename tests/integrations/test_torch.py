@@ -304,6 +304,54 @@ def test_priorities_and_beta_reach_running_workers(store, start):
         assert batch["weight"][:32].sum().item() == pytest.approx(batch["weight"][32:].sum().item(), rel=1e-5)
 
 
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.sweep)])
+def test_assigned_settings_reach_running_workers(store, start):
+    fill(store, 10, expert=True), fill(store, 10, first=100), fill(store, 10, first=200)
+    mix = dr.Mix([(store.select([0, 1]), 1), (store.select([0, 2]), 0)])
+    noise = dr.GaussianNoise(0.0, fields=["observation"])
+    sampler = dr.Sampler(mix, 8, expert_ratio=0.5, transforms=[noise])
+    batches = iter(loader_of(SamplerDataset(sampler), 2, start))
+
+    def next_but_those_drawn_ahead():
+        for batch in list(itertools.islice(batches, 6))[4:]:
+            is_noisy = bool((batch["observation"] != batch["action"]).any())
+            yield sorted((batch["action"] // 100).tolist()), is_noisy
+
+    assert list(next_but_those_drawn_ahead()) == [([0] * 4 + [1] * 4, False)] * 2
+    mix.weights = [1, 1]
+    mix.weights[0] = 0
+    sampler.batch_size = 4
+    sampler.expert_ratio = 0.25
+    noise.std = 1.0
+    assert list(next_but_those_drawn_ahead()) == [([0, 2, 2, 2], True)] * 2
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_an_epoch_stays_whole_when_a_setting_is_assigned(store, persistent):
+    sampler = dr.Sampler(fill(store, 100), 5, select=dr.Epochs())
+    loader = loader_of(SamplerDataset(sampler), persistent_workers=persistent)
+    batches = iter(loader)
+    first = rows(batches, 2)
+    sampler.batch_size = 50
+    assert sorted(sum(first + rows(batches), ())) == list(range(100))
+    if persistent:
+        with pytest.raises(dr.InvalidInput, match="batch_size was assigned"):
+            rows(loader)
+        loader = loader_of(loader.dataset, persistent_workers=True)
+    assert list(map(len, rows(loader))) == [50, 50]
+
+
+def test_workers_refuse_to_go_on_without_a_function_that_was_assigned(store):
+    goals = {"achieved_goal": np.arange(11.0), "desired_goal": np.zeros(11)}
+    store.add_episode(goals, np.arange(10), np.zeros(10))
+    store.flush()
+    hindsight = dr.Hindsight(np.subtract)
+    batches = iter(loader_of(SamplerDataset(dr.Sampler(store, 4, transforms=[hindsight])), 1))
+    hindsight.reward = np.add
+    with pytest.raises(dr.InvalidInput, match="reward was assigned"):
+        rows(batches, 4)
+
+
 def test_priorities_of_steps_that_only_workers_had_seen_are_kept(store):
     fill(store, 2)
     dataset = SamplerDataset(dr.Sampler(dr.open(store.path), 200, seed=0, select=dr.Prioritized(eps=0)))

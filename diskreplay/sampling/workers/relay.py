@@ -11,7 +11,8 @@ from diskreplay.sampling.workers.shared_file import SharedFile, trainer_pid
 RING = 1 << 22
 """How many priority updates a worker may fall behind by."""
 
-_HEAD = np.dtype([("written", "i8"), ("beta", "f8")])
+_HEAD = np.dtype("i8")
+"""How many updates have been written."""
 _UPDATE = np.dtype([("pool", "i4"), ("id", "i8"), ("priority", "f8")])
 
 Update = tuple[int, np.ndarray, np.ndarray]
@@ -38,7 +39,7 @@ class Relay:
             )
         self._is_following = True
 
-    def post(self, position: int, ids: np.ndarray, priorities: np.ndarray, beta: float) -> None:
+    def post(self, position: int, ids: np.ndarray, priorities: np.ndarray) -> None:
         """In the training process: pass an update on. Anywhere else this does nothing."""
         if self._file.owner != os.getpid():
             return
@@ -50,18 +51,18 @@ class Relay:
             for offset, rows in _places_in_ring(self._seen, len(updates)):
                 self._file.write(updates[rows].tobytes(), offset)
             self._seen += len(updates)
-            self._file.write(np.array((self._seen, beta), _HEAD).tobytes())
+            self._file.write(np.array(self._seen, _HEAD).tobytes())
 
-    def news(self) -> tuple[list[Update], float] | None:
-        """The updates since the last call, with only the latest for each id, and the beta that came with them."""
+    def news(self) -> list[Update]:
+        """The updates since the last call, with only the latest for each id."""
         if not self._is_following:
-            return None
+            return []
         with self._file.locked():
             head = self._file.read(0, _HEAD.itemsize) or bytes(_HEAD.itemsize)
-            written, beta = np.frombuffer(head, _HEAD)[0].item()
+            written = np.frombuffer(head, _HEAD).item()
             unseen = written - self._seen
             if unseen <= 0:
-                return None
+                return []
             if unseen > RING:
                 raise InvalidInput(
                     f"{unseen:,} priorities changed between two batches of a worker, and only {RING:,} "
@@ -77,7 +78,7 @@ class Relay:
             own = newest_first[newest_first["pool"] == position]
             ids, rows = np.unique(own["id"], return_index=True)
             updates.append((position, ids, own["priority"][rows]))
-        return updates, beta
+        return updates
 
 
 def _places_in_ring(first: int, count: int) -> Iterator[tuple[int, slice]]:
