@@ -3,6 +3,7 @@ import ctypes
 import json
 import pstats
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -97,10 +98,10 @@ def test_the_python_calls_of_a_batch_do_not_grow_with_its_frames(path, monkeypat
     sampler.sample()
 
     def count_calls(size):
+        sampler.sample(size)  # the first batch of a size makes a plan
+        time.sleep(0.05)  # a batch looks for a new commit unless the last one has just done so
         with cProfile.Profile() as profile:
             sampler.sample(size)
         return pstats.Stats(profile).total_calls
 
-    # The first batch of a size makes a plan, and now and then a batch looks for a new commit.
-    calls = [min(count_calls(size) for _ in range(5)) for size in (2, 32)]
-    assert calls[0] == calls[1]
+    assert count_calls(2) == count_calls(32)
