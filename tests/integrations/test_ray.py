@@ -142,6 +142,8 @@ def test_add_batch_gives_the_episodes_that_a_store_would(tmp_path):
             rng, now, reused = np.random.default_rng(0), np.arange(3) * 10_000, np.zeros((3, 1))
             for step in range(60):
                 stops, timeouts, skipped, jumps = rng.random((4, 3)) < 0.12
+                if np.array_equal(skipped, stops | timeouts):  # that would look like mask=1 - done
+                    stops[:] = timeouts[:] = False
                 reused[:, 0] = now
                 info = [{"env": 0, "step_seen": step}, None, {"env": 2}]
                 target.add_batch(reused, now, now / 2, reused + 1, stops, timeouts, mask=~skipped, info=info)
@@ -151,6 +153,16 @@ def test_add_batch_gives_the_episodes_that_a_store_would(tmp_path):
     views = [dr.open(tmp_path / name) for name in ("sent", "expected")]
     assert set(views[0].episodes["end"]) == {"terminated", "truncated", "cut"}
     assert_same(*(view.select(np.argsort([own[0]["action"][0] for own in contents(view)])) for view in views))
+
+
+def test_a_mask_of_one_minus_done_is_refused_as_a_store_would(tmp_path):
+    now, done = np.arange(2), np.array([True, False])
+    with StoreWriter(tmp_path / "sent") as writer:
+        writer.add_batch(now, now, now, now + 1)
+        with pytest.raises(dr.InvalidInput, match="1 - done"):
+            writer.add_batch(now + 1, now, now, now + 2, done, mask=1 - done)
+        writer.add_batch(now + 1, now, now, now + 2, done)
+    assert dr.open(tmp_path / "sent").episodes["length"].tolist() == [2, 2]
 
 
 def test_a_killed_actor_costs_only_its_unfinished_episode(tmp_path):

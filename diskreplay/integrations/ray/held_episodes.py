@@ -84,6 +84,10 @@ class HeldEpisodes:
             finished.append(self._episodes.pop(stream))
         return finished
 
+    def are_open(self, expert: bool, envs: int) -> np.ndarray:
+        """Whether each of so many envs is in the middle of an episode."""
+        return np.array([(expert, env) in self._episodes for env in range(envs)], bool)
+
     def cut(self, envs: list[int] | None) -> list[HeldEpisode]:
         """Remove and return the episodes of these envs, or all."""
         streams = [(expert, env) for expert, env in self._episodes if envs is None or env in envs]

@@ -14,6 +14,7 @@ from diskreplay.optional import require
 from diskreplay.storage.kinds import backend_for
 from diskreplay.store.schema import OBSERVATION, as_array
 from diskreplay.store.store import open
+from diskreplay.store.write.slips import check_mask
 from diskreplay.store.write.validate import as_flags, as_info, as_rows, as_segment, ends_of, leaves_of
 from diskreplay.tree import Key, flatten, nest
 
@@ -138,10 +139,11 @@ class StoreWriter:
         (count,) = sizes.pop()
         terminated = as_flags("terminated", terminated, count)
         truncated = as_flags("truncated", truncated, count)
-        mask = as_flags("mask", True if mask is None else mask, count)
+        keeps = as_flags("mask", True if mask is None else mask, count)
+        check_mask(mask, keeps, terminated | truncated, self._episodes.are_open(as_segment(expert), count))
         infos = list(map(_as_info, info)) if isinstance(info, Sequence) else [_as_info(info)] * count
         finished = []
-        for env in np.flatnonzero(mask).tolist():
+        for env in np.flatnonzero(keeps).tolist():
             step = Step(_row(values, env), _row(following, env), terminated[env], truncated[env], infos[env])
             finished += self._episodes.append(as_segment(expert), env, step)
         self._send(finished)
