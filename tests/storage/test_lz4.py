@@ -98,10 +98,11 @@ def test_the_python_calls_of_a_batch_do_not_grow_with_its_frames(path, monkeypat
     sampler.sample()
 
     def count_calls(size):
-        sampler.sample(size)  # the first batch of a size makes a plan
-        time.sleep(0.05)  # a batch looks for a new commit unless the last one has just done so
+        time.sleep(0.02)  # a batch looks for a new commit unless the last one has just done so
         with cProfile.Profile() as profile:
             sampler.sample(size)
         return pstats.Stats(profile).total_calls
 
-    assert count_calls(2) == count_calls(32)
+    # The first batch of a size makes a plan, and the garbage collector may call other libraries' code in any.
+    few, many = (min(count_calls(size) for _ in range(8)) for size in (2, 32))
+    assert few == many
