@@ -21,6 +21,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize, VecTransposeImage  # noqa: E402
 
 from diskreplay.integrations.sb3 import DiskReplayBuffer  # noqa: E402
+from diskreplay.store.write import background  # noqa: E402
 
 torch.set_num_threads(1)
 
@@ -254,6 +255,7 @@ def test_saving_is_a_flush_and_loading_goes_on_with_the_same_batches(tmp_path, k
     assert (tmp_path / "buffer.pkl").stat().st_size < 30_000  # the bounds of the spaces, and no steps
     expected = model.replay_buffer.sample(16)
     model.load_replay_buffer(tmp_path / "buffer.pkl")
+    background.uninterrupted(gc.collect)  # a store that is collected there is closed later, on another thread
     np.testing.assert_equal(arrays(model.replay_buffer.sample(16)), arrays(expected))
     assert model.learn(10).replay_buffer.size() == 110
 

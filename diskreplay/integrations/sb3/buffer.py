@@ -256,7 +256,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def __getstate__(self) -> dict[str, Any]:
         if self._store is not None:
             self._store.flush()
-        live = {"_store": None, "_sampler": None, "_layouts": None, "_rewards": None}
+        live = {"_store": None, "_sampler": None, "_layouts": None, "_rewards": None, "_replaced": None}
         return vars(self) | live | {"_state": self._sampler_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -267,6 +267,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             state["expert_ratio"] = state.pop("_expert_ratio")
             state["_scaled_actions"] = True
         vars(self).update({"_resume": False} | state)  # Pickles from before 0.3 lack that.
+        # This keeps it for `_open` to close. The garbage collector might still be closing it by then.
+        self._replaced = _only_writers.get(self._path)
 
     def _checked(self, name: str, value: Any) -> Any:
         """Validate one of the sampler's settings."""
@@ -302,6 +304,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             if self._path.exists():  # The writer of a deleted file is not in the way, and can no longer commit.
                 _only_writers.pop(self._path, self).close()
             _only_writers[self._path] = self
+            self._replaced = None
         capacity = self._capacity if backend.evicts else None
 
         # This may be another task's store, so look at it before changing any of its settings.
