@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from export_support import NAMES
 
 import diskreplay as dr
 
@@ -126,19 +127,7 @@ def test_normalising_an_observation_leaves_its_text(store):
     assert abs(batch["observation"]["at"]).max() < 2 and batch["observation"]["mission"].dtype.kind == "U"
 
 
-@pytest.mark.parametrize(
-    ("format", "name"),
-    [
-        ("npz", "out.npz"),
-        ("d4rl", "out.hdf5"),
-        ("npz-episodes", "out"),
-        ("robomimic", "out.hdf5"),
-        ("minari", "text-v0"),
-        ("parquet", "out.parquet"),
-        ("diffusion-policy", "out.zarr"),
-        ("lerobot", "out"),
-    ],
-)
+@pytest.mark.parametrize(("format", "name"), [*NAMES.items(), ("lerobot", "out")])
 def test_it_survives_an_export(tmp_path, format, name):
     with dr.open(tmp_path / "a.zarr", "a") as store:
         fill(store)

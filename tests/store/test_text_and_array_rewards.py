@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from export_support import NAMES
 
 import diskreplay as dr
 
@@ -72,18 +73,7 @@ def test_repair_and_the_tools_keep_text(tmp_path):
     check(dr.open(store.path))
 
 
-@pytest.mark.parametrize(
-    ("format", "name"),
-    [
-        ("npz", "out.npz"),
-        ("d4rl", "out.hdf5"),
-        ("npz-episodes", "out"),
-        ("robomimic", "out.hdf5"),
-        ("minari", "text-v0"),
-        ("parquet", "out.parquet"),
-        ("diffusion-policy", "out.zarr"),
-    ],
-)
+@pytest.mark.parametrize(("format", "name"), NAMES.items())
 def test_text_survives_an_export(tmp_path, format, name):
     with dr.open(tmp_path / "a.zarr", "a") as store:
         fill(store)
