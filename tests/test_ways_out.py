@@ -323,6 +323,20 @@ def test_what_only_the_history_holds_stays_behind(source, way, edit):
     assert not markers_in(source.path)
 
 
+@pytest.mark.parametrize("take_back", [dr.Store.undo, lambda store: store.revert("before")], ids=["undo", "revert"])
+def test_the_history_forgets_the_name_of_an_import_that_is_taken_back(source, tmp_path, take_back):
+    for name in "kept", TEXT:
+        with dr.open(tmp_path / f"{name}.zarr", "a") as other:
+            add(other, label=name[:4])
+    dr.import_data(tmp_path / "kept.zarr", source)
+    source.tag("before")
+    dr.import_data(tmp_path / f"{TEXT}.zarr", source)
+    take_back(source)
+    source.compact()
+    assert not markers_in(source.path)
+    assert source.history()[0]["details"]["sources"] == ["kept.zarr"]
+
+
 def test_the_history_of_an_output_forgets_a_label_that_is_removed(source, tmp_path):
     add(source, label=TEXT)
     dr.resample(source, tmp_path / "out.zarr", where={"operator": TEXT})
@@ -357,7 +371,7 @@ VIDEO_CUTS = {
 """The frames that an edit hides, of one video with two episodes of 16 frames."""
 
 
-def filmed(store, codec):
+def filmed(store, codec, experts=(True, True)):
     """Add two episodes that share one key frame. Return the video's packets."""
     name, options = ENCODERS[codec]
     encoder = av.CodecContext.create(name, "w")
@@ -377,8 +391,8 @@ def filmed(store, codec):
     packets += encoder.encode(None)
     video = dr.Encoded.from_video(codec, packets, [packet.is_keyframe for packet in packets], scene.shape)
     assert len(video.frames[-1]) == 32
-    for rows in video[:16], video[16:]:
-        store.add_episode({"camera": rows}, np.ones((15, 2), np.float32), truncated=True, expert=True)
+    for rows, expert in zip([video[:16], video[16:]], experts, strict=True):
+        store.add_episode({"camera": rows}, np.ones((15, 2), np.float32), truncated=True, expert=expert)
     return list(map(bytes, packets))
 
 
@@ -433,6 +447,16 @@ def test_video_that_is_cut_between_key_frames_loses_the_hidden_frames_and_keeps_
         found = again.episode(-1)["observation"]["camera"]
     assert len(shown) - len(found) == way.startswith("export")  # LeRobot has no final observation
     np.testing.assert_array_equal(found, shown[: len(found)])
+
+
+@pytest.mark.parametrize("codec", ENCODERS)
+def test_a_deleted_episode_leaves_no_frames_with_its_neighbour_in_another_part(store, codec):
+    marks = revealing(filmed(store, codec, experts=(False, True)), codec, range(16))
+    shown = store.episode(-1)["observation"]["camera"]
+    store.delete(store.online)
+    store.compact()
+    assert not holds_any(store.path, marks)
+    np.testing.assert_array_equal(store.episode(0)["observation"]["camera"], shown)
 
 
 @pytest.mark.parametrize("codec", ENCODERS)

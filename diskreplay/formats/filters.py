@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput, NotEnoughData, OutOfRange, UnknownKey
+from diskreplay.formats.lost_heads import EVICTED_STEPS
 from diskreplay.store.view import View, handle_of
 from diskreplay.text import counted
 
-EVICTED_STEPS = "evicted_steps"
-"""The key of info by which a new store remembers that an episode had lost its head to a ring."""
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 Index = Mapping[str, np.ndarray]

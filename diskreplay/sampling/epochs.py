@@ -19,8 +19,9 @@ class Epochs(Selector):
     """Each `for` over the sampler is one permutation of the items that are there when it starts.
 
     The short last batch is kept, and items evicted meanwhile are left out. With `shard`, ranks get disjoint shares and
-    equally many batches. With `expert_ratio` or a `Mix`, the epoch lasts until every source has given all its items,
-    and those that finish early go round again. `len(sampler)` is the number of batches.
+    equally many batches, so the items may change only between epochs. With `expert_ratio` or a `Mix`, the epoch lasts
+    until every source has given all its items, and those that finish early go round again. `len(sampler)` is the number
+    of batches.
     """
 
     def start(self, context: SamplerContext) -> SelectorState:
@@ -88,6 +89,8 @@ class EpochState(SelectorState):
         self._schedule: _Schedule | None = None
         self._frozen: dict[int, FrozenItems] = {}
         """The items of each pool that takes part in the epoch under way."""
+        self._shared: dict[int, tuple[int, FrozenItems]] = {}
+        """With several ranks: each of those pools' count of changes, and its items when this one joined the epoch."""
         self._deals_alike = context.world > 1
         """Whether ranks deal the items in one order whatever their seeds. An epoch saved before 0.3 does not."""
         self._stays: dict[int, Stay] = {}
@@ -123,6 +126,7 @@ class EpochState(SelectorState):
         assert self._schedule is not None
         if self._batch >= self._schedule.batches:
             return None
+        self._require_same_items()
         draw = {}
         for pool, positions in self._schedule.positions(self._batch).items():
             if positions:
@@ -169,6 +173,22 @@ class EpochState(SelectorState):
         self._stretch_orders = {}
         self._frozen = frozen
         self._schedule = _Schedule(self.context, rates, totals) if frozen else None
+        shared = frozen if self.context.world > 1 else ()
+        self._shared = {position: (self.pools[position].changes, self.pools[position].freeze()) for position in shared}
+
+    def _require_same_items(self) -> None:
+        """Ranks do not talk. If one started the epoch on a later commit than another, that other sees it arrive."""
+        for position, (changes, items) in self._shared.items():
+            pool = self.pools[position]
+            if pool.changes == changes:
+                continue
+            if not all(map(np.array_equal, pool.freeze(), items)):
+                raise InvalidInput(
+                    f"the items of {pool.rows.backend.path} have changed during an epoch that {self.context.world} "
+                    "ranks share, so their shares could overlap and differ in length. Write only between epochs, or "
+                    "give the store a tag and have every rank open it with at=TAG, or draw with Uniform()."
+                )
+            self._shared[position] = pool.changes, items
 
     def _numbers(self, pool: int, positions: range) -> np.ndarray:
         """This rank's items at these positions of the epoch. Each further lap has them in another order."""

@@ -2,31 +2,38 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from diskreplay.errors import FixedSetting, InvalidInput, InvalidType, UnknownKey
 from diskreplay.sampling import checks
+from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.fill.kernels import NEXT_OBSERVATION, OBSERVATION, PLACE, STEP
 from diskreplay.sampling.fill.mixed_fields import padded
-from diskreplay.sampling.fill.plan import Plan
+from diskreplay.sampling.fill.plan import NewRewards, Plan
 from diskreplay.sampling.shapes import Episodes, Transitions
 from diskreplay.sampling.transform import Batch, Found, Setup, Transform, absent, arrays_named, replaced, with_next
 from diskreplay.sampling.workers.assignments import announce
 from diskreplay.storage import records as r
 from diskreplay.storage.manifest import Field
-from diskreplay.store.schema import REWARD, keys_named
+from diskreplay.store.schema import NO_REWARD, REWARD, keys_named
 from diskreplay.tree import Key, covers, name_of
+
+_BYTES_AT_ONCE = 8 << 20
+_STEP_BYTES = 128
+"""What summing a step takes, besides its goal."""
 
 
 class Hindsight(Transform):
     """Give some items a goal that their own episode achieved, and the rewards that they would have had for it.
 
     An item gets one goal, in every frame and row of both observations. It was achieved by the item's last step or a
-    later one. The flags and `discount` stay as stored.
+    later one. Reaching it ends nothing: the episode goes on as it did, with its own flags and `discount`.
 
-    With `n_step`, each summed reward is worked out anew. An item whose next observation is unknown keeps its goal.
+    Each reward that `n_step` or `Returns` sums is worked out anew. A step whose next observation is unknown keeps its
+    goal, and adds nothing to the return for another.
 
     Args:
         reward: `reward(achieved, desired)` takes two `(n, ...)` arrays of goals and returns n rewards, each
@@ -110,21 +117,25 @@ class _Relabelling(Transform):
         latest = np.maximum(latest, last)
         goal_steps = rng.integers(last, latest + 1) if self._options.strategy == "future" else latest
 
+        goal_addresses = index.stretches(places, goal_steps, goal_steps + 1).observations + 1
+        reached = self._achieved(plan.pool, np.column_stack([next_observations, goal_addresses]))
+        goals = reached[:, -1]
+        new_rewards = partial(self._rewards_at, plan.pool, goals)
+        plan.new_rewards = NewRewards(chosen, new_rewards, max(1, _BYTES_AT_ONCE // (goals[:1].nbytes + _STEP_BYTES)))
+        return {"chosen": chosen, "steps": steps, "is_step": is_step, "reached": reached[:, :-1], "goals": goals}
+
+    def _achieved(self, pool: Pool, addresses: np.ndarray) -> np.ndarray:
+        """The goals that are achieved in the observations at these (items, rows) addresses."""
         stores = self._fields()
-        key = _achieved_key(self._options, stores[plan.pool.source])
-        goals = index.stretches(places, goal_steps, goal_steps + 1).observations + 1
-        reached = plan.reader.fetch(plan.reader.stored_keys[key], np.column_stack([next_observations, goals]))
+        key = _achieved_key(self._options, stores[pool.source])
+        reached = pool.reader.fetch(pool.reader.stored_keys[key], addresses)
         if len(stores) > 1 and reached.ndim == 3:  # a Mix may pad vectors to the longest of its stores
             reached = padded(reached, max(fields[key].shape[-1] for fields in stores if key in fields))
-        if key in plan.reader.orders:
-            reached = reached.take(plan.reader.orders[key], -1)
-        return {
-            "chosen": chosen,
-            "steps": steps,
-            "is_step": is_step,
-            "reached": reached[:, :-1],
-            "goals": reached[:, -1],
-        }
+        return reached.take(pool.reader.orders[key], -1) if key in pool.reader.orders else reached
+
+    def _rewards_at(self, pool: Pool, goals: np.ndarray, items: np.ndarray, addresses: np.ndarray) -> np.ndarray:
+        reward_shape = max(fields.get(REWARD, NO_REWARD).shape for fields in self._fields())
+        return self._rewards(self._achieved(pool, addresses[:, None]), goals[items], reward_shape)[:, 0]
 
     def apply(self, batch: Batch, found: Found, rng: np.random.Generator) -> Batch:
         chosen = np.flatnonzero(found["chosen"])

@@ -6,13 +6,14 @@ from math import prod
 import numpy as np
 
 from diskreplay.block import End, ranges
+from diskreplay.compiling import in_place
 from diskreplay.sampling import checks
 from diskreplay.sampling.fetch.row_reader import RowReader
 from diskreplay.sampling.fill.kernels import ADDRESS, PLACE, STEP
 from diskreplay.sampling.fill.mixed_fields import common_fields
 from diskreplay.sampling.fill.plan import Plan
 from diskreplay.sampling.transform import Batch, Found, Setup, Transform
-from diskreplay.storage.records import WORDS
+from diskreplay.storage.records import BLIND, WORDS
 from diskreplay.store.read.episode_index import EpisodeIndex
 from diskreplay.store.schema import NO_REWARD, REWARD
 from diskreplay.store.view import handle_of
@@ -34,7 +35,8 @@ class Returns(Transform):
     """Add `return`: the discounted sum of the stored rewards from each step to its episode's end.
 
     It stops at a termination inside the episode, and at the newest step of an open one. Nothing is bootstrapped.
-    Each row of a window gets its own, and so does each element of a reward that is an array.
+    Each row of a window gets its own, and so does each element of a reward that is an array. An item that
+    `Hindsight` gives another goal gets the return for that goal, which takes reading the rest of its episode.
 
     Args:
         gamma: The discount of one step.
@@ -92,6 +94,12 @@ class _Summing(Transform):
         returns = returns.reshape(len(plan.counts), *columns.shape, *element_shape)
         if REWARD in plan.reader.orders:
             returns = returns.take(plan.reader.orders[REWARD], -1)
+        if plan.new_rewards is not None:
+            places, steps = plan.found[[PLACE, STEP]].take(columns.ravel(), axis=2)
+            is_new = plan.new_rewards.chosen[:, None] & (steps < plan.index.stop[places])
+            rows = np.nonzero(is_new)
+            summed = _sum_anew(plan, self._gamma, rows[0], places[rows], steps[rows], prod(element_shape))
+            returns[is_new.reshape(len(is_new), *columns.shape)] = summed.reshape(-1, *element_shape)
         return {"return": returns.astype(np.result_type(np.float32, *(row.dtype for row in stored)), order="C")}
 
     def _go_back(
@@ -109,6 +117,57 @@ class _Summing(Transform):
             # Nothing gets past a factor of 0, not even a NaN.
             later = np.where(factors[:, row] > 0, factors[:, row] * returns[:, row + 1], 0)
             returns[:, row] = rewards[:, row] + later
+
+
+def _sum_anew(
+    plan: Plan, gamma: float, items: np.ndarray, places: np.ndarray, steps: np.ndarray, elements: int
+) -> np.ndarray:
+    """The returns from these steps by their items' new rewards. No other item has those, so nothing is remembered.
+
+    The tail of each item's episode is summed once. The tails lie end to end, and are read from the last step back.
+    """
+    index = plan.index
+    new_rewards = plan.new_rewards
+    assert new_rewards is not None
+    tails, tail_of = np.unique(items << 32 | places, return_inverse=True)
+    tail_items, tail_places = tails >> 32, tails & 0xFFFFFFFF
+    stops = index.stop[tail_places]
+    firsts = stops.copy()
+    np.minimum.at(firsts, tail_of, steps)
+    ends = (stops - firsts).cumsum()
+    wanted = (ends - stops)[tail_of] + steps
+
+    returns = np.zeros((len(steps), elements))
+    later = np.zeros(elements)
+    for high in range(ends[-1] if len(ends) else 0, 0, -new_rewards.steps_at_once):
+        low = max(high - new_rewards.steps_at_once, 0)
+        positions = np.arange(low, high)
+        owners = ends.searchsorted(positions, "right")
+        own_steps = positions + (stops - ends)[owners]
+        found = index.stretches(tail_places[owners], own_steps, own_steps + 1)
+        is_last = own_steps == stops[owners] - 1
+        is_known = ~is_last | (index.end[tail_places[owners]] < BLIND)
+        sums = np.zeros((high - low, elements))
+        if is_known.any():
+            rewards = new_rewards.of_steps(tail_items[owners[is_known]], found.observations[is_known] + 1)
+            sums[is_known] = rewards.reshape(-1, elements)
+        goes_on = ~is_last & (plan.reader.fetch(WORDS, found.addresses) & TERMINATED == 0)
+        _sum_backwards(sums, gamma * goes_on, later)
+        later = sums[0]
+        are_here = (low <= wanted) & (wanted < high)
+        returns[are_here] = sums[wanted[are_here] - low]
+    return returns
+
+
+@in_place
+def _sum_backwards(sums: np.ndarray, factors: np.ndarray, later: np.ndarray) -> None:
+    """Add to each row its factor times the next, or for the last row times `later`."""
+    for element in range(sums.shape[1]):
+        total = later[element]
+        for row in range(len(factors) - 1, -1, -1):
+            if factors[row] > 0:
+                sums[row, element] += factors[row] * total
+            total = sums[row, element]
 
 
 class _Tails:

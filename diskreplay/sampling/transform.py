@@ -83,10 +83,15 @@ class Pipeline:
     def __init__(self, transforms: Iterable[Any], setup: Setup):
         self.transforms = [own.start(setup) if isinstance(own, Transform) else own for own in transforms]
         self.built_in = [own for own in self.transforms if isinstance(own, Transform)]
+        self._gathering = sorted(enumerate(self.built_in), key=lambda numbered: not numbered[1].reads_stored_values)
         self._takes_rng = list(map(_takes_rng, self.transforms))
 
     def gather(self, plan: Plan, rng: np.random.Generator) -> list[Found]:
-        return [transform.gather(plan, rng) for transform in self.built_in]
+        """Those that read stored values go first, since a sum of rewards has to know of new goals."""
+        found: list[Found] = [{}] * len(self.built_in)
+        for position, transform in self._gathering:
+            found[position] = transform.gather(plan, rng)
+        return found
 
     def apply(self, batch: Batch, found: list[Found], rng: np.random.Generator) -> Batch:
         found_by_each = iter(found)

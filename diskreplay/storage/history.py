@@ -4,6 +4,7 @@ The newest few entries are in the manifest, so that most edits need no file for 
 layer `history`. Entries are numbered from 1, and each names the one that `undo` takes next, once it has been undone.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -92,6 +93,20 @@ def as_final(entry: HistoryEntry) -> HistoryEntry:
 def labels_for_undo(entry: HistoryEntry) -> list[layers.Entry]:
     """The lines of the log by which undoing an entry would give episodes their earlier labels."""
     return [line for line in entry.get("undo", {}).get("log", ()) if "info" in line]
+
+
+def imports_taken_back(entries: list[HistoryEntry]) -> set[int]:
+    """The numbers of the imports whose episodes an undo or a revert has removed."""
+    gone = set()
+    last_in_force = math.inf
+    for entry in reversed(entries):
+        if entry["number"] > last_in_force or entry["number"] in gone:
+            gone.add(entry["number"])
+        elif entry["action"] == "undo":
+            gone.add(entry["details"]["entry"])
+        else:
+            last_in_force = entry.get("undo", {}).get("entries_of_tag", last_in_force)
+    return gone & {entry["number"] for entry in entries if entry["action"] == "import"}
 
 
 def groups_to_bring_back(undo: dict[str, Any]) -> list[Part]:

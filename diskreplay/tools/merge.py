@@ -9,6 +9,7 @@ import numpy as np
 from diskreplay.block import Block
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.dtypes import cast, wanted_dtypes
+from diskreplay.formats.lost_heads import with_lost_heads
 from diskreplay.formats.new_store import PathLike, check_target, new_stores, takes_settings
 from diskreplay.progress import Progress, silent
 from diskreplay.storage.manifest import Field
@@ -16,7 +17,7 @@ from diskreplay.store.store import Store
 from diskreplay.tools.encoding import Encoding
 from diskreplay.tools.merge_conflicts import all_keys, merged_attrs, merged_dtypes
 from diskreplay.tools.merge_inputs import Input, MergeSource, examine_all, examine_store
-from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, blocks_to_copy, described_input, note_origin, reading
+from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, described_input, note_origin, reading
 from diskreplay.tree import Key, name_of
 
 
@@ -147,7 +148,8 @@ def _append_store(store: Store, each: Input, targets: Mapping[Key, np.dtype], en
         if not each.recast(targets) and not each.orders and store.add_by_linking(view, expert=each.expert):
             meter.add(len(view))
             return
-        blocks = encoding.prepare(blocks_to_copy(view, None, BLOCK_BYTES), each.recast(targets))
+        stored = with_lost_heads(view, view.blocks(None, BLOCK_BYTES, encoded=True))
+        blocks = encoding.prepare(stored, each.recast(targets))
         for block in meter.count(blocks):
             _append_block(store, block, each, targets)
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.block import Block, End
-from diskreplay.formats.filters import EVICTED_STEPS
+from diskreplay.block import Block
 from diskreplay.formats.new_store import PathLike
 from diskreplay.progress import Progress
 from diskreplay.storage.history import Action
@@ -18,7 +17,7 @@ from diskreplay.storage.kinds import is_store
 from diskreplay.storage.url import is_url, local_path
 from diskreplay.store.store import Store, open
 from diskreplay.store.view import View, handle_of
-from diskreplay.tree import Key, spelled_out
+from diskreplay.tree import spelled_out
 
 BLOCK_BYTES = 4 << 20
 """Small, because a cast can widen a block eightfold and skipping frames indexes each of its steps."""
@@ -66,22 +65,6 @@ class Meter:
         for block in blocks:
             yield block
             self.add(len(block))
-
-
-def blocks_to_copy(view: View, keys: list[Key] | None, max_bytes: int) -> Iterator[Block]:
-    """Read a view for a new store. That numbers each episode's steps from 0, so a lost head is noted in the info."""
-    blocks = view.blocks(keys, max_bytes, encoded=True)
-    evicted = view.episodes.evicted_steps()
-    position = 0
-    for block in blocks:
-        counts = evicted[position : position + len(block.lengths)]
-        if counts.any():
-            block.infos = block.infos or [{} for _ in counts]
-            for info, count in zip(block.infos, counts.tolist(), strict=True):
-                if count:
-                    info[EVICTED_STEPS] = info.get(EVICTED_STEPS, 0) + count
-        position += int(np.count_nonzero(block.ends != End.OPEN))
-        yield block
 
 
 def described_input(source: View | PathLike) -> dict[str, Any]:

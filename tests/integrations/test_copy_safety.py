@@ -361,6 +361,27 @@ def test_a_second_copy_stays_away_while_the_first_runs(url, host, monkeypatch):
     assert numbers_in(url) == [0, 1]
 
 
+@pytest.mark.parametrize("host", ["0", "z"])
+def test_of_two_machines_that_start_at_the_same_instant_one_copies(url, host, monkeypatch):
+    """The second starts when the first has found the target free, and has yet to write its journal."""
+    write_journal = copy_zarr._Update._write_journal
+
+    def start_another_first(update, plan):
+        with monkeypatch.context() as patch, pytest.raises(dr.StorageError, match="another copy is writing"):
+            patch.setattr(copy_zarr._Update, "_write_journal", write_journal)
+            patch.setattr("socket.gethostname", lambda: host)
+            patch.setattr("diskreplay.integrations.remote.places._CLAIM_WAIT_SECONDS", 0.2)
+            dr.copy("second.zarr", url)
+        write_journal(update, plan)
+
+    append("first.zarr", 0, 1)
+    append("second.zarr", 2)
+    monkeypatch.setattr(copy_zarr._Update, "_write_journal", start_another_first)
+    dr.copy("first.zarr", url)
+    assert numbers_in(url) == [0, 1]
+    assert not [file for file in pytest.importorskip("fsspec").filesystem("memory").store if "copy." in file]
+
+
 def test_another_machine_takes_over_a_stopped_copy_once_its_lease_has_run_out(url, monkeypatch):
     def interrupt(done, total):
         raise KeyboardInterrupt

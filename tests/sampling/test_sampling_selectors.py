@@ -194,6 +194,31 @@ def test_ranks_get_disjoint_shares_with_equal_batch_counts(store, size, batch_si
         assert sum(sampler.available for sampler in ranks) == size
 
 
+def test_ranks_refuse_steps_that_come_during_an_epoch_and_can_share_a_tag(store):
+    def ranks_of(**options):
+        return [dr.Sampler(dr.open(store.path, **options), 2, select=dr.Epochs(), shard=(rank, 2)) for rank in (0, 1)]
+
+    def epoch_of(ranks):
+        return sorted(action for sampler in ranks for batch in sampler for action in batch["action"])
+
+    numbered(store, 12)
+    store.tag("start")
+    live, tagged = ranks_of(), ranks_of(at="start")
+    for sampler in live[0], tagged[0]:
+        sampler.sample()
+    store.set_info([0], checked=True)
+    live[0].sample()
+    numbered(store, 8, first=12)
+    store.flush()
+    with pytest.raises(dr.InvalidInput, match="changed during an epoch that 2 ranks share"):
+        live[0].sample()
+    tagged[0].sample()
+    for sampler in live[1], tagged[1]:
+        sampler.sample()
+    assert epoch_of(live) == list(range(20))
+    assert epoch_of(tagged) == list(range(12))
+
+
 @pytest.mark.parametrize("size", [2**20 + 1, 3 * 2**20])
 def test_a_permutation_too_big_to_list_is_complete_and_shuffled(size):
     order = Permutation(size, [0])[np.arange(size)]

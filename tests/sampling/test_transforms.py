@@ -51,6 +51,7 @@ def goals(monkeypatch):
     monkeypatch.setattr(returns, "FAN", 2)
     monkeypatch.setattr(returns, "SLOTS", 16)
     monkeypatch.setattr(returns, "_AT_ONCE", 3)
+    monkeypatch.setattr("diskreplay.sampling.hindsight._BYTES_AT_ONCE", 5000)
 
 
 def all_five(strategy="future"):
@@ -93,6 +94,9 @@ def check_all_five(batch, plain, episodes, shape, wants_next, strategy="future")
         new = [-abs(frames[n + 1] - value) - 0.5 for n in held]
         summed = new[: plain["reward"].shape[1]] if windows else sum(shape.gamma**n * r for n, r in enumerate(new))
         expected["reward",][row] = summed
+        for_goal = [-abs(frame - float(value)) - 0.5 for frame in frames[1:]] + [0] * (len(flags) + 1 - len(frames))
+        own_rows = held[: actions.size]
+        expected["return",][row] = np.take(returns_of(for_goal, flags, GAMMA), own_rows).reshape(actions.shape)
         for key, rows in expected.items():
             if key[-1] == "desired_goal":
                 (np.moveaxis(rows[row], axis, 0) if rows.ndim > 2 else rows[row])[:] = goal(value)
@@ -367,6 +371,15 @@ def test_the_goal_may_be_an_extra_and_a_whole_observation(make_store, shape):
     batch = everything(store, hindsight, shape=shape)
     assert (batch["target"] == 3).all()
     assert np.array_equal(batch["reward"], batch["step"] == 2)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["returns last", "returns first"])
+def test_returns_are_those_for_the_new_goal(make_store, order):
+    add_goals(store := make_store(), [0, 1, 2, 3], terminated=[False, True, False])
+    transforms = [dr.Hindsight(distance, "final", probability=1), dr.Returns(0.5)][::order]
+    assert everything(store, *transforms)["return"].tolist() == [-2.5 - 0.75, -1.5, -0.5]
+    chunks = everything(store, *transforms, shape=dr.Offsets({"return": [0, 1]}))
+    assert chunks["return"].tolist() == [[-3.25, -1.5], [-1.5, -0.5], [-0.5, -0.5]]
 
 
 def test_probability_zero_changes_nothing(make_store):

@@ -1,6 +1,7 @@
 """The filters that `resample` and `export` share, in Python and in the commands."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -123,7 +124,15 @@ def test_a_cut_episode_is_ranked_only_when_its_end_is_asked_for(tmp_path):
     assert written.steps == 2
 
 
-@pytest.mark.parametrize("write", [dr.merge, dr.convert, dr.resample])
+def by_export(source, out, name):
+    dr.export(source, out.with_name(name), format=name)
+    dr.import_data(out.with_name(name), out)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [dr.merge, dr.convert, dr.resample, dr.import_data, *(partial(by_export, name=name) for name in ("npz", "minari"))],
+)
 def test_a_new_store_remembers_that_an_episode_has_lost_its_head(tmp_path, write, monkeypatch):
     for module in "merge", "resample.resampling":
         monkeypatch.setattr(f"diskreplay.tools.{module}.BLOCK_BYTES", 300)

@@ -28,6 +28,7 @@ from diskreplay.formats.ingest import (
 )
 from diskreplay.formats.ingest.blame import blaming
 from diskreplay.formats.ingest.table import Job, Table
+from diskreplay.formats.lost_heads import with_lost_heads
 from diskreplay.formats.readers import registry
 from diskreplay.formats.sidecar import codec
 from diskreplay.storage.codecs.encoded import Encoded
@@ -110,7 +111,7 @@ def _blocks_of_store(path: Path, job: Job) -> Iterator[Block]:
         )
     job.note("found", "diskreplay store")
     with open(path) as store:
-        yield from field_attrs.joined(store.blocks(encoded=True), store.attrs, job)
+        yield from field_attrs.joined(with_lost_heads(store, store.blocks(encoded=True)), store.attrs, job)
 
 
 def fingerprint(path: Path) -> bytes:

@@ -13,6 +13,7 @@ import numpy as np
 
 from diskreplay.block import Block, Info
 from diskreplay.errors import InvalidInput
+from diskreplay.formats.lost_heads import with_lost_heads
 from diskreplay.formats.next_block import read_ahead
 from diskreplay.formats.sidecar.codec import Recorder
 from diskreplay.formats.writers.columns import PREFIX, ExportBlock, ExportColumn, Role
@@ -197,7 +198,8 @@ class ExportJob:
             yield episode, (arrays for _, arrays in pieces)
 
     def _blocks(self, keys: list[Key], check: bool) -> Iterator[Block]:
-        return map(self._with_fixed_text, self.view.blocks(keys, BLOCK_BYTES, check=check))
+        blocks = with_lost_heads(self.view, self.view.blocks(keys, BLOCK_BYTES, check=check))
+        return map(self._with_fixed_text, blocks)
 
     def _as_written(self, key: Key, row: Field) -> Field:
         """Text is padded to its longest string. HDF5 has no type for NumPy's strings, so there it is UTF-8."""

@@ -32,6 +32,8 @@ THREADS = 4
 LEASE_SECONDS = 600
 """For so long after a journal was written, copies from other machines stay away."""
 RENEWAL_SECONDS = 30
+CLAIMS = "copy.claims"
+"""The folder in which copies that start at the same instant see each other, before either has a journal."""
 _BOOKKEEPING = INDEX.keys() - {INFO}
 
 
@@ -63,7 +65,7 @@ class _Update:
         assert old is None or isinstance(old, ZarrCommit)
         self._old = old
         self._old_root = old.stamp if old else None
-        self._sizes = target.sizes()
+        self._sizes = {file: size for file, size in target.sizes().items() if not file.startswith(f"{CLAIMS}/")}
         self._journal = journal = target.get(JOURNAL)
         self._journal_time = 0.0
         if old is None and journal is None and self._sizes.keys() - {JOURNAL + ".tmp"}:
@@ -91,8 +93,9 @@ class _Update:
             changed.append(SPARE)  # a writer may have left a manifest there, which this outdates
 
         if self._due or changed:
-            plan = self._begin()
-            self._write_journal(plan)
+            with target.claimed(CLAIMS, LEASE_SECONDS):
+                plan = self._begin()
+                self._write_journal(plan)
             for done, _ in enumerate(in_threads(self._send, self._due, THREADS), start=1):
                 if time.time() - self._journal_time > RENEWAL_SECONDS:
                     self._check_alone()

@@ -63,6 +63,10 @@ class HubRepository(Remote):
                         **self._repository,
                     )
 
+    @contextmanager
+    def claimed(self, folder: str, seconds: float) -> Iterator[None]:
+        yield
+
     def get(self, file: str, stop: int | None = None) -> bytes | None:
         return self._journal if file == JOURNAL else super().get(file, stop)
 

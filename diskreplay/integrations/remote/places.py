@@ -4,6 +4,7 @@ import os
 import resource
 import socket
 import tempfile
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,7 @@ R = TypeVar("R")
 _MOST_UPLOAD_PARTS = 9_000
 """S3 takes 10,000 parts of 5 MiB to 5 GiB each."""
 _SMALLEST_UPLOAD_PART = 5 << 20
+_CLAIM_WAIT_SECONDS = 5
 
 
 class Place(ByteSource):
@@ -76,6 +78,11 @@ class Place(ByteSource):
     @contextmanager
     def changing(self) -> Iterator[None]:
         """Surrounds a copy to here."""
+        yield
+
+    @contextmanager
+    def claimed(self, folder: str, seconds: float) -> Iterator[None]:
+        """Keep out other machines for a moment, where `changing` does not. A claim lapses after so many `seconds`."""
         yield
 
 
@@ -173,12 +180,42 @@ class Remote(Place):
         with drafting(Path(tempfile.gettempdir(), f"diskreplay-{self.lock_name()}"), shown=self.name):
             yield
 
+    @contextmanager
+    def claimed(self, folder: str, seconds: float) -> Iterator[None]:
+        """Each puts up its claim before it looks for others, so of two at least one sees the other.
+
+        Of those that see each other, the first by name waits for the rest to withdraw.
+        """
+        own = f"{folder}/{time.time():.0f}-{self.lock_name()}"
+
+        def rivals() -> list[str]:
+            others = self._listing(folder).keys() - {own}
+            times = {file: int(file.removeprefix(f"{folder}/").partition("-")[0]) for file in others}
+            lapsed = {file for file in others if file.endswith(self.lock_name()) or time.time() > times[file] + seconds}
+            for file in lapsed:
+                self.remove(file)
+            return sorted(others - lapsed)
+
+        self.put(own, b"")
+        try:
+            deadline = time.monotonic() + _CLAIM_WAIT_SECONDS
+            while others := rivals():
+                if others[0] < own or time.monotonic() > deadline:
+                    raise StorageError(f"another copy is writing {self}. Wait for it, then run this one again.")
+                time.sleep(0.1)
+            yield
+        finally:
+            self.remove(own)
+
     def sizes(self) -> dict[str, int]:
+        return self._listing("")
+
+    def _listing(self, folder: str) -> dict[str, int]:
         fs, root = self._filesystem
         fs.invalidate_cache()
         try:
             with self._blaming(""):
-                entries = fs.find(root, detail=True)
+                entries = fs.find(self._key(folder), detail=True)
         except FileNotFoundError:
             return {}
         sizes = {}

@@ -55,6 +55,16 @@ class Output(NamedTuple):
     """Positions among an item's rows. It has no axis if the field gets none for them."""
 
 
+class NewRewards(NamedTuple):
+    """The rewards that the episodes of some items have in place of their stored ones."""
+
+    chosen: np.ndarray
+    """Whether each item has them."""
+    of_steps: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    """Takes the position of an item and the address of a next observation for each step, and gives its reward."""
+    steps_at_once: int
+
+
 class Plan:
     """Kernels copy the narrow fields that are mapped into one allocation. Each other field takes one `RowReader.take`.
 
@@ -64,7 +74,10 @@ class Plan:
     Attributes:
         found: The tracks that kernels.py describes, for the last items read.
         counts: For transitions, how many steps each of those sums.
+        new_rewards: What a transform has put in the place of their rewards, if one does so for every batch.
     """
+
+    new_rewards: NewRewards | None = None
 
     def __init__(
         self,

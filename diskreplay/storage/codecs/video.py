@@ -39,7 +39,7 @@ class _Decoder:
         return image.to_ndarray().reshape(height, width, channels)
 
 
-class _Video(LossyCodec):
+class VideoCodec(LossyCodec):
     """A frame is one packet of the stream. Key frames carry the stream's headers, and no frame is out of order."""
 
     option_name = "CRF"
@@ -135,7 +135,7 @@ class _Video(LossyCodec):
         return encoder
 
 
-class H264(_Video):
+class H264(VideoCodec):
     """Frames are in Annex B form."""
 
     family = "h264"
@@ -153,7 +153,7 @@ class H264(_Video):
     decoder_options: ClassVar = {"err_detect": "explode"}  # by default it paints over damage
 
 
-class Av1(_Video):
+class Av1(VideoCodec):
     """A frame is a temporal unit."""
 
     family = "av1"

@@ -129,9 +129,9 @@ class CachedSource(ByteSource):
             if held.on_disk and not is_in_memory:
                 held.on_disk.look()
             with self._lock:
+                self._consider_completing(held)  # first, so that it does not depend on how soon these replies come
                 for start, stop in ranges:
                     self._request(held, start, stop)
-                self._consider_completing(held)
         with self._lock:
             self._free_memory()
 

@@ -12,13 +12,13 @@ from diskreplay.storage import disk, layers
 from diskreplay.storage import records as r
 from diskreplay.storage.checking.checksums import check_part
 from diskreplay.storage.codecs.by_name import RAW
-from diskreplay.storage.history import Action, HistoryEntry, as_final, labels_for_undo, read_history
+from diskreplay.storage.history import Action, HistoryEntry, as_final, imports_taken_back, labels_for_undo, read_history
 from diskreplay.storage.layers import FIRST_ID, Entry
 from diskreplay.storage.manifest import Manifest, Part
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.tags import read_tags
 from diskreplay.store.edit.long_edit import LongEdit, long_edit
-from diskreplay.store.edit.packing import Packer
+from diskreplay.store.edit.packing import Packer, shares_frames
 from diskreplay.store.edit.preconditions import editing, refuse_transaction
 from diskreplay.store.edit.tagging import cut_to_size, oversized_groups
 from diskreplay.store.handle import Handle
@@ -168,9 +168,12 @@ class _Compaction:
         backend = self._job.backend
         entries = read_history(backend, manifest)
         removed = self._job.reader.read(lambda: self._removed_texts(entries))
+        taken_back = imports_taken_back(entries)
         final = []
         for entry in entries:
             details = _without(entry["details"], removed) if entry["action"] in ORIGINS else entry["details"]
+            if entry["number"] in taken_back:
+                details = _without(details, set(details["sources"]))
             final.append(as_final(entry) | {"details": details})
         replace_history(backend, manifest, final)
         record(backend, manifest, Action("compact", {"parts": len(self._sources)}, undo=None))
@@ -217,6 +220,8 @@ class _Compaction:
         if not part.arrays.keys() <= {*map(manifest.array_of, manifest.fields), *r.INDEX}:
             return True
         if any(part.lowest_id < manifest.layers[name].lease for name in self._value_layers()):
+            return True
+        if self._edits.episodes.trims and shares_frames(index, part, places):
             return True
 
         kept = {space: stop - part.start[space] for space, stop in part.stop.items()}

@@ -12,6 +12,8 @@ from diskreplay.storage import layers, run_text
 from diskreplay.storage import records as r
 from diskreplay.storage.codecs.by_name import RAW, is_lossy
 from diskreplay.storage.codecs.cuts import Cuts, Piece
+from diskreplay.storage.codecs.encoded import lossy_codec
+from diskreplay.storage.codecs.video import VideoCodec
 from diskreplay.storage.manifest import TEXT, Field, Part, Span, space_of
 from diskreplay.store.read.episode_index import EpisodeIndex
 from diskreplay.store.read.episode_info import read_infos
@@ -213,6 +215,25 @@ class Packer:
             listed = sorted(strings[run] - {""}, key=run_text.hash_of)
             contents.append(run_text.compose(infos[which[run]], int(distances[run]), listed))
         commit.write_texts((runs.start + with_text).tolist(), contents)
+
+
+def shares_frames(index: EpisodeIndex, part: Part, places: np.ndarray) -> bool:
+    """Whether one of these episodes of a part starts or ends between key frames.
+
+    It then holds frames of the episode beside it in the video, which may have gone to another part.
+    """
+    firsts = index.stretches(places, index.first[places], index.first[places] + 1)
+    lasts = index.stretches(places, index.stop[places] - 1, index.stop[places])
+    for key, name in _codecs_of(index, [part]).items():
+        if not (is_lossy(name) and isinstance(codec := lossy_codec(name), VideoCodec)):
+            continue
+        is_observation = space_of(key) == "observations"
+        edges = (firsts.observations, lasts.observations + 1) if is_observation else (firsts.addresses, lasts.addresses)
+        for addresses in np.column_stack(edges):
+            rows = index.rows.snapshot.columns[key].scan_encoded(addresses, name)
+            if rows is not None and (len(rows.frames[0]) > 1 or codec.holds_later_images(rows.frames[1])):
+                return True
+    return False
 
 
 def _codecs_of(index: EpisodeIndex, sources: list[Part]) -> dict[Key, str]:

@@ -74,6 +74,7 @@ def revert(handle: Handle, name: str) -> None:
                 "parts_after": list(kept.parts),
                 "next_episode": manifest.episodes,
                 "removals": manifest.removals,
+                "entries_of_tag": kept.entries,
             }
             _go_back(manifest, kept)
 

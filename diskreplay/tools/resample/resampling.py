@@ -8,6 +8,7 @@ from typing import Any
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.dtypes import cast, named, still_true, wanted_dtypes
 from diskreplay.formats.filters import Filters, check_whole_number
+from diskreplay.formats.lost_heads import with_lost_heads
 from diskreplay.formats.new_store import PathLike, new_stores, takes_settings
 from diskreplay.progress import Progress, silent
 from diskreplay.storage.codecs.by_name import is_lossy
@@ -17,7 +18,7 @@ from diskreplay.store.image_sizes import as_image_size, resized_fields
 from diskreplay.store.meaning import SPACES, Meaning, as_distances
 from diskreplay.store.view import View, field_codecs
 from diskreplay.tools.encoding import Encoding
-from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, blocks_to_copy, described_input, note_origin, reading
+from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, described_input, note_origin, reading
 from diskreplay.tools.resample.frame_skip import could_be_state, skip_frames, state_moved_by
 from diskreplay.tree import Key, flatten, name_of, nest
 
@@ -154,7 +155,8 @@ def resample(
         with new_stores([(path, each.options()) for path, each in zip(paths, encodings, strict=True)]) as stores:
             for store, episodes, encoding in zip(stores, groups, encodings, strict=True):
                 note_origin(store, "resample", inputs, options | {"is_validation": store is not stores[0] or None})
-                blocks = meter.count(blocks_to_copy(episodes, list(new_keys), BLOCK_BYTES))
+                blocks = episodes.blocks(list(new_keys), BLOCK_BYTES, encoded=True)
+                blocks = meter.count(with_lost_heads(episodes, blocks))
                 if every > 1:
                     blocks = skip_frames(blocks, every, summed, averaged)
                 for block in encoding.prepare(blocks, [*recast, *converted], resized):

@@ -1,0 +1,29 @@
+"""Copies and exports number each episode's steps from 0, so info says which had lost their head to a ring."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from diskreplay.block import Block, End
+from diskreplay.store.view import View
+
+EVICTED_STEPS = "evicted_steps"
+
+
+def with_lost_heads(view: View, blocks: Iterator[Block]) -> Iterator[Block]:
+    """Add that info to what `view.blocks` has just returned."""
+    return _noted(blocks, view.episodes.evicted_steps())
+
+
+def _noted(blocks: Iterator[Block], evicted: np.ndarray) -> Iterator[Block]:
+    position = 0
+    for block in blocks:
+        counts = evicted[position : position + len(block.lengths)]
+        if counts.any():
+            infos = block.infos or [{}] * len(counts)
+            block.infos = [
+                {**info, EVICTED_STEPS: int(info.get(EVICTED_STEPS, 0)) + count} if count else info
+                for info, count in zip(infos, counts.tolist(), strict=True)
+            ]
+        position += int(np.count_nonzero(block.ends != End.OPEN))
+        yield block
