@@ -105,7 +105,7 @@ class BatchStream:
             self.sources.pools, mix, settings.expert_ratio, Dealer(split), rng, seed, rank, world
         )
         if settings.working_set is not None:
-            self.context.working_set = WorkingSet(settings.working_set, self.sources.pools, settings.shape.offsets)
+            self.context.working_set = WorkingSet(settings.working_set, self.sources.pools, settings.shape)
             self.sources.misses = MissDetector(this_thread_only=True)
         self.selector = settings.select.start(self.context)
         self.epochs = self.selector if isinstance(self.selector, EpochState) else None

@@ -18,7 +18,10 @@ from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.draw.randomness import RandomSource, next_double
 from diskreplay.sampling.draw.state import pack, unpack
 
+FEWEST_STRETCHES = 256
+"""A working set has at least so many, where its items allow."""
 _UNKNOWN = -2
+_NO_EPISODE = -1
 
 
 class Stay(NamedTuple):
@@ -36,7 +39,8 @@ class Stay(NamedTuple):
 class RandomStretches:
     """For `Uniform`. Each stretch is chosen from the pool as it is then, and is known by its first item.
 
-    One whose first item has since been evicted or deleted gives no more items.
+    One whose first item has since been evicted or deleted gives no more items. It starts with `FEWEST_STRETCHES` and
+    empty places for the rest, so that the first batch does not wait for all of a large working set.
 
     Attributes:
         entered: The numbers of the stretches that are there, which count up from 0, and of those that come next.
@@ -195,6 +199,8 @@ def _draw(
             row = progress[1] % len(firsts)
             firsts[row, ANCHOR] = (int(next_double(function, state) * own_stretches) * world + rank) * length
             item_table.pick_items(table, steps, stride, ids, before, blocks, firsts[row : row + 1])
+            if progress[1] < rounds - FEWEST_STRETCHES:
+                firsts[row, EPISODE] = _NO_EPISODE
             starts[row] = _UNKNOWN
             progress[1] += 1
         stretch, given = _schedule(turn, length, rounds, key)

@@ -1,7 +1,8 @@
 """A working set: how its bytes are shared among the pools, and which of their items are to be in memory."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,18 @@ from diskreplay.block import ranges
 from diskreplay.errors import InvalidInput
 from diskreplay.sampling.draw.items import WHOLE_EPISODES, AnchorRanges
 from diskreplay.sampling.draw.pool import Pool
-from diskreplay.sampling.draw.stretches import Stay
-from diskreplay.sampling.fetch.holding import Holding
+from diskreplay.sampling.draw.stretches import FEWEST_STRETCHES, Stay
+from diskreplay.sampling.fetch.holding import Holding, RowRanges
+from diskreplay.sampling.fill.shape import Shape
 from diskreplay.storage.read.array_reader import groups
 from diskreplay.storage.read.mapping import PAGE
 from diskreplay.store.read.episode_index import Stretches
+from diskreplay.tree import Key, name_of
 
 STRETCH_BYTES = 1 << 20
 """Longer stretches would be read no faster, and would mix worse."""
 STRETCHES_A_ROW = 1.0
 """There are at least so many stretches for each row of a batch. docs/beyond-ram.md shows what fewer would cost."""
-_FEWEST_STRETCHES = 256
 _FEWEST_BATCHES = 4
 """A working set holds at least so many batches."""
 _READ_BYTES = 8 << 20
@@ -37,11 +39,10 @@ class WorkingSet:
     _holdings: list[Holding]
     _orders: list[Any]
 
-    def __init__(self, size: float, pools: list[Pool], offsets: np.ndarray):
-        """`offsets` are those of the shape."""
+    def __init__(self, size: float, pools: list[Pool], shape: Shape):
         self._size = size
         self._pools = pools
-        self._reach = int(offsets[0]), int(offsets[-1]) + 1
+        self._shape = shape
         self._start_afresh()
 
     def stays(self, rates: Sequence[float], world: int, workers: int) -> list[Stay | None]:
@@ -67,7 +68,7 @@ class WorkingSet:
             )
         for _, at in waiting:
             items = batches * rates[at] * 8 / 9  # the rest is for the stretches that come next
-            longest = min(STRETCH_BYTES / item_bytes[at], items / max(rates[at], _FEWEST_STRETCHES) / STRETCHES_A_ROW)
+            longest = min(STRETCH_BYTES / item_bytes[at], items / max(rates[at], FEWEST_STRETCHES) / STRETCHES_A_ROW)
             length = 1 << int(np.log2(max(min(longest, self._pools[at].count / world), 1)))
             stays[at] = Stay(length, max(int(items / length), 1))
         return stays
@@ -109,7 +110,7 @@ class WorkingSet:
     def _item_bytes(self, pool: Pool) -> float:
         """The stored bytes that a stretch has for each of its items."""
         step_bytes = pool.reader.step_bytes
-        span = self._reach[1] - self._reach[0]
+        span = int(np.ptp(self._shape.offsets)) + 1
         if pool.rule.stride == WHOLE_EPISODES:
             return step_bytes * pool.selection.count_steps() / max(pool.count, 1)
         steps = min(pool.rule.stride, span + PAGE / step_bytes)
@@ -117,20 +118,42 @@ class WorkingSet:
             steps = min(pool.rows.count(pool.selection.segments) / max(pool.count, 1), span + PAGE / step_bytes)
         return step_bytes * steps
 
-    def _rows_of(self, pool: Pool, items: AnchorRanges) -> Stretches:
-        """The rows that these items hold in their own episodes."""
-        index = pool.index
-        stride = pool.rule.stride
-        before, after = (0, WHOLE_EPISODES) if stride == WHOLE_EPISODES else self._reach
-        places, firsts, lasts = items
-        if stride > after - before:  # there are rows between one item and the next
-            counts = (lasts - firsts) // stride + 1
-            places = places.repeat(counts)
-            firsts = lasts = firsts.repeat(counts) + stride * ranges(np.zeros_like(counts), counts)
-        if len(places):
-            starts, stops = groups((np.diff(places) != 0) | (np.abs(firsts[1:] - lasts[:-1]) > after - before))
-            places, firsts, lasts = places[starts], firsts[starts], lasts[stops - 1]
-        starts = np.maximum(np.minimum(firsts + before, index.stop[places] - 1), index.first[places])
-        stops = np.minimum(lasts + after, index.stop[places])
-        is_left = starts < stops
-        return index.stretches(places[is_left], starts[is_left], stops[is_left])
+    def _rows_of(self, pool: Pool, items: AnchorRanges) -> Iterator[RowRanges]:
+        """The committed rows that these items have of each array that batches read."""
+        names: dict[Key | str, str] = {stored: name_of(key) for key, stored in pool.reader.stored_keys.items()}
+        steps_within = cache(partial(_steps_within, pool, items))
+        has_closing_rows = pool.rule.needs_next or pool.rule.across
+        for key in pool.reader.wanted:
+            steps = steps_within(*self._reach_of(pool, names.get(key)))
+            is_committed = steps.addresses > 0
+            if key[0] == "observation":
+                yield key, steps.observations[is_committed], steps.lengths[is_committed] + has_closing_rows
+            else:
+                yield key, steps.addresses[is_committed], steps.lengths[is_committed]
+
+    def _reach_of(self, pool: Pool, name: str | None) -> tuple[int, int]:
+        """How far from an anchor the steps start and stop that are read of this field, or with no name of the index."""
+        shape = self._shape
+        if pool.rule.stride == WHOLE_EPISODES:
+            return 0, WHOLE_EPISODES
+        reads_every_row = name is None or pool.rule.needs_next or len(shape.discounts)
+        offsets = shape.offsets if reads_every_row else shape.offsets[shape.columns_of(str(name))]
+        return int(offsets.min()), int(offsets.max()) + 1
+
+
+def _steps_within(pool: Pool, items: AnchorRanges, before: int, after: int) -> Stretches:
+    """The steps of their own episodes that lie from `before` up to `after` these items' anchors."""
+    index = pool.index
+    stride = pool.rule.stride
+    places, firsts, lasts = items
+    if stride > after - before:  # there are rows between one item and the next
+        counts = (lasts - firsts) // stride + 1
+        places = places.repeat(counts)
+        firsts = lasts = firsts.repeat(counts) + stride * ranges(np.zeros_like(counts), counts)
+    if len(places):
+        starts, stops = groups((np.diff(places) != 0) | (np.abs(firsts[1:] - lasts[:-1]) > after - before))
+        places, firsts, lasts = places[starts], firsts[starts], lasts[stops - 1]
+    starts = np.maximum(np.minimum(firsts + before, index.stop[places] - 1), index.first[places])
+    stops = np.minimum(lasts + after, index.stop[places])
+    is_left = starts < stops
+    return index.stretches(places[is_left], starts[is_left], stops[is_left])

@@ -1,7 +1,7 @@
 """Keeping the rows of some stretches in memory for a while."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -16,7 +16,11 @@ from diskreplay.sampling.fetch.row_reader import RowReader
 from diskreplay.storage.layout import WIDE
 from diskreplay.storage.read.array_reader import groups
 from diskreplay.storage.read.column import Column
-from diskreplay.store.read.episode_index import Stretches
+from diskreplay.store.read.overlays import StoredValues
+from diskreplay.tree import Key
+
+RowRanges = tuple[Key | str, np.ndarray, np.ndarray]
+"""An array, and the first addresses and the lengths of some ranges of its rows."""
 
 _LOCAL_THREADS = 8
 """A disk is fastest with many requests under way."""
@@ -52,24 +56,18 @@ class Holding:
         self._is_filled = False
         self.stop = 0
 
-    def add(self, number: int, rows: Stretches) -> None:
-        reader = self._reader
-        is_committed = rows.addresses > 0
-        lengths = rows.lengths[is_committed]
-        steps = rows.addresses[is_committed], lengths
-        observations = rows.observations[is_committed], lengths + 1
+    def add(self, number: int, wanted: Iterable[RowRanges]) -> None:
         held = _HeldRead([], [], [])
         jobs = []
-        for key in reader.wanted if len(lengths) else ():
-            column = reader.rows.snapshot.columns[key]
-            starts, counts = _joined(column.row.nbytes, *(observations if key[0] == "observation" else steps))
+        for column, starts, counts, can_be_copied in self._columns_of(wanted):
+            starts, counts = _joined(column.row.nbytes, starts, counts)
             if column.mapped is not None:
                 held.mapped.append((column, starts, counts))
                 self._holders.update((column, start) for start in starts.tolist())
-            elif column.row.nbytes >= WIDE:
-                jobs.append(column.prefetching(ranges(starts, counts)))
-            else:
+            elif can_be_copied:
                 jobs.append(self._copying(column, starts, counts, held))
+            else:
+                jobs.append(column.prefetching(ranges(starts, counts)))
         if held.mapped:
             jobs.append(partial(_run_all, [column.holding(*own) for column, *own in held.mapped]))
         held.reads.extend(filter(None, map(self._threads.run, jobs)))
@@ -103,6 +101,21 @@ class Holding:
             self._is_filled = False
             self.stop = 0
         return count - len(self._held)
+
+    def _columns_of(self, wanted: Iterable[RowRanges]) -> Iterator[tuple[Column, np.ndarray, np.ndarray, bool]]:
+        """Where the rows lie, with the values that edits have laid over them, and whether a copy here would be used."""
+        rows = self._reader.rows
+        for key, starts, counts in wanted:
+            if not len(starts):
+                continue
+            column = rows.snapshot.columns[key]
+            yield column, starts, counts, column.row.nbytes < WIDE
+            for overlay in rows.edits.overlays.get(key, ()):
+                if isinstance(overlay, StoredValues):
+                    found = overlay.rows_of(self._reader.ids_at(ranges(starts, counts)))
+                    found = found[found >= 0]
+                    if len(found):
+                        yield overlay.column, found + overlay.offset, np.ones_like(found), False
 
     def _releasing(self, column: Column, starts: np.ndarray, counts: np.ndarray) -> Callable[[], None]:
         is_last_holder = []

@@ -204,10 +204,11 @@ class Column:
 
     def holding(self, starts: np.ndarray, counts: np.ndarray) -> Callable[[], None]:
         """Return a call that brings these ranges of mapped rows into memory. It needs no lock, on any thread."""
-        return partial(self._contiguous.hold, starts, counts) if self._contiguous else lambda: None
+        assert self._contiguous
+        return partial(self._contiguous.hold, starts, counts)
 
     def releasing(self, starts: np.ndarray, counts: np.ndarray) -> Callable[[], None]:
-        """The same for letting go of them."""
+        """The same for letting go of them. The column may have outgrown its map since."""
         return partial(self._contiguous.release, starts, counts) if self._contiguous else lambda: None
 
     def _check(self, addresses: np.ndarray) -> None:

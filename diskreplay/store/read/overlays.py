@@ -88,7 +88,7 @@ class StagedValues(Overlay):
         return self._values.take(rows, 0)
 
 
-class _StoredValues(Overlay):
+class StoredValues(Overlay):
     """A layer of values. Its records are read when it is first used."""
 
     def __init__(self, backend: Backend, layer: Part, is_text: bool):
@@ -123,7 +123,7 @@ class _StoredValues(Overlay):
             pass
 
 
-class DerivedValues(_StoredValues):
+class DerivedValues(StoredValues):
     """Its stretches rise and never overlap, so they are searched as they are."""
 
     @cached_property
@@ -136,7 +136,7 @@ class DerivedValues(_StoredValues):
         return shifted(self.table, ids)
 
 
-class UpdatedValues(_StoredValues):
+class UpdatedValues(StoredValues):
     """Its stretches come in any order, so each id's row is kept in a table: a page for each 256 neighbouring ids."""
 
     def __init__(self, backend: Backend, layer: Part, is_text: bool):
