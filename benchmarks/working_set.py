@@ -52,6 +52,8 @@ def run(parent: Path) -> Iterator[Result]:
         os.sync()
         with held_in_cache(small):
             cached = _measure(lambda: dr.Sampler(dr.open(small), BATCH).sample, 3, counts_repeats=True)
+        with held_in_cache(path):
+            same_cached = _measure(lambda: dr.Sampler(dr.open(path), BATCH).sample, 5, counts_repeats=True)
         disk = STEP_BYTES / _sequential_rate(path)
 
         evict(folder)
@@ -71,7 +73,8 @@ def run(parent: Path) -> Iterator[Result]:
         work = f"a distinct row of {STEPS * STEP_BYTES / 1e9:.0f} GB"
         for name in "exact draws", "NumPy shards", "epochs":
             yield Result(work, "s", ours.row_seconds, name, runs[name].row_seconds)
-        yield Result(work, "s", ours.row_seconds, "any row of a cached store", cached.row_seconds)
+        yield Result(work, "s", ours.row_seconds, "any row of the same store, cached", same_cached.row_seconds)
+        yield Result(work, "s", ours.row_seconds, "any row of a small store, cached", cached.row_seconds)
         yield Result(work, "s", ours.row_seconds, "fio, sequential", disk)
         yield Result("the first batch", "s", ours.first)
         yield Result("a batch, median", "s", ours.median)

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from web_server import serving_folder
 import diskreplay as dr
 from diskreplay.sampling.fetch.held_rows import HeldRows
 from diskreplay.sampling.sampler import stream_of
+from diskreplay.storage import layers
 from diskreplay.storage.manifest import Field
 
 LENGTHS = [1, 2, 3, 700, 5, 64, 1, 1500, 33, 691]
@@ -177,6 +179,37 @@ def test_a_url_gives_the_batches_of_the_local_store(tmp_path, make_store, select
         ours, local = (dr.Sampler(source, 8, seed=0, select=select, working_set=THIRD / 4) for source in sources)
         for _ in range(40):
             np.testing.assert_equal(ours.sample(), local.sample())
+
+
+def test_the_first_batch_comes_from_few_stretches_and_later_ones_from_all(store):
+    fill(store, [10_000] * 40)
+    sampler = dr.Sampler(store, 2048, seed=0, working_set=150_000 * STEP_BYTES)
+    first = sampler.sample()["action"]
+    length, rounds = stream_of(sampler).selector._stretches[0].stay
+    assert len(set(first // length)) < rounds / 3
+    drawn(sampler, 100)
+    assert len(set(sampler.sample()["action"] // length)) > rounds / 2
+
+
+def held_rows(sampler):
+    """How many rows of each mapped array the working set has asked for."""
+    counts = Counter()
+    for read in stream_of(sampler).context.working_set._holdings[0]._held.values():
+        for column, _, lengths in read.mapped:
+            counts[column.name] += lengths.sum()
+    return counts
+
+
+def test_it_holds_the_rows_that_each_field_needs_and_the_values_of_edits(tmp_path):
+    with dr.open(tmp_path / "store.zarr", "a") as store:
+        store.add_episode(np.zeros((2001, 4000), np.float32), np.zeros((2000, 4000), np.float32), np.ones(2000))
+        store.derive("reward", lambda batch: batch["step"] * 2.0, ["step"])
+        sampler = dr.Sampler(store, 8, seed=0, shape=dr.Offsets({"action": range(10)}), working_set=4e6)
+        batch = sampler.sample()
+        assert np.array_equal(batch["reward"], batch["step"] * 2)
+        counts = held_rows(sampler)
+        assert counts["action"] > 5 * counts["observation"] > 0
+        assert counts[layers.VALUES] >= counts["observation"]
 
 
 def test_no_held_row_is_requested_again_when_one_stretch_lies_inside_another():
