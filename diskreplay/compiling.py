@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 from numba.core import types
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic, overload, register_jitable
 
 from diskreplay.searching import last_at_most, shifted
@@ -33,8 +34,13 @@ class _Cache(FunctionCache):
         self._cache_file = IndexDataCacheFile(self._cache_path, self._impl.filename_base, _digest_of_sources())
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba's own first imports all that it can compile, SciPy's linear algebra too, which takes most of a second.
+
+        Code that is compiled already needs only the runtime that allocates arrays.
+        """
         try:
-            return super().load_overload(signature, context)
+            rtsys.initialize(context)
+            return self._load_overload(signature, context)
         except Exception:  # a damaged file fails to unpickle in many ways
             with suppress(OSError):
                 self.flush()

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from diskreplay.errors import InvalidInput
 from diskreplay.store.view import View, handle_of
 from diskreplay.tools.flags.find import COLUMNS, Flag, find_flags
@@ -15,6 +17,9 @@ from diskreplay.tree import name_of
 CLIP_FRAMES = 16
 CLIP_STEPS = 128
 """The most steps in a clip, with cameras and without."""
+_CLIP_PIXELS = 2_500_000
+_FEWEST_CLIP_FRAMES = 4
+"""Large frames come in shorter clips, since the next take has to wait for the clip that is under way."""
 _COMPARING_FLAGS = ("unusual length", "duplicate")
 """These come from the check of the whole store. The others are worked out for each episode that is opened."""
 
@@ -50,12 +55,14 @@ def fields(steps: EpisodeSteps) -> dict[str, Any]:
         {"name": name_of(key), "dimensions": layout.dimensions(key), "discrete": layout.fields[key].dtype.kind in "biu"}
         for key in layout.plots
     ]
+    cameras = [films.camera(steps, key, layout.meaning.depth(key)) for key in layout.cameras]
+    pixels = sum(camera["width"] * camera["height"] for camera in cameras)
     return {
-        "cameras": [films.camera(steps, key, layout.meaning.depth(key)) for key in layout.cameras],
+        "cameras": cameras,
         "plots": plots,
         "texts": [name_of(key) for key in layout.texts],
         "lines": LINES,
-        "clip_steps": CLIP_FRAMES if layout.cameras else CLIP_STEPS,
+        "clip_steps": np.clip(_CLIP_PIXELS // pixels, _FEWEST_CLIP_FRAMES, CLIP_FRAMES) if cameras else CLIP_STEPS,
     }
 
 
