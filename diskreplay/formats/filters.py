@@ -91,8 +91,8 @@ class Filters:
         if self._needs_returns:
             # Whoever chooses cut episodes by their end knows that they are.
             unfinished = ["open"] if "end" in (self.where or ()) else ["open", "cut"]
-            is_headless = (view.episodes.evicted_steps() > 0) | view.episodes.has(EVICTED_STEPS)
-            is_partial = is_headless | np.isin(index["end"], unfinished)
+            lacks_start = (view.episodes.evicted_steps() > 0) | view.episodes.has(EVICTED_STEPS)
+            is_partial = lacks_start | np.isin(index["end"], unfinished)
             index["return"] = np.ma.masked_array(index["return"], is_partial)
         return index
 

@@ -1,4 +1,4 @@
-"""Copies and exports number each episode's steps from 0, so info says which had lost their head to a ring."""
+"""Copies and exports number each episode's steps from 0, so info says how many first steps a ring had evicted."""
 
 from collections.abc import Iterator
 

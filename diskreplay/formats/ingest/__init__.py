@@ -1,7 +1,7 @@
 """The steps that turn any reader's tables into blocks. `pipeline.py` runs them in this order.
 
-1. Choose the fields. `assignment` gives each array, or each choice of `columns`, the field that `field_choices` picks
-   by the names in `key_roles` and `producers`. `suggestions` words what it cannot settle. `images` loads image files.
+1. Choose the fields. `assignment` gives each array, or each `column_choice`, the field that `field_choices` picks by
+   the names in `key_roles` and `producers`. `suggestions` words what it cannot settle. `image_files` loads images.
 2. Order the axes. `spare_rows` drops rows of zeros, and `episode_axes` takes apart arrays that hold episodes or
    environments side by side. `axis_order` says which axis is time, and `agents` handles steps that agents share.
 3. Align the rows. `row_timing` finds rows that hold only a final observation, and what is one row late.

@@ -3,7 +3,7 @@
 An import calls `restore` before it tries to recognise a format, and reads a `Stale` export as a foreign file.
 Readers of foreign layouts skip every array, file and attribute whose name starts with `PREFIX`.
 
-The sidecar is one array of bytes named `PREFIX` (`containers` knows where each format keeps it): a zstd stream
+The sidecar is one array of bytes named `PREFIX` (`export_files` knows where each format keeps it): a zstd stream
 of items, each after its 8-byte length. The first is a JSON manifest: the store's attributes and fields, the column
 that holds each field, and a fingerprint of the rest of the export. Then come, for each block, a JSON header, the
 episode index, and each field's rows that the layout has no place for. Nothing in it is pickled.
