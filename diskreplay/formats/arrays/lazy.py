@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
+from pathlib import Path
 from typing import Any, Protocol, cast
 
 import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.memory import check_fits
+from diskreplay.tree import MAX_DEPTH
 
 BLOCK_BYTES = 8 << 20
 MAX_STEP_BYTES = 32 << 20
@@ -128,6 +130,17 @@ def reshaped(array: Array, row: Shape) -> Array:
     if array.shape[1:] == row:
         return array
     return mapped(array, lambda rows: rows.reshape(len(rows), *row), row)
+
+
+def raw_file(path: Path, dtype: np.dtype, shape: Shape) -> Array:
+    """View a file that starts with raw rows."""
+    width = prod(shape[1:])
+
+    def read(start: int, stop: int) -> np.ndarray:
+        values = np.fromfile(path, dtype, (stop - start) * width, offset=start * width * dtype.itemsize)
+        return values.reshape(stop - start, *shape[1:])
+
+    return Lazy(shape, dtype, read) if prod(shape) else np.empty(shape, dtype)
 
 
 def flattened(array: Array) -> Array:
@@ -247,6 +260,11 @@ def check_claim(name: str, array: Array, on_disk: int) -> None:
             f"{name} claims {claimed:,} bytes in the shape {array.shape} but takes {on_disk:,} on disk, over the limit "
             f"of {MAX_EXPANSION:,} to 1. If it was allocated and never filled, save only the rows in use."
         )
+
+
+def check_depth(name: str, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise InvalidInput(f"{name[:200]} is nested more than {MAX_DEPTH} deep. Flatten it.")
 
 
 def spooled(array: Array) -> np.ndarray:

@@ -9,6 +9,7 @@ from zlib_ng import gzip_ng
 from diskreplay.errors import InvalidInput
 
 SMALLER_PIECES = "Import it with more memory, or save it in several files, or as HDF5 or .npz, which are read in parts."
+GZIP_SIGNATURE = b"\x1f\x8b"
 _ALWAYS_FITS = 64 << 20
 
 
@@ -39,7 +40,7 @@ def check_fits(what: str, needed: int) -> None:
 
 def is_gzip(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
+        return file.read(2) == GZIP_SIGNATURE
 
 
 def loadable_size(what: str, path: Path, memory_per_byte: int) -> int:

@@ -10,8 +10,6 @@ from diskreplay.formats.ingest.assignment import Named
 from diskreplay.formats.ingest.key_roles import END_FLAGS, FLAGS
 from diskreplay.formats.ingest.table import Job
 
-LAYOUT = "per-agent"
-
 
 def with_shared_flags(named: Named, job: Job) -> Named:
     """Give each step one flag of each kind. The agents' own flags become extras."""

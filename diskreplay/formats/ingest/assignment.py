@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.arrays.lazy import Array, is_real, row_bytes, side_by_side
+from diskreplay.formats.arrays.lazy import Array, check_depth, is_real, row_bytes, side_by_side
 from diskreplay.formats.ingest import column_choice, suggestions
-from diskreplay.formats.ingest.field_choices import REQUIRED, Arrays, Choice, ambiguous, choose_fields, from_mapping
+from diskreplay.formats.ingest.field_choices import Arrays, Choice, ambiguous, choose_fields, from_mapping
 from diskreplay.formats.ingest.key_roles import (
     FLAGS,
     NESTED,
@@ -23,8 +23,9 @@ from diskreplay.formats.ingest.key_roles import (
     words_of,
 )
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.formats.sidecar.codec import PREFIX
-from diskreplay.tree import MAX_DEPTH, Key, name_of
+from diskreplay.formats.writers.columns import PREFIX
+from diskreplay.store.schema import REQUIRED
+from diskreplay.tree import Key, name_of
 
 _SMALL_BYTES = 1 << 18
 
@@ -157,8 +158,7 @@ def _join_columns(arrays: Arrays, job: Job) -> Arrays:
 def _key(path: str) -> Key:
     """Minari spells a tuple's positions _index_0, _index_1, and so do the other readers."""
     parts = [part for part in path.split("/") if part]
-    if len(parts) > MAX_DEPTH:
-        raise InvalidInput(f"{path[:200]} is nested more than {MAX_DEPTH} deep. Flatten it.")
+    check_depth(path, len(parts))
     inner = [int(part.removeprefix("_index_")) if re.fullmatch(r"_index_\d{1,9}", part) else part for part in parts[1:]]
     return (parts[0], *inner)
 

@@ -6,9 +6,8 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import BLOCK_BYTES, flattened, is_real, nonzero, row_bytes, window
 from diskreplay.formats.ingest.assignment import Named
 from diskreplay.formats.ingest.key_roles import END_FLAGS, lists_lengths, plain
-from diskreplay.formats.ingest.table import Job
+from diskreplay.formats.ingest.table import ORDERS, Job
 
-ORDERS = ("time-major", "batch-major")
 _TOTALS = (
     *("lengths", "episodelengths", "eplengths", "eplens", "trajlens", "trajlengths", "lenb"),
     *("eprets", "episodereturns"),

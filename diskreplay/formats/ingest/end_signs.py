@@ -32,11 +32,10 @@ def interpret(steps: Steps, named: Named, job: Job) -> None:
     if steps.lengths is None:
         _find_counters_and_environment(steps, named, job)
     _settle_flags(steps, named, job)
-    is_listed = named.table.episode is not None or named.table.lengths is not None
     if job.episode_length or not steps.count:
         return
     if steps.lengths is not None:
-        if is_listed:
+        if named.table.lists_episodes:
             job.show("the file shows which rows each episode has")
         elif not steps.flags:  # One spare observation closes the file, but need not show that it is one episode.
             _look_for_resets(steps, named, job)

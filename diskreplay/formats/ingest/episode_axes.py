@@ -21,9 +21,9 @@ from diskreplay.formats.arrays.lazy import (
 )
 from diskreplay.formats.ingest import agents
 from diskreplay.formats.ingest.assignment import Named
-from diskreplay.formats.ingest.axis_order import ORDERS, Grid, has_episode_totals, is_time_major
-from diskreplay.formats.ingest.key_roles import END_FLAGS, is_wanted, lists_lengths, lists_stops, map_option
-from diskreplay.formats.ingest.table import Job, Table
+from diskreplay.formats.ingest.axis_order import Grid, has_episode_totals, is_time_major
+from diskreplay.formats.ingest.key_roles import END_FLAGS, ENDING, is_wanted, lists_lengths, lists_stops, map_option
+from diskreplay.formats.ingest.table import ORDERS, PER_AGENT, Job, Table
 from diskreplay.tree import Key
 
 _NUMBERED_GROUP = re.compile(r"[^/\d]*(?P<number>\d{1,9})/(?P<base>.+)")
@@ -54,7 +54,7 @@ def by_name(table: Table, job: Job) -> Iterator[Table]:
 
 def by_axis(named: Named, job: Job) -> Iterator[Named]:
     """Split arrays shaped (episodes, steps, ...) or (steps, environments, ...). Pass any other table through."""
-    if job.axes == agents.LAYOUT:
+    if job.axes == PER_AGENT:
         yield _with_listed_episodes(agents.with_shared_flags(named, job), job)
         return
     grid = _leading_axes(named, job)
@@ -95,7 +95,7 @@ def _fits(array: Array, grid: Grid) -> bool:
 def _with_listed_episodes(named: Named, job: Job) -> Named:
     """A table with a row a step may list its episodes' lengths, or the rows at which they stop or start."""
     action = named.first("action")
-    if named.table.episode is not None or named.table.lengths is not None or not action.shape:
+    if named.table.lists_episodes or not action.shape:
         return named
     rows = action.shape[0]
     for key, array in named.arrays.items():
@@ -129,7 +129,7 @@ def _with_listed_episodes(named: Named, job: Job) -> Named:
 
 def _leading_axes(named: Named, job: Job) -> Grid | None:
     """Return the two leading axes if both count steps. Rewards and flags show that, being one number a step."""
-    if named.table.episode is not None or named.table.lengths is not None:
+    if named.table.lists_episodes:
         return None
     action = named.first("action")
     observations = list(named.under("observation").values())
@@ -140,7 +140,7 @@ def _leading_axes(named: Named, job: Job) -> Grid | None:
         return None
     if not all(_fits(array, grid) for array in observations):
         return None
-    singles = [array.shape for role in ("reward", *END_FLAGS, "not_done") for array in named.under(role).values()]
+    singles = [array.shape for role in ("reward", *ENDING) for array in named.under(role).values()]
     if singles and not any(shape in (grid, (*grid, 1)) for shape in singles):
         return None
     if job.axes in ORDERS or (singles and grid[1] != 1) or has_episode_totals(named, grid):

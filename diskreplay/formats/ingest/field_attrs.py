@@ -13,9 +13,7 @@ from diskreplay.formats.ingest.assignment import Named
 from diskreplay.formats.ingest.table import Job
 from diskreplay.formats.readers.lerobot_origin import COLUMNS
 from diskreplay.storage.manifest import Field
-from diskreplay.store.meaning import BY_FIELD, SPACES, Join, Meaning
-from diskreplay.store.meaning import DEPTH as DEPTH
-from diskreplay.store.meaning import NAMES as NAMES
+from diskreplay.store.meaning import BY_FIELD, DEPTH, NAMES, SPACES, Join, Meaning
 from diskreplay.tree import Key, name_of
 
 

@@ -12,6 +12,7 @@ from diskreplay.formats.ingest import suggestions
 from diskreplay.formats.ingest.key_roles import (
     FLAGS,
     NESTED,
+    OBSERVED,
     ROLES,
     SKIP,
     listing,
@@ -22,10 +23,8 @@ from diskreplay.formats.ingest.key_roles import (
     usual_field,
 )
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.store.schema import RESERVED
+from diskreplay.store.schema import REQUIRED, RESERVED
 
-REQUIRED = ("observation", "action")
-_OBSERVED = ("observation", "next_observation")
 _PART_OF_OBSERVATION = re.compile(
     r"(?P<before>next_|new_)?(?:obs|observations?|state)_(?P<after>next_)?(?P<part>\D.*)", re.IGNORECASE
 )
@@ -49,12 +48,12 @@ def choose_fields(arrays: Arrays, table: Table, job: Job) -> list[Choice]:
     """Return at least one choice for every array. Those that get no role are extras."""
     choices = from_mapping(arrays, job)
     # To name one part of the observation leaves room for the others.
-    in_parts = {choice.role for choice in choices if choice.role in _OBSERVED and "/" in choice.field}
+    in_parts = {choice.role for choice in choices if choice.role in OBSERVED and "/" in choice.field}
     choices = [
         Choice(f"{choice.field}/{choice.name}", choice.name) if choice.field in in_parts else choice
         for choice in choices
     ]
-    in_parts -= {usual_field(side) for pair in job.mapping for side in pair[:1]}
+    in_parts -= {usual_field(field) for field, _ in job.mapping}
     if "observation" in in_parts and not any(choice.role == "next_observation" for choice in choices):
         in_parts.add("next_observation")
     mapped = len(choices)

@@ -14,13 +14,12 @@ from diskreplay.formats.arrays.lazy import Array, Lazy, ascending, is_real, nonz
 from diskreplay.formats.ingest import resets, row_timing
 from diskreplay.formats.ingest.assignment import Named
 from diskreplay.formats.ingest.episode_ends import jumps
-from diskreplay.formats.ingest.key_roles import END_FLAGS, map_option
+from diskreplay.formats.ingest.key_roles import ENDING, map_option
 from diskreplay.formats.ingest.table import Job
 from diskreplay.tree import Key
 
 _SAMPLE_ROWS = 8192
 _SAMPLE_TABLES = 256
-_ENDING = (*END_FLAGS, "not_done")
 _KEEP = "(to take the rows as they are, pass --layout aligned)"
 
 Mend = Callable[[Named, Job], Iterator[Named]]
@@ -44,7 +43,7 @@ def checked(tables: Iterator[Named], job: Job) -> Iterator[Named]:
 
 
 def _flags(named: Named) -> dict[str, Array]:
-    return {role: named.arrays[role,] for role in _ENDING if (role,) in named.arrays}
+    return {role: named.arrays[role,] for role in ENDING if (role,) in named.arrays}
 
 
 def _can_be_checked(named: Named) -> bool:
@@ -145,7 +144,7 @@ def _inverted_flag(sample: _Sample, job: Job) -> str | None:
         opposite = "done" if role == "not_done" else "not_done"
         if says_end.mean() <= 0.5 or role == "truncated" or job.mentions(name) or opposite in sample.flags:
             continue
-        if _lists_episodes(named) or named.table.inner_terminations:
+        if named.table.lists_episodes or named.table.inner_terminations:
             if not np.array_equal(says_end, _not_last(sample)) or len(says_end) < 5:
                 continue
             is_inverted = True
@@ -205,16 +204,12 @@ def _mend_for(sample: _Sample, job: Job) -> Mend | None:
     return cast(Mend | None, job.findings.get(keys))
 
 
-def _lists_episodes(named: Named) -> bool:
-    return named.table.lengths is not None or named.table.episode is not None
-
-
 def _by_next_observations(sample: _Sample, ends: np.ndarray, job: Job) -> Mend | None:
     chained = ends[sample.chains[ends]]
     if not len(chained):
         job.show("the next observations jump at every flagged end that was sampled")
         return None
-    is_listed = _lists_episodes(sample.named)
+    is_listed = sample.named.table.lists_episodes
     inner = ends[(ends > 0) & sample.goes_on[ends - 1]]
     if not is_listed and len(inner) > 1 and len(chained) == len(ends) and not sample.chains[inner - 1].any():
         return _shifted_flags
@@ -228,7 +223,7 @@ def _by_next_observations(sample: _Sample, ends: np.ndarray, job: Job) -> Mend |
 
 def _by_leaps(sample: _Sample, ends: np.ndarray, job: Job) -> Mend | None:
     inner = ends[(ends > 0) & sample.goes_on[ends - 1] & sample.goes_on[ends + 1]]
-    are_resets = sample.reset_test(sample.ends) if len(inner) and not _lists_episodes(sample.named) else None
+    are_resets = sample.reset_test(sample.ends) if len(inner) and not sample.named.table.lists_episodes else None
     if are_resets is None:
         return None
     if are_resets.outweigh(inner - 1, inner):

@@ -10,11 +10,9 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import media
 from diskreplay.formats.arrays.lazy import Array, Lazy, as_text, is_text, mapped
 from diskreplay.formats.ingest.assignment import Named
-from diskreplay.formats.ingest.key_roles import map_option
+from diskreplay.formats.ingest.key_roles import OBSERVED, map_option
 from diskreplay.formats.ingest.table import Job
 from diskreplay.tree import Key, name_of
-
-_OBSERVED = ("observation", "next_observation")
 
 
 def load(named: Named, job: Job) -> Named:
@@ -50,7 +48,7 @@ def _named_files(named: Named, key: Key, job: Job) -> Array | None:
     first = str(as_text(names[:1])[0])
     if not media.is_image_name(first):
         return None
-    if key[0] not in _OBSERVED and not job.mentions(name):
+    if key[0] not in OBSERVED and not job.mentions(name):
         job.assume(f"{name} is text (to load the images that it names, pass {map_option(f'observation/{name}', name)})")
         return None
     if job.folder is None:
@@ -65,7 +63,7 @@ def _named_files(named: Named, key: Key, job: Job) -> Array | None:
         for row, text in enumerate(as_text(names[start:stop]).tolist(), start + 1):
             file = folder.find(text)
             if file is None:
-                advice = "" if name_of(key) in _OBSERVED else f", or leave the column out: {map_option('skip', name)}"
+                advice = "" if name_of(key) in OBSERVED else f", or leave the column out: {map_option('skip', name)}"
                 raise InvalidInput(
                     f"the image {text!r}, which {name} names in row {row:,} of the data, is not in {job.folder}. "
                     f"Put it there, or remove that row{advice}."

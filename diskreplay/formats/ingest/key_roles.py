@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from diskreplay.formats.arrays.lazy import Array
 from diskreplay.formats.ingest.table import Job
+from diskreplay.text import first_few
 
 PICKLE_ADVICE = "To read its data without running its code, pass --allow-pickle."
 
@@ -42,8 +43,11 @@ SPELLINGS: dict[str, set[str]] = {
 SKIP = "skip"
 ROLES = (*SPELLINGS, SKIP)
 END_FLAGS = ("terminated", "truncated", "done")
-FLAGS = (*END_FLAGS, "not_done", "episode_start")
-NESTED = ("observation", "next_observation", "action")
+ENDING = (*END_FLAGS, "not_done")
+"""The flags that show where episodes end, whether by being set or by being clear."""
+FLAGS = (*ENDING, "episode_start")
+OBSERVED = ("observation", "next_observation")
+NESTED = (*OBSERVED, "action")
 """The roles that may be a dict of arrays."""
 
 COUNTERS = ("step", "steps", "t", "timestep", "timesteps", "stepindex", "stepid", "frameindex")
@@ -180,8 +184,7 @@ def lists_episodes(name: str) -> bool:
 def listing(arrays: Mapping[str, Array]) -> str:
     """List a table's arrays with their shapes, for a message."""
     shown = [f"{name} {'(pickled)' if array.dtype.kind == 'O' else array.shape}" for name, array in arrays.items()]
-    more = f" and {len(shown) - 40:,} more" if len(shown) > 40 else ""
-    return ", ".join(shown[:40]) + more
+    return first_few(shown, 40)
 
 
 def map_option(field: str, name: str) -> str:

@@ -21,7 +21,7 @@ from diskreplay.formats.arrays.lazy import (
     row_bytes,
     whole,
 )
-from diskreplay.formats.ingest import agents, suggestions, text_actions
+from diskreplay.formats.ingest import suggestions, text_actions
 from diskreplay.formats.ingest.assignment import Named
 from diskreplay.formats.ingest.checked_table import StepColumn, Steps
 from diskreplay.formats.ingest.key_roles import (
@@ -34,7 +34,7 @@ from diskreplay.formats.ingest.key_roles import (
     role_of,
     words_of,
 )
-from diskreplay.formats.ingest.table import Job
+from diskreplay.formats.ingest.table import PER_AGENT, Job
 from diskreplay.store.schema import INDEX_COLUMNS, RESERVED
 from diskreplay.tree import Key, name_of
 
@@ -147,9 +147,8 @@ def _reward(named: Named, key: Key, job: Job) -> Array:
     if prod(array.shape[1:]) == 1:
         return reshaped(array, ())
     action = named.first("action")
-    lists_episodes = named.table.episode is not None or named.table.lengths is not None
     may_count_steps = len(action.shape) > 1 and abs(array.shape[1] - action.shape[1]) <= 1
-    if may_count_steps and not lists_episodes and job.axes != agents.LAYOUT:
+    if may_count_steps and not named.table.lists_episodes and job.axes != PER_AGENT:
         raise InvalidInput(
             f"{name} has the shape {array.shape}. It has {named.listing()}. If a step has a reward for each agent or "
             "objective, pass --layout per-agent. If the second axis counts steps or environments, save every array "

@@ -23,7 +23,7 @@ from diskreplay.formats.arrays.lazy import (
     window,
 )
 from diskreplay.formats.ingest.assignment import Named
-from diskreplay.formats.ingest.key_roles import COUNTERS, END_FLAGS, ENVIRONMENTS, FLAGS, plain
+from diskreplay.formats.ingest.key_roles import COUNTERS, END_FLAGS, ENDING, ENVIRONMENTS, FLAGS, plain
 from diskreplay.formats.ingest.table import Job
 from diskreplay.tree import Key
 
@@ -97,7 +97,7 @@ def _last_rows(named: Named, rows: int) -> np.ndarray:
     """Flag each episode's last row among the first `rows`, by all that the table says of its ends."""
     last = _is_set(named, "is_last", rows=rows)
     last[:-1] |= _is_set(named, "episode_start", rows=rows)[1:]
-    if named.table.lengths is not None or named.table.episode is not None:
+    if named.table.lists_episodes:
         stops = np.cumsum([_rows(named)] if named.table.lengths is None else named.table.lengths)
         return np.isin(np.arange(1, rows + 1), stops)
     for key, array in named.arrays.items():
@@ -263,9 +263,8 @@ def _check_episodes_end_there(named: Named, is_final: np.ndarray) -> None:
     if not named.under("episode"):  # A flag may be on the last step or beside the final observation.
         marked[1:] |= marked[:-1] & ~is_final[:-1] & is_final[1:]
         marked[:-1] &= is_final[:-1] | ~is_final[1:]
-    is_listed = named.table.episode is not None or named.table.lengths is not None
     disagreeing = np.flatnonzero(marked[:-1] != is_final[:-1])
-    if (is_listed or named.under("episode") or _per_row(named, *FLAGS)) and len(disagreeing):
+    if (named.table.lists_episodes or named.under("episode") or _per_row(named, *FLAGS)) and len(disagreeing):
         row = int(disagreeing[0])
         cause = "has no action, but its episode goes on" if is_final[row] else "ends an episode, but has an action"
         raise InvalidInput(
@@ -377,9 +376,8 @@ def with_final_rows(
 
     arrays = {key: array for key, array in named.arrays.items() if key[0] not in ("episode", "episode_start")}
     names = dict(named.names)
-    ending = (*END_FLAGS, "not_done")
-    flags = {key: array[:] for key, array in _per_row(named, *ending).items()}
-    if not any(map(named.under, ending)) and DISCOUNT in late and (DISCOUNT,) in _per_row(named, DISCOUNT):
+    flags = {key: array[:] for key, array in _per_row(named, *ENDING).items()}
+    if not any(map(named.under, ENDING)) and DISCOUNT in late and (DISCOUNT,) in _per_row(named, DISCOUNT):
         flags["terminated",] = ~_is_set(named, DISCOUNT)
         names["terminated",] = "discount is zero"
     last_steps = np.flatnonzero(is_final & ~is_first) - 1

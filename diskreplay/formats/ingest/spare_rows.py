@@ -20,7 +20,7 @@ def separate(named: Named, job: Job) -> Named:
     table = named.table
     if table.final_rows is not None or table.alignment or job.alignment == "aligned":
         return named
-    if table.episode is not None or table.lengths is not None or not named.first("action").shape:
+    if table.lists_episodes or not named.first("action").shape:
         return named
     rows = named.first("action").shape[0]
     # Observations may have one more row, so those from the second on are compared with the steps.

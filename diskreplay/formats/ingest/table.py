@@ -21,7 +21,9 @@ MAX_NOTES = 200
 VARYING_LENGTH = "--episode-length"
 """In a dataset's reading, this stands for ends that no value of the option gives."""
 ALIGNMENTS = ("aligned", "late-reward", "late-action-reward")
-AXES = ("time-major", "batch-major", "per-agent")
+ORDERS = ("time-major", "batch-major")
+PER_AGENT = "per-agent"
+AXES = (*ORDERS, PER_AGENT)
 LAYOUTS = (*ALIGNMENTS, *AXES)
 
 
@@ -65,6 +67,11 @@ class Table:
     """Where a flagged step's next observation is the following row's, it is the next episode's first."""
     is_cut: bool = False
     """The episode stops because the recording does, and not because it was over."""
+
+    @property
+    def lists_episodes(self) -> bool:
+        """Whether the format says which rows each episode has."""
+        return self.episode is not None or self.lengths is not None
 
     @property
     def is_plain(self) -> bool:

@@ -6,7 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
-from diskreplay.formats.arrays.lazy import Array, chunks_of, is_text, nonzero, streamed, text_array
+from diskreplay.formats.arrays.lazy import Array, chunks_of, is_real, is_text, nonzero, streamed, text_array
 from diskreplay.formats.ingest.key_roles import END_FLAGS
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.objects.field_lookup import role_of, with_role, without_objects
@@ -54,7 +54,7 @@ def _holds_several(episode: Episode, roles: dict[str, str]) -> bool:
 
 
 def _goes_on_after_end(flag: Array) -> bool:
-    if not flag.shape or flag.dtype.kind not in "biuf" or not np.count_nonzero(flag[:-1]):
+    if not flag.shape or not is_real(flag) or not np.count_nonzero(flag[:-1]):
         return False
     is_set = nonzero(flag)
     return bool((is_set[:-1] & ~is_set[1:]).any())
@@ -92,12 +92,12 @@ def _in_common_dtypes(episodes: list[Episode]) -> list[Episode]:
     dtypes: dict[str, set[np.dtype]] = {}
     for episode in episodes:
         for name, array in episode.items():
-            if isinstance(array, np.ndarray) and array.dtype.kind in "biuf" and array.size:
+            if isinstance(array, np.ndarray) and is_real(array) and array.size:
                 dtypes.setdefault(name, set()).add(array.dtype)
     common = {name: np.result_type(*found) for name, found in dtypes.items() if len(found) > 1}
 
     def widened(name: str, array: Array) -> Array:
-        if name in common and isinstance(array, np.ndarray) and array.dtype.kind in "biuf":
+        if name in common and isinstance(array, np.ndarray) and is_real(array):
             return array.astype(common[name], copy=False)
         return array
 

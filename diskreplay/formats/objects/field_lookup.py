@@ -8,6 +8,7 @@ import numpy as np
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import media
 from diskreplay.formats.arrays.lazy import Array, text_array
+from diskreplay.formats.ingest import key_roles
 from diskreplay.formats.ingest.key_roles import map_option, usual_field
 from diskreplay.formats.ingest.table import Job
 from diskreplay.formats.objects.nested_values import why_not_numbers
@@ -19,12 +20,8 @@ def role_of(name: str, job: Job) -> str:
     for pair in job.mapping:
         for side, other in (pair[::-1], pair):
             if side in (name, group) and (side == pair[1] or not usual_field(side)):
-                return "skip" if other == "skip" else _usual_role(other)
-    return _usual_role(name)
-
-
-def _usual_role(name: str) -> str:
-    return (usual_field(name) or "").split("/")[0]
+                return "skip" if other == "skip" else key_roles.role_of(other) or ""
+    return key_roles.role_of(name) or ""
 
 
 def has_data(names: Collection[str], job: Job) -> bool:

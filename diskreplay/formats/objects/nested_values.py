@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.arrays.lazy import MAX_ARRAYS, Array, Lazy, text_array
+from diskreplay.formats.arrays.lazy import MAX_ARRAYS, Array, Lazy, check_depth, text_array
 from diskreplay.formats.arrays.memory import check_fits
 from diskreplay.formats.arrays.unpickler import PickledCall
 from diskreplay.tree import MAX_DEPTH
@@ -141,8 +141,7 @@ class _Collector:
         self.visited = 0
 
     def add(self, name: str, value: Any, depth: int) -> None:
-        if depth > MAX_DEPTH:
-            raise InvalidInput(f"{name[:200]} is nested more than {MAX_DEPTH} deep. Flatten it.")
+        check_depth(name, depth)
         self.visited += 1
         _check_count(self.visited)
         value = simplified(value)

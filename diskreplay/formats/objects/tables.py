@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.arrays.lazy import Array
+from diskreplay.formats.arrays.lazy import Array, check_depth
 from diskreplay.formats.ingest import episode_axes, ring_buffers
-from diskreplay.formats.ingest.axis_order import ORDERS
 from diskreplay.formats.ingest.key_roles import END_FLAGS
-from diskreplay.formats.ingest.table import Job, Table
+from diskreplay.formats.ingest.table import ORDERS, Job, Table
 from diskreplay.formats.objects import buffers, tuples
 from diskreplay.formats.objects.episode_lists import episode_tables, has_inner_ends
 from diskreplay.formats.objects.field_lookup import has_data, role_of, without_objects
@@ -41,8 +40,7 @@ def tables_of(value: Any, format: str, job: Job) -> Iterator[Table]:
 
 def _tables(value: Any, template: Table, job: Job, depth: int) -> Iterator[Table]:
     """`template` has the format's name, and the episode info that the containers around `value` have given."""
-    if depth > MAX_DEPTH:
-        raise InvalidInput(f"it is nested more than {MAX_DEPTH} deep. Flatten it.")
+    check_depth("it", depth)
     value = simplified(value)
     if isinstance(value, list | tuple):
         yield from _from_list(value, template, job)
@@ -148,7 +146,7 @@ def _from_wrapper(dataset: Any, others: dict[str, Any], template: Table, job: Jo
         job.skip(f"{', '.join(list(others)[:20])}: not part of the steps")
     is_list = isinstance(simplified(dataset), list)
     for table in _tables(dataset, template, job, depth + 1):
-        if is_list and table.episode is None and table.lengths is None:
+        if is_list and not table.lists_episodes:
             table = replace(table, arrays=buffers.in_order(table.arrays, others, job))
         yield table
 

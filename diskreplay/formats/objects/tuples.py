@@ -3,7 +3,7 @@
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.arrays.lazy import Array
+from diskreplay.formats.arrays.lazy import Array, is_real
 from diskreplay.formats.ingest.key_roles import END_FLAGS, listing, map_option
 from diskreplay.formats.ingest.table import Job
 from diskreplay.formats.objects.field_lookup import equal_rows, has_data
@@ -77,7 +77,7 @@ def _shapes(parts: Parts) -> dict[str, tuple[int, ...]]:
 def _numbers(parts: Parts) -> np.ndarray | None:
     """Return the position's values if they are one number a step."""
     array = parts.get("")
-    if array is None or not array.shape or array.dtype.kind not in "biuf" or set(array.shape[1:]) - {1}:
+    if array is None or not array.shape or not is_real(array) or set(array.shape[1:]) - {1}:
         return None
     return array[:].reshape(-1)
 

@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.arrays.lazy import Array, side_by_side
+from diskreplay.formats.arrays.lazy import Array, is_real, side_by_side
 from diskreplay.formats.ingest import assignment, episode_axes
 from diskreplay.formats.ingest.key_roles import COUNTERS, ENVIRONMENTS, is_wanted, plain, qualified_field, role_of
 from diskreplay.formats.ingest.table import Job, Table
@@ -211,7 +211,7 @@ def _field(name: str, role: str | None, sheet: Sheet, spool: IO[bytes], job: Job
         if column.gaps:
             raise InvalidInput(f"line {min(column.gaps.values())}: {column.name} is empty. Fill it in.")
     parts = [column.array() for column in columns if column.name in own]
-    are_numbers = all(len(part.shape) == 1 and part.dtype.kind in "biuf" for part in parts)
+    are_numbers = all(len(part.shape) == 1 and is_real(part) for part in parts)
     if not parts or len(parts) < len(own) or (len(parts) > 1 and not are_numbers):
         raise InvalidInput("its columns do not make one vector of numbers. Keep one field in each file.")
     arrays = {column.name: column.array() for column in columns if column.name in apart}

@@ -12,7 +12,7 @@ import numpy as np
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import TEXT, Array, Shape, streamed, text_array
 from diskreplay.formats.arrays.media import is_image_name
-from diskreplay.formats.ingest.key_roles import END_FLAGS, NESTED, map_option
+from diskreplay.formats.ingest.key_roles import ENDING, NESTED, OBSERVED, map_option
 from diskreplay.formats.ingest.text_actions import is_label
 
 _WRAPPERS = re.compile(
@@ -22,7 +22,7 @@ _WRAPPERS = re.compile(
 _PUNCTUATION = str.maketrans("[](),\N{MINUS SIGN}", "     -")
 _THOUSANDS = re.compile(r"\s*-?([1-9]\d{0,2}(,\d{3})*|0)\s*")
 _BOOLEANS = {"true": True, "false": False}
-_ABSENT_FROM_FINAL_ROWS = ("action", "reward", *END_FLAGS, "not_done")
+_ABSENT_FROM_FINAL_ROWS = ("action", "reward", *ENDING)
 
 
 class CsvColumn:
@@ -93,7 +93,7 @@ class CsvColumn:
         except (ValueError, OverflowError):
             has_numbers = self.count or any(map(self._parses, islice(filter(str.strip, cells), 100)))
             are_labels = self.role == "action" and all(is_label(cell) for cell in filled)
-            are_images = self.role in NESTED and self.role != "action" and is_image_name(filled[0])
+            are_images = self.role in OBSERVED and is_image_name(filled[0])
             if not has_numbers and (not self.role or are_labels or are_images):
                 self.is_text = True
             elif self.role:

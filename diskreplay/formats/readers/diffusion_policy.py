@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.arrays.lazy import Array, by_whole_chunks, check_claim
+from diskreplay.formats.arrays.lazy import Array, by_whole_chunks, check_claim, check_depth
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.tree import MAX_DEPTH
 
 _MARKS = (".zgroup", "zarr.json")
 
@@ -65,8 +64,7 @@ def _root_group(path: Path) -> Iterator[Any]:
 
 def _members(group: Any, prefix: str = "") -> dict[str, Any]:
     """Return the arrays at any depth, by calls that zarr 2 and 3 both have."""
-    if prefix.count("/") > MAX_DEPTH:
-        raise InvalidInput(f"{prefix[:200]} is nested more than {MAX_DEPTH} deep. Flatten it.")
+    check_depth(prefix, prefix.count("/"))
     members = {prefix + name: array for name, array in group.arrays()}
     for name, child in group.groups():
         members |= _members(child, f"{prefix}{name}/")

@@ -26,7 +26,7 @@ from diskreplay.formats.arrays.whole_files import read_json
 from diskreplay.formats.ingest import episode_axes, ring_buffers
 from diskreplay.formats.ingest.key_roles import usual_field
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.formats.sidecar.codec import PREFIX
+from diskreplay.formats.writers.columns import PREFIX
 from diskreplay.tree import MAX_DEPTH
 
 MAX_INFO_CHARACTERS = 4096
@@ -43,7 +43,7 @@ def read(path: Path, job: Job) -> Iterator[Table]:
 
     with h5py.File(path, "r") as file:
         if "columns" in file and "num_episodes" in file:
-            yield from _d3rlpy(file, job)
+            yield from _d3rlpy(file)
         elif isinstance(file.get("data"), h5py.Group) and (names := episode_groups(file["data"], job)):
             yield from _robomimic(file, names, job)
         elif names := episode_groups(file, job):
@@ -69,7 +69,7 @@ def episode_groups(parent: Any, job: Job) -> list[str]:
     return sorted(numbers, key=numbers.__getitem__)
 
 
-def arrays_in(group: Any, job: Job) -> dict[str, Array]:
+def arrays_in(group: Any) -> dict[str, Array]:
     """Return the datasets under a group by their paths. Nothing outside the file is opened."""
     import h5py
 
@@ -126,7 +126,7 @@ def _array(name: str, dataset: Any) -> Array:
 
 
 def _flat(file: Any, job: Job) -> Table:
-    arrays = arrays_in(file, job)
+    arrays = arrays_in(file)
     if "discrete_action" in arrays:
         roles = {"episode_terminals": "done", "discrete_action": "skip", "version": "skip"}
         # episode_terminals marks every end, so a termination elsewhere is a flag inside its episode.
@@ -142,7 +142,7 @@ def _flat(file: Any, job: Job) -> Table:
 
 def _tianshou(file: Any, job: Job) -> Iterator[Table]:
     """Read what `save_hdf5` wrote. A vector buffer gives each environment a ring of its own, in a range of rows."""
-    arrays = {f"_meta/{name}": array for name, array in arrays_in(file["_meta"], job).items()}
+    arrays = {f"_meta/{name}": array for name, array in arrays_in(file["_meta"]).items()}
     roles = {f"_meta/{name}": usual_field(name) or name for name in file["_meta"]}
     for name in list(arrays):
         if name in file and file[name].attrs.get("__data_type__", "ndarray") not in _TIANSHOU_ARRAYS:
@@ -163,7 +163,7 @@ def _tianshou(file: Any, job: Job) -> Iterator[Table]:
         yield Table("Tianshou HDF5", in_order, roles, stream=env)
 
 
-def _d3rlpy(file: Any, job: Job) -> Iterator[Table]:
+def _d3rlpy(file: Any) -> Iterator[Table]:
     episodes: dict[int, dict[str, str]] = {}
     for name in file:
         match = re.fullmatch(r"(?P<key>[a-z_]+)_(?P<episode>\d+)(?:_(?P<position>\d+))?", name)
@@ -199,7 +199,7 @@ def _robomimic(file: Any, names: list[str], job: Job) -> Iterator[Table]:
         )
     for name in names:
         group = file["data"][name]
-        arrays = arrays_in(group, job)
+        arrays = arrays_in(group)
         info = info_of(group, job)
         info.pop("num_samples", None)
         info |= shared | {f"mask_{mask}": name in members for mask, members in masks.items()}
@@ -210,7 +210,7 @@ def _robomimic(file: Any, names: list[str], job: Job) -> Iterator[Table]:
 def _masks(file: Any, job: Job) -> dict[str, set[str]]:
     """Return the demonstrations that each of robomimic's filter keys lists, such as mask/train."""
     masks = {}
-    for name, members in (arrays_in(file["mask"], job) if "mask" in file else {}).items():
+    for name, members in (arrays_in(file["mask"]) if "mask" in file else {}).items():
         if len(members.shape) == 1 and (is_text(members) or not members.shape[0]):
             masks[name] = set(members[:].tolist())
         else:
@@ -227,7 +227,7 @@ def _grouped(path: Path, file: Any, names: list[str], job: Job) -> Iterator[Tabl
         listed = {f"traj_{episode['episode_id']}": episode for episode in about.get("episodes", [])}
         shared = {"env_id": about.get("env_info", {}).get("env_id")}
     for name in names:
-        arrays = arrays_in(file[name], job)
+        arrays = arrays_in(file[name])
         described = shared | listed.get(name, {})
         info = {key: value for key, value in described.items() if isinstance(value, str | int | float)}
         for key in described.keys() - info.keys():
@@ -241,7 +241,7 @@ def _grouped(path: Path, file: Any, names: list[str], job: Job) -> Iterator[Tabl
 
 
 def _aloha(file: Any, job: Job) -> Table:
-    arrays = arrays_in(file, job)
+    arrays = arrays_in(file)
     info = info_of(file, job)
     # With `compress`, OpenCV took the RGB frames for BGR when it encoded them, so other decoders return them reversed.
     channels = "bgr" if info.pop("compress", False) else "rgb"

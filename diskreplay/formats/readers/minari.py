@@ -98,7 +98,7 @@ def _from_hdf5(folder: Path, job: Job) -> Iterator[tuple[str, dict[str, Array], 
     refuse_lfs_pointer(folder / "main_data.hdf5")
     with h5py.File(folder / "main_data.hdf5", "r") as file:
         for name in hdf5.episode_groups(file, job):
-            yield name, hdf5.arrays_in(file[name], job), hdf5.info_of(file[name], job)
+            yield name, hdf5.arrays_in(file[name]), hdf5.info_of(file[name], job)
 
 
 def _from_arrow(folder: Path, job: Job) -> Iterator[tuple[str, dict[str, Array], dict[str, Any]]]:

@@ -7,17 +7,16 @@ from pathlib import Path
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import unpickler
-from diskreplay.formats.arrays.memory import is_gzip, loadable_size
+from diskreplay.formats.arrays.memory import GZIP_SIGNATURE, is_gzip, loadable_size
 from diskreplay.formats.ingest.key_roles import PICKLE_ADVICE
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.objects.tables import tables_of
 
 SUFFIXES = (".pkl", ".pickle", ".pkl.gz", ".pickle.gz")
-_GZIP = b"\x1f\x8b"
 
 
 def recognises(path: Path, head: bytes) -> bool:
-    if head.startswith(_GZIP):
+    if head.startswith(GZIP_SIGNATURE):
         with gzip.open(path) as file:
             head = file.read(2)
     if head[:1] == b"\x80":

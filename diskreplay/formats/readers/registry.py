@@ -10,6 +10,7 @@ from typing import Protocol
 import xxhash
 
 from diskreplay.errors import InvalidInput, NotFound
+from diskreplay.formats.arrays.memory import GZIP_SIGNATURE
 from diskreplay.formats.arrays.whole_files import refuse_lfs_pointer
 from diskreplay.formats.bags import reader as bags
 from diskreplay.formats.ingest.table import Job, Table
@@ -149,7 +150,7 @@ def reader_of(path: Path) -> FormatReader:
     for reader in READERS:
         if reader.recognises(path, head):
             return reader
-    if head.startswith(b"\x1f\x8b"):
+    if head.startswith(GZIP_SIGNATURE):
         raise InvalidInput("it is compressed with gzip. Unpack it first.")
     raise InvalidInput(f"its content is in none of the formats that import: {_KNOWN}. Check the file, or convert it.")
 

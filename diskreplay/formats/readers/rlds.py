@@ -10,6 +10,7 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array, is_text
 from diskreplay.formats.arrays.whole_files import read_json, refuse_lfs_pointer
 from diskreplay.formats.ingest.key_roles import map_option
+from diskreplay.formats.ingest.row_timing import DISCOUNT
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.objects.field_lookup import role_of
 from diskreplay.formats.readers import tfds_features, tfrecord
@@ -45,7 +46,7 @@ def read(path: Path, job: Job) -> Iterator[Table]:
         refuse_lfs_pointer(shard.file)
         count = 0
         for example in tfrecord.examples(shard.file):
-            yield _episode(example, features, shard.split, f"episode {count} of {shard.file.name}", job)
+            yield _episode(example, features, shard.split, f"episode {count} of {shard.file.name}")
             count += 1
         if count != shard.episodes:
             raise ValueError(f"{shard.file.name} has {count:,} episodes, and {_INFO_FILE} lists {shard.episodes:,}")
@@ -118,9 +119,7 @@ def _shards_to_read(path: Path, listed: list[Shard], job: Job) -> list[Shard]:
     return [shard for shard in listed if shard.file.is_file()]
 
 
-def _episode(
-    example: dict[str, tfrecord.Values], features: dict[str, TfdsFeature], split: str, name: str, job: Job
-) -> Table:
+def _episode(example: dict[str, tfrecord.Values], features: dict[str, TfdsFeature], split: str, name: str) -> Table:
     steps: dict[str, Array] = {}
     info: dict[str, object] = {"split": split}
     for key, feature in features.items():
@@ -130,7 +129,7 @@ def _episode(
         elif values.shape == (1,):
             info_name = key.removeprefix("episode_metadata/")
             info["source_split" if info_name == "split" else info_name] = np.asarray(values).item()
-    roles = {"discount": "source_discount"}
+    roles = {"discount": DISCOUNT}
     # Any later episode's instruction may change midway, so every episode has it for each step.
     instructions = [key for key, values in steps.items() if "instruction" in key and is_text(values)]
     return Table("RLDS", steps, roles, episode=name, info=info, alignment="aligned", step_text=instructions)

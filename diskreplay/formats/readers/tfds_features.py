@@ -9,9 +9,8 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import media
-from diskreplay.formats.arrays.lazy import MAX_STEP_BYTES, TEXT, Array, Shape, streamed
+from diskreplay.formats.arrays.lazy import MAX_STEP_BYTES, TEXT, Array, Shape, check_depth, streamed
 from diskreplay.formats.readers.tfrecord import Values
-from diskreplay.tree import MAX_DEPTH
 
 _PNG_BIT_DEPTH = 24
 """The offset of the bits a channel in a PNG file."""
@@ -29,8 +28,7 @@ class TfdsFeature:
 
 def leaves(description: dict[str, Any], name: str = "") -> dict[str, TfdsFeature]:
     """Return the features under a description, by the names that they have in an example."""
-    if name.count("/") > MAX_DEPTH:
-        raise InvalidInput(f"{name[:200]} is nested more than {MAX_DEPTH} deep. Flatten it.")
+    check_depth(name, name.count("/"))
     if "featuresDict" in description:
         found: dict[str, TfdsFeature] = {}
         for key, child in description["featuresDict"].get("features", {}).items():

@@ -8,12 +8,11 @@ from urllib.parse import unquote
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.arrays.lazy import Array, Lazy, mapped
+from diskreplay.formats.arrays.lazy import Array, check_depth, mapped, raw_file
 from diskreplay.formats.arrays.unpickler import widen_bfloat16
 from diskreplay.formats.arrays.whole_files import read_json
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.objects.buffers import torchrl_tables
-from diskreplay.tree import MAX_DEPTH
 
 _STORAGE_FILE = "storage_metadata.json"
 
@@ -51,8 +50,7 @@ def read(path: Path, job: Job) -> Iterator[Table]:
 
 def _tensors(folder: Path, prefix: str, job: Job) -> dict[str, Array]:
     """TensorDict's own loader is not used, because it may unpickle entries that are not tensors."""
-    if prefix.count("/") > MAX_DEPTH:
-        raise InvalidInput(f"{prefix[:200]} is nested more than {MAX_DEPTH} deep. Flatten it.")
+    check_depth(prefix, prefix.count("/"))
     arrays: dict[str, Array] = {}
     # TensorDict spells spaces, slashes and the like in a file's name as a URL does. Its older releases did not.
     files = {unquote(child.name): child for child in folder.iterdir()} | {
@@ -82,11 +80,5 @@ def _tensor(file: Path, shape: tuple[int, ...], torch_dtype: str) -> Array:
     if not shape:
         values = np.fromfile(file, dtype, 1)
         return (widen_bfloat16(values) if is_bfloat16 else values).reshape(())
-    row = prod(shape[1:])
-
-    def read_rows(start: int, stop: int) -> np.ndarray:
-        values = np.fromfile(file, dtype, (stop - start) * row, offset=start * row * dtype.itemsize)
-        return values.reshape(-1, *shape[1:])
-
-    array = Lazy(shape, dtype, read_rows)
+    array = raw_file(file, dtype, shape)
     return mapped(array, widen_bfloat16, shape[1:], np.float32) if is_bfloat16 else array

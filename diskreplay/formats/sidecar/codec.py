@@ -29,8 +29,6 @@ from diskreplay.formats.sidecar.export_files import Reader, is_shortage, reopen
 from diskreplay.formats.writers.columns import PREFIX, ExportBlock, ExportColumn, Role, bytes_of
 from diskreplay.tree import Key
 
-__all__ = ["PREFIX", "Recorder", "Restored", "Stale", "restore"]
-
 VERSION = 2
 """Version 2 added `Role.AFTER_RESET`."""
 MAX_ITEM_BYTES = 1 << 28

@@ -6,14 +6,13 @@ import json
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from diskreplay.formats.arrays.lazy import Array, Lazy, chunks_of
+from diskreplay.formats.arrays.lazy import Array, chunks_of, raw_file
 from diskreplay.formats.arrays.npy import open_npz
 from diskreplay.formats.ingest.table import Job
 from diskreplay.formats.writers.columns import PREFIX, bytes_of
@@ -149,7 +148,7 @@ class DiffusionPolicy(Export):
         rows = array["chunks"][0]
         for number, start in enumerate(range(0, size, rows)):
             file = self.path / name / f"{number}{'.0' * len(shape)}"
-            yield _file_array(file, np.dtype(array["dtype"]), (min(rows, size - start), *shape))
+            yield raw_file(file, np.dtype(array["dtype"]), (min(rows, size - start), *shape))
 
     def fingerprint(self) -> str:
         files = [file for group in ("data", "meta") for file in (self.path / group).rglob("*") if file.is_file()]
@@ -262,19 +261,8 @@ def _digest_bytes(digest: xxhash.xxh3_128, path: Path, start: int, size: int) ->
             size -= count
 
 
-def _file_array(path: Path, dtype: np.dtype, shape: tuple[int, ...]) -> Array:
-    """A file that starts with raw rows."""
-
-    def read(start: int, stop: int) -> np.ndarray:
-        width = prod(shape[1:])
-        values = np.fromfile(path, dtype, (stop - start) * width, offset=start * width * dtype.itemsize)
-        return values.reshape(stop - start, *shape[1:])
-
-    return Lazy(shape, dtype, read) if prod(shape) else np.empty(shape, dtype)
-
-
 def _file_bytes(path: Path) -> Iterator[Array]:
-    yield _file_array(path, np.dtype(np.uint8), (path.stat().st_size,))
+    yield raw_file(path, np.dtype(np.uint8), (path.stat().st_size,))
 
 
 def _episode_arrays(group: Any, prefix: str, name: str) -> Iterator[Array]:
