@@ -16,12 +16,19 @@ from diskreplay.formats.arrays.whole_files import refuse_lfs_pointer
 from diskreplay.formats.ingest.key_roles import FLAGS, role_of
 from diskreplay.formats.ingest.table import Job
 from diskreplay.formats.readers.lerobot_metadata import LANGUAGE, OWN_FILES, SUBTASKS_FILE, Episode, Metadata
-from diskreplay.formats.readers.lerobot_origin import IS_SCORED, ORIGIN, SCORES, Origin, as_base64, digest_of
+from diskreplay.formats.readers.lerobot_origin import (
+    IS_SCORED,
+    ORIGIN,
+    SCORE_NUMBERING,
+    SCORES,
+    Origin,
+    as_base64,
+    digest_of,
+)
 from diskreplay.optional import require
 
 MOST_SIDE_BYTES = 1 << 20
 """Side files are kept in an attribute, and those are written again at every commit."""
-_NUMBERING = ("index", "episode_index", "frame_index")
 _LANGUAGE_ROWS = 256
 
 
@@ -116,7 +123,7 @@ class ScoreFile:
             is_number = any(
                 test(field.type) for test in (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean)
             )
-            if field.name in _NUMBERING:
+            if field.name in SCORE_NUMBERING:
                 continue
             if is_number and field.name not in self._has_nulls:
                 columns[field.name] = table[field.name].to_numpy().astype(field.type.to_pandas_dtype())

@@ -21,6 +21,7 @@ LINK_FORMAT = "diskreplay"
 """The `storage_format` of a dataset that only points at a store."""
 LINK_FILE = "meta/diskreplay_link.json"
 LINK_FRAMES = "meta/frames"
+OWN_FOLDERS = ("meta", "data", "videos")
 OWN_FILES = (
     OUR_FILE,
     SUBTASKS_FILE,

@@ -20,6 +20,8 @@ SCORES = "scores"
 """A column of `scores/NAME.parquet` is the extra `scores/NAME/COLUMN`."""
 IS_SCORED = "is_scored"
 """The extra beside those, which says whether the file has a row for the step."""
+SCORE_NUMBERING = ("index", "episode_index", "frame_index")
+"""The columns of a file of scores that say which frame a row is about."""
 SPLIT = "split"
 FIRST_TASK = "first_task"
 """Info of an episode with several tasks: what `task` was when it was imported, which shows if that was corrected."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from diskreplay.formats.sidecar.export_files import Hdf5
 from diskreplay.formats.writers.columns import PREFIX, ExportColumn, Role, bytes_of
-from diskreplay.formats.writers.job import ExportedEpisode, ExportJob, path_of
+from diskreplay.formats.writers.job import ExportedEpisode, ExportJob, as_valid_utf8, path_of
 from diskreplay.formats.writers.npz import add_d4rl_columns
 from diskreplay.storage import disk
 from diskreplay.tree import Key
@@ -156,7 +156,7 @@ class _FilledInOrder:
 
 def _storable(text: str) -> str:
     """HDF5 strings are UTF-8 without NUL. The sidecar keeps the original."""
-    return text.encode(errors="replace").decode().replace("\0", "?")
+    return as_valid_utf8(text).replace("\0", "?")
 
 
 def _env_args(job: ExportJob) -> str:

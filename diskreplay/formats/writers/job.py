@@ -258,6 +258,11 @@ class ExportJob:
                     episode = None
 
 
+def as_valid_utf8(text: str) -> str:
+    """Replace half of a surrogate pair, which Parquet and HDF5 refuse, with a question mark."""
+    return text.encode(errors="replace").decode()
+
+
 def path_of(key: Key) -> list[str]:
     """Spell the parts of a key so that each is one entry of a folder, a zip or an HDF5 group."""
     return [re.sub(r"[/\\\x00\ud800-\udfff]|^\.|^$", "_", str(part)) for part in key]

@@ -12,7 +12,7 @@ from diskreplay.block import End, ranges
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.sidecar.export_files import table_fingerprint
 from diskreplay.formats.writers.columns import PREFIX, ExportBlock, ExportColumn, Role, bytes_of
-from diskreplay.formats.writers.job import ExportJob
+from diskreplay.formats.writers.job import ExportJob, as_valid_utf8
 from diskreplay.optional import require
 from diskreplay.text import counted
 from diskreplay.tree import name_of
@@ -27,7 +27,7 @@ MAX_SIDECAR_BYTES = 32 << 20
 def write(job: ExportJob, path: Path) -> None:
     index_names = [job.claim(name) for name in ("episode", "step", "expert")]
     _add_columns(job)
-    info_names = [job.claim(_valid(key)) for key in job.survey.info_types]
+    info_names = [job.claim(as_valid_utf8(key)) for key in job.survey.info_types]
     names = [*index_names, *(column.name for column in job.columns), *info_names]
 
     tables = _tables(job, names)
@@ -117,10 +117,5 @@ def _info(part: ExportBlock, key: str, kind: type) -> Any:
     """Return one info key's value for each piece. Text is a dictionary, so that repeating it costs no memory."""
     values = [info.get(key) for info in part.block.infos or [{}] * len(part.shown)]
     if kind is str:
-        return pa.array([value and _valid(str(value)) for value in values], pa.string()).dictionary_encode()
+        return pa.array([value and as_valid_utf8(str(value)) for value in values], pa.string()).dictionary_encode()
     return pa.array([None if value is None else kind(value) for value in values], pa.from_numpy_dtype(kind))
-
-
-def _valid(text: str) -> str:
-    """Parquet's text is valid UTF-8. The sidecar keeps the original."""
-    return text.encode(errors="replace").decode()

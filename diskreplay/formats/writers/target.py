@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from diskreplay.errors import AlreadyExists, InvalidInput
-from diskreplay.formats.readers.lerobot_metadata import OUR_FILE
+from diskreplay.formats.readers.lerobot_metadata import OUR_FILE, OWN_FOLDERS
 from diskreplay.formats.sidecar.export_files import reopen
 from diskreplay.storage.kinds import is_store
 
@@ -42,8 +42,6 @@ def _is_only_our_lerobot(folder: Path) -> bool:
         has_grown = len(ours["episodes"]) != json.loads((folder / "meta/info.json").read_bytes())["total_episodes"]
     except (OSError, ValueError, LookupError, TypeError):
         return False
-    tops = [
-        top for top in folder.iterdir() if not top.name.startswith(".") and top.name not in ("meta", "data", "videos")
-    ]
+    tops = [top for top in folder.iterdir() if not top.name.startswith(".") and top.name not in OWN_FOLDERS]
     beside = {path.relative_to(folder).as_posix() for top in tops for path in (top, *top.rglob("*"))}
     return not has_grown and beside.issubset(ours.get("files", ()))

@@ -11,8 +11,15 @@ import numpy as np
 from diskreplay.block import Block
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.readers.lerobot_metadata import is_episode_bookkeeping
-from diskreplay.formats.readers.lerobot_origin import FIRST_TASK, IMPORTED_LENGTH, IS_SCORED, SCORES, SPLIT
-from diskreplay.formats.writers.job import ExportJob
+from diskreplay.formats.readers.lerobot_origin import (
+    FIRST_TASK,
+    IMPORTED_LENGTH,
+    IS_SCORED,
+    SCORE_NUMBERING,
+    SCORES,
+    SPLIT,
+)
+from diskreplay.formats.writers.job import ExportJob, as_valid_utf8
 from diskreplay.formats.writers.lerobot.features import Text
 from diskreplay.formats.writers.lerobot.layouts import pa, pq
 from diskreplay.formats.writers.lerobot.outline import TIME_TOLERANCE, DatasetPlan, PlannedEpisode
@@ -139,8 +146,7 @@ class Scores:
             totals = {"total_episodes": len(plan.episodes), "total_frames": sum(each.length for each in plan.episodes)}
             dataset = json.loads(metadata[_SCORED_DATASET]) | totals
             metadata[_SCORED_DATASET] = json.dumps(dataset, sort_keys=True, separators=(",", ":")).encode()
-        numbering = ("index", "episode_index", "frame_index")
-        self._schema = pa.schema([each for each in schema if each.name in (*numbering, *keys)], metadata)
+        self._schema = pa.schema([each for each in schema if each.name in (*SCORE_NUMBERING, *keys)], metadata)
         self.path.parent.mkdir(exist_ok=True)
         self._writer = pq.ParquetWriter(self.path, self._schema)
 
@@ -167,7 +173,7 @@ def episode_columns(job: ExportJob, plan: DatasetPlan) -> dict[str, list[Any]]:
     for key in job.survey.info_types:
         # An import puts "source_" before a name that the store has another use for.
         name = key.removeprefix("source_") if key.removeprefix("source_") in plan.origin.episode_columns else key
-        if key in elsewhere or is_episode_bookkeeping(name) or valid(name) != name:
+        if key in elsewhere or is_episode_bookkeeping(name) or as_valid_utf8(name) != name:
             continue
         values = [episode.info.get(key) for episode in plan.episodes]
         if plan.origin.episode_columns.get(name) == "nested":
@@ -176,13 +182,8 @@ def episode_columns(job: ExportJob, plan: DatasetPlan) -> dict[str, list[Any]]:
                 episodes = counted(sum(trimmed), "episode")
                 job.notes.append(f"{name} is left out for {episodes} that lost steps, since it may point at frames.")
             values = [None if is_trimmed else _parsed(value) for value, is_trimmed in zip(values, trimmed, strict=True)]
-        columns[name] = [valid(value) if isinstance(value, str) else value for value in values]
+        columns[name] = [as_valid_utf8(value) if isinstance(value, str) else value for value in values]
     return columns
-
-
-def valid(text: str) -> str:
-    """Parquet's text is valid UTF-8."""
-    return text.encode(errors="replace").decode()
 
 
 def _parsed(value: Any) -> Any:

@@ -11,7 +11,6 @@ from diskreplay.optional import require
 pa = require("pyarrow", "parquet")
 pq = require("pyarrow.parquet", "parquet")
 
-FOLDERS = ("meta", "data", "videos")
 FILES_IN_CHUNK = 1000
 DATA_FILE_MB = 100
 VIDEO_FILE_MB = 200

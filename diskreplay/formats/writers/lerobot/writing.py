@@ -11,12 +11,12 @@ import numpy as np
 
 from diskreplay.block import Block
 from diskreplay.errors import StorageError
-from diskreplay.formats.readers.lerobot_metadata import LANGUAGE, OUR_FILE
+from diskreplay.formats.readers.lerobot_metadata import LANGUAGE, OUR_FILE, OWN_FOLDERS
 from diskreplay.formats.readers.lerobot_origin import FIRST_TASK, IMPORTED_LENGTH
 from diskreplay.formats.writers import frames
-from diskreplay.formats.writers.job import ExportJob
+from diskreplay.formats.writers.job import ExportJob, as_valid_utf8
 from diskreplay.formats.writers.lerobot import layouts, side_files
-from diskreplay.formats.writers.lerobot.annotations import Language, Scores, Tasks, episode_columns, valid
+from diskreplay.formats.writers.lerobot.annotations import Language, Scores, Tasks, episode_columns
 from diskreplay.formats.writers.lerobot.features import (
     Distances,
     DoesNotFit,
@@ -139,7 +139,7 @@ class _DatasetWriter:
         }
         columns = {feature.name: feature.add(piece.data[key][:count]) for key, feature in self._of_fields.items()}
         for key, text in self._of_info.items():
-            columns[text.name] = text.add(np.array([valid(str(episode.info.get(key, "")))] * count, object))
+            columns[text.name] = text.add(np.array([as_valid_utf8(str(episode.info.get(key, "")))] * count, object))
         columns |= {name: feature.add(own[name].astype(feature.row.dtype)) for name, feature in self._own.items()}
         self._layout.add_rows({name: rows for name, rows in columns.items() if rows is not None}, self._described)
         for scores in self._scores:
@@ -197,7 +197,7 @@ class _DatasetWriter:
             ours["episodes"].append({"length": episode.length, "info": kept})
         for attribute, read in (UNITS, job.meaning.units), (LABELS, job.meaning.labels):
             ours[attribute] = {name: value for key, name in plan.names.items() if (value := read(key))}
-        beside = [path for top in root.iterdir() if top.name not in layouts.FOLDERS for path in (top, *top.rglob("*"))]
+        beside = [path for top in root.iterdir() if top.name not in OWN_FOLDERS for path in (top, *top.rglob("*"))]
         ours["files"] = [path.relative_to(root).as_posix() for path in beside]
         layouts.write_json(root / OUR_FILE, ours)
 
