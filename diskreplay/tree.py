@@ -55,6 +55,11 @@ def covers(outer: str, inner: str) -> bool:
     return f"{inner}/".startswith(f"{outer}/")
 
 
+def depth_of(name: str, key: Key) -> int:
+    """How much of a path is spelled by a name that covers it."""
+    return next(depth for depth in range(1, len(key) + 1) if name_of(key[:depth]) == name)
+
+
 def spelled_out(name: Any) -> Any:
     """Turn a path, such as a key of `View.fields`, into its name. Anything else is returned as it is."""
     return name_of(name) if isinstance(name, tuple) else name

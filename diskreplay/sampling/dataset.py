@@ -20,6 +20,7 @@ from diskreplay.storage.images import channels_last, is_picture
 from diskreplay.storage.layout import WIDE
 from diskreplay.storage.manifest import Field
 from diskreplay.store.image_sizes import as_image_size
+from diskreplay.store.schema import holds_strings
 from diskreplay.store.stats import Summary, as_quantiles, measurable, statistics
 from diskreplay.store.view import View
 from diskreplay.tree import Key, covers, flatten, name_of, nest, spelled_out
@@ -194,7 +195,7 @@ class Dataset:
         rows_of = {}
         for key in measurable(name, {key: np.asarray(rows).dtype for key, rows in arrays.items()}):
             values = np.asarray(arrays[key])
-            own_name = name_of(key).removeprefix("next_") if len(shape.discounts) else name_of(key)
+            own_name = name_of(key).removeprefix("next_") if shape.is_transition else name_of(key)
             if key in padding:
                 values = values[~padding[key]] if padding[key].any() else values.reshape(-1, *values.shape[2:])
             elif "mask" in shape.required_keys and key != ("id",):
@@ -231,4 +232,4 @@ def _split(batch: Batch, count: int) -> list[Batch]:
 
 
 def _is_text(rows: Any) -> bool:
-    return isinstance(rows, np.ndarray) and rows.dtype.kind in "OU"
+    return isinstance(rows, np.ndarray) and holds_strings(rows.dtype)

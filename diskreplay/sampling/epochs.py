@@ -182,7 +182,8 @@ class EpochState(SelectorState):
             pool = self.pools[position]
             if pool.changes == changes:
                 continue
-            if not all(map(np.array_equal, pool.freeze(), items)):
+            columns: Any = zip(pool.freeze(), items, strict=True)
+            if not all(np.array_equal(now, before) for now, before in columns):
                 raise InvalidInput(
                     f"the items of {pool.rows.backend.path} have changed during an epoch that {self.context.world} "
                     "ranks share, so their shares could overlap and differ in length. Write only between epochs, or "

@@ -24,6 +24,7 @@ from diskreplay.sampling.uniform import Uniform
 from diskreplay.sampling.workers.assignments import announce
 from diskreplay.store.ids import as_ids
 from diskreplay.store.image_sizes import ImageSize, as_image_size
+from diskreplay.store.schema import holds_strings
 from diskreplay.store.view import View, handle_of
 from diskreplay.tree import nest
 
@@ -371,6 +372,6 @@ def _placed(values: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
     """Put `values` at these rows of an array of `count` rows of zeros."""
     if np.array_equal(rows, np.arange(count)):
         return values
-    placed = np.full((count, *values.shape[1:]), "" if values.dtype.kind in "OU" else 0, values.dtype)
+    placed = np.full((count, *values.shape[1:]), "" if holds_strings(values.dtype) else 0, values.dtype)
     placed[rows] = values
     return placed

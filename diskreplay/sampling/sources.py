@@ -52,8 +52,8 @@ class Sources:
         later: set[str],
         split: bool,
         pad: bool,
-        image_size: ImageSize = None,
-        rule: ItemRule | None = None,
+        image_size: ImageSize,
+        rule: ItemRule | None,
     ):
         """With `split`, each view has two pools: its expert items, then its online ones. See also `batch_spec`.
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from diskreplay.storage import layers
+from diskreplay.storage.layers import GroupReader
 from diskreplay.storage.manifest import Manifest, Part, part_from_json
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.older_formats import earlier_entries
-from diskreplay.storage.tags import GroupReader, read_tags
+from diskreplay.storage.tags import read_tags
 
 HistoryEntry = dict[str, Any]
 """It has "number", "time", "action", "details" and "previous", and "undo" for as long as it can be undone."""
@@ -54,8 +55,7 @@ def read_history(reader: GroupReader, manifest: Manifest) -> list[HistoryEntry]:
 def sound_entries(reader: GroupReader, manifest: Manifest) -> tuple[list[HistoryEntry], int]:
     """The stored entries, and how many lines are damaged."""
     layer = manifest.layers.get(layers.HISTORY)
-    content = reader.read_rows(layer, layers.TEXT, range(layer.stop["info"])).tobytes() if layer else b""
-    entries, lost = layers.decode_entries(content)
+    entries, lost = layers.read_lines(reader, layer) if layer else ([], 0)
     return entries + manifest.recent_entries, lost
 
 

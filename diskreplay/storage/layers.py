@@ -11,13 +11,13 @@ A layer is stored as a part is, in a group of append-only arrays. The manifest l
 """
 
 import json
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
 
 from diskreplay.storage.manifest import TEXT as TEXT_DTYPE
-from diskreplay.storage.manifest import VERSION_LAYERS, Manifest
+from diskreplay.storage.manifest import VERSION_LAYERS, Manifest, Part
 from diskreplay.storage.records import record_sums, row_sums
 from diskreplay.storage.run_text import hash_of
 
@@ -50,6 +50,15 @@ Entry = dict[str, Any]
 """A line of the log: "episodes", and "info", "deleted", "reset", or "start" and "stop" with a number for each."""
 CHECKSUM_DIGITS = 16
 _MOST_IDS_SHOWN = 20
+
+
+class GroupReader(Protocol):
+    """A back end, or a stored commit."""
+
+    @property
+    def path(self) -> Any: ...
+
+    def read_rows(self, part: Part, name: str, rows: range) -> np.ndarray: ...
 
 
 def derived(array: str) -> str:
@@ -92,6 +101,11 @@ def decode_entries(content: bytes) -> tuple[list[Entry], int]:
     texts = [text for checksum, _, text in lines if checksum == _line_checksum(text)]
     entries = json.loads(b"[%s]" % b",".join(texts))
     return entries, len(lines) - len(entries)
+
+
+def read_lines(reader: GroupReader, layer: Part, start: int = 0) -> tuple[list[Entry], int]:
+    """`decode_entries` for a layer's text, from a byte on."""
+    return decode_entries(reader.read_rows(layer, TEXT, range(start, layer.stop["info"])).tobytes())
 
 
 def decode_strings(content: bytes) -> tuple[dict[int, str], int]:

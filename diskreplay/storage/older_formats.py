@@ -3,8 +3,8 @@
 from typing import Any
 
 from diskreplay.storage import layers
+from diskreplay.storage.layers import GroupReader
 from diskreplay.storage.manifest import Manifest, array_name
-from diskreplay.storage.tags import GroupReader
 from diskreplay.tree import name_of
 
 
@@ -14,8 +14,7 @@ def earlier_entries(reader: GroupReader, manifest: Manifest) -> list[dict[str, A
     if layers.GAPS in manifest.layers:
         found.append(("compact", {}))
     if log := manifest.layers.get(layers.LOG):
-        for line in layers.decode_entries(reader.read_rows(log, layers.TEXT, range(log.stop["info"])).tobytes())[0]:
-            found.append(layers.described(line))
+        found += map(layers.described, layers.read_lines(reader, log)[0])
     for key in manifest.fields:
         array = manifest.array_of(key)
         if array != array_name(key):

@@ -24,7 +24,7 @@ _TO_BLANKS = bytes.maketrans(b"01", _BLANKS)
 _TO_DIGITS = bytes.maketrans(_BLANKS, b"01")
 
 
-def compose(info: dict[str, Any], distance: int = 0, strings: Sequence[str] = ()) -> bytes:
+def compose(info: dict[str, Any], distance: int, strings: Sequence[str]) -> bytes:
     """Return a run's text. `distance` is the episode's id minus its predecessor's, or 0 for none."""
     content = json.dumps(info).encode() if info else b"{}"
     if distance:

@@ -5,13 +5,14 @@ The layer `tags` has a line of JSON for each, and a record by which one is found
 
 import json
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from diskreplay.errors import InvalidInput, UnknownKey
 from diskreplay.storage import layers
+from diskreplay.storage.layers import GroupReader
 from diskreplay.storage.manifest import VERSION_LAYERS, Manifest, Part
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.records import record_sums
@@ -19,14 +20,6 @@ from diskreplay.text import first_few
 
 LONGEST_NAME = 200
 _NAME, _START, _SIZE, _CHECK = range(4)
-
-
-class GroupReader(Protocol):
-    """A back end, or a stored commit."""
-
-    @property
-    def path(self) -> Any: ...
-    def read_rows(self, part: Part, name: str, rows: range) -> np.ndarray: ...
 
 
 def frozen(manifest: Manifest) -> Manifest:
@@ -65,7 +58,7 @@ def sound_lines(reader: GroupReader, manifest: Manifest) -> tuple[list[dict[str,
     layer = manifest.layers.get(layers.TAGS)
     if layer is None:
         return [], 0
-    lines = layers.decode_entries(reader.read_rows(layer, layers.TEXT, range(layer.stop["info"])).tobytes())[0]
+    lines = layers.read_lines(reader, layer)[0]
     return lines, layer.stop["runs"] - len(lines)
 
 

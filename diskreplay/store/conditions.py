@@ -1,6 +1,6 @@
 """The conditions of `where`: what they name in a store, and whether an episode or a step meets them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -12,11 +12,9 @@ from diskreplay.storage.manifest import TEXT, Manifest
 from diskreplay.storage.records import WORDS
 from diskreplay.storage.run_text import hash_of
 from diskreplay.store.read.episode_index import EpisodeIndex
-from diskreplay.store.schema import INDEX_COLUMNS
+from diskreplay.store.read.rows import ReadRows
+from diskreplay.store.schema import INDEX_COLUMNS, holds_strings
 from diskreplay.tree import Key, covers, name_of
-
-Reader = Callable[[Key | str, np.ndarray], np.ndarray]
-"""Gives the rows of a field or an index array at some addresses."""
 
 _STEPS_AT_ONCE = 1 << 18
 _FLAG_BITS = {"terminated": int(End.TERMINATED), "truncated": int(End.TRUNCATED)}
@@ -46,7 +44,7 @@ class Tests(NamedTuple):
         arrays: dict[Any, np.ndarray] = {**block.data, WORDS: terminated + 2 * truncated}
         return self.steps_match(lambda key, rows: arrays[key][rows], np.arange(len(block)), block.observation_rows)
 
-    def steps_match(self, read: Reader, addresses: np.ndarray, observations: np.ndarray) -> np.ndarray:
+    def steps_match(self, read: ReadRows, addresses: np.ndarray, observations: np.ndarray) -> np.ndarray:
         """Test steps, given their addresses and those of their observations."""
         matches = None
         for key, (name, values) in self.of_steps:
@@ -119,7 +117,7 @@ def matching_steps(
 
 def _is_any_of(found: np.ndarray, values: tuple[Any, ...]) -> np.ndarray:
     """A float is compared as it would have been stored, so that 0.1 finds a float32."""
-    if found.dtype.kind in "OU":  # a block has the strings themselves
+    if holds_strings(found.dtype):  # a block has the strings themselves
         return np.isin(found, [value for value in values if isinstance(value, str)])
     is_text = found.dtype == TEXT
     if is_text:

@@ -81,6 +81,11 @@ def may_be_text(key: Key) -> bool:
     return len(key) > 1 if key[0] in ("observation", "next_observation") else key[0] not in ("action", "reward")
 
 
+def holds_strings(dtype: np.dtype) -> bool:
+    """Whether an array of a batch or a block is text. Short strings come as NumPy's, and others as Python's."""
+    return dtype.kind in "OU"
+
+
 def dtype_name(dtype: np.dtype) -> str:
     return "text" if dtype in (TEXT, STRINGS) else str(dtype)
 
@@ -121,6 +126,12 @@ def retire_arrays(manifest: Manifest, keys: Iterable[Key]) -> None:
     """Part these keys from their arrays. A field that has one of the keys from now on starts with no rows."""
     for key in keys:
         manifest.renamed[array_name(key)] = f"{array_name(key)}-{uuid.uuid4().hex[:12]}"
+
+
+def assign_arrays(manifest: Manifest, arrays: Mapping[Key, str]) -> None:
+    """Have these keys lead to these arrays. The manifest lists only those that are not under their usual name."""
+    renamed = manifest.renamed | {array_name(key): array for key, array in arrays.items()}
+    manifest.renamed = {usual: array for usual, array in renamed.items() if usual != array}
 
 
 def check_tuples(fields: Collection[Key], given: Collection[Key]) -> None:

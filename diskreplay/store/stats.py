@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay.errors import InvalidInput, InvalidType
-from diskreplay.tree import Key, name_of, nest
+from diskreplay.store.schema import holds_strings
+from diskreplay.tree import Key, depth_of, nest
 
 _ELEMENTS = 1 << 19
 """How much of a block is widened to float64 at a time: images grow eightfold."""
@@ -89,7 +90,7 @@ def as_quantiles(quantiles: Any) -> np.ndarray | None:
 
 def measurable(name: str, dtypes: Mapping[Key, np.dtype]) -> list[Key]:
     """Which arrays of a field have statistics. Text is left out of a dict, but in a tuple that would move the rest."""
-    keys = [key for key, dtype in dtypes.items() if dtype.kind not in "OU" or int in map(type, key)]
+    keys = [key for key, dtype in dtypes.items() if not holds_strings(dtype) or int in map(type, key)]
     if not keys or any(dtypes[key].kind not in "biuf" for key in keys):
         raise InvalidType(f"{name} is complex or text, so it has no statistics. Name a field of real numbers.")
     return keys
@@ -102,8 +103,7 @@ def statistics(
     by_key: dict[Key, list[tuple[Summary, float]]] = {}
     for summaries, weight in sources:
         for key, summary in summaries.items():
-            depth = next(depth for depth in range(1, len(key) + 1) if name_of(key[:depth]) == name)
-            by_key.setdefault(key[depth:], []).append((summary, weight))
+            by_key.setdefault(key[depth_of(name, key) :], []).append((summary, weight))
 
     with np.errstate(all="ignore"):
         results = {key: _of_array(weighted, quantiles) for key, weighted in by_key.items()}

@@ -136,7 +136,7 @@ class WorkingSet:
         shape = self._shape
         if pool.rule.stride == WHOLE_EPISODES:
             return 0, WHOLE_EPISODES
-        reads_every_row = name is None or pool.rule.needs_next or len(shape.discounts)
+        reads_every_row = name is None or pool.rule.needs_next or shape.is_transition
         offsets = shape.offsets if reads_every_row else shape.offsets[shape.columns_of(str(name))]
         return int(offsets.min()), int(offsets.max()) + 1
 

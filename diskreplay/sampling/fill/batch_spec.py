@@ -60,7 +60,7 @@ def batch_spec(
     if pad:
         later = {*later, "valid"}
     offered = _offered_keys(stored, shape, added)
-    offers_row_ids = not len(shape.discounts) and "row_id" not in {*info, *(key[0] for key in stored)}
+    offers_row_ids = not shape.is_transition and "row_id" not in {*info, *(key[0] for key in stored)}
     taken = {*info, *(key[0] for key in offered)}
     about_next_step = [name for name in ("has_next", "n_steps") if name not in taken]
     next_values = {key: _next(key) for key in stored if key[0] != "reward" and _next(key)[0] not in taken}
@@ -134,7 +134,7 @@ def _with_columns(
     for name, columns in sorted(shape.columns().items()):
         if name in ("id", *added):
             raise InvalidInput(f"the shape names {name}, which has one value for a whole item. Leave it out.")
-        if len(shape.discounts):  # both observations stack alike, whichever of them is wanted
+        if shape.is_transition:  # both observations stack alike, whichever of them is wanted
             named = [twin for key in keys_named(stored, name) for twin in (key, _next(key)) if twin in keys]
         else:
             named = [] if name in later else keys_named(keys, name)

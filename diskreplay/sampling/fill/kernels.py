@@ -36,7 +36,6 @@ COLUMN_STOP = TRACK + 2
 TARGET = TRACK + 3  # where in the batch's bytes it goes
 FIRST_SHIFT = TRACK + 4  # for derived values: the range of `shifts` that leads from ids to their addresses
 SHIFT_STOP = TRACK + 5
-COPY_COLUMNS = TRACK + 6
 WORDS_COPY, PLACES_COPY, FIRST_FIELD = range(3)
 """The first two copies are of `_steps` and `_place`. The second has no width if all steps lie in order."""
 

@@ -9,7 +9,7 @@ from diskreplay.errors import InvalidInput
 from diskreplay.storage.manifest import Field
 from diskreplay.store.meaning import Join, Meaning
 from diskreplay.store.schema import enter_info_key, keys_named
-from diskreplay.tree import Key, name_of
+from diskreplay.tree import Key, depth_of, name_of
 
 Fields = Mapping[Key, Field]
 
@@ -113,8 +113,7 @@ def renamed_keys(fields: Fields, rename: Mapping[str, str]) -> dict[Key, Key]:
     moved = {key: key for key in fields}
     for old, new in sorted(rename.items()) if fields else ():  # so "observation/a/b" overrides "observation/a"
         for key in keys_named(fields, old, " to rename"):
-            depth = next(depth for depth in range(len(key) + 1) if name_of(key[:depth]) == old)
-            moved[key] = (*new.split("/"), *key[depth:])
+            moved[key] = (*new.split("/"), *key[depth_of(old, key) :])
     if len(set(moved.values())) < len(moved):
         raise InvalidInput(f"rename={dict(rename)} gives two fields one name. Rename the other one too.")
     return moved

@@ -69,7 +69,7 @@ class Plan:
     """Kernels copy the narrow fields that are mapped into one allocation. Each other field takes one `RowReader.take`.
 
     Images so get memory of their own, and keeping a batch's ids does not keep its frames. Use inside `handle.read`,
-    and only while `rows.layout` is that of the plan.
+    and only while `rows.layout` stays as it was when the plan was made.
 
     Attributes:
         found: The tracks that kernels.py describes, for the last items read.
@@ -93,7 +93,6 @@ class Plan:
         self.index = pool.index
         self.reader = reader = pool.reader
         self.shape = shape
-        self.layout = reader.rows.layout
         self.found = np.empty((kernels.TRACKS, size, len(shape.offsets)), np.int64)
         self.counts = np.empty(size, np.int64)
         self._spec = spec
@@ -167,8 +166,8 @@ class Plan:
             reader.read_ahead(self._reads())
             reader.ahead.keep_newest(waiting * slow_arrays)
 
-    def rows(self, track: int, key: Key | None = None) -> np.ndarray:
-        """One track of `found`, for the rows that a key of the batch has, or that fields usually have."""
+    def rows(self, track: int, key: Key) -> np.ndarray:
+        """One track of `found`, for the rows that a key of the batch has."""
         return self.found[track].take(self._columns_of(key), axis=1)
 
     def reads(self, name: str) -> bool:
@@ -260,14 +259,13 @@ class Plan:
             (self._pad, spec.pad),
             (self._reorder, self.reader.orders),
             (self._widen, spec.widened),
+            (self._stack_last, spec.stacked_last),
         ):
             if is_needed:
                 self.conforming.append(stage)
-        if spec.stacked_last:
-            self.conforming.append(self._stack_last)
 
-    def _columns_of(self, key: Key | None) -> np.ndarray:
-        columns: Columns | None = self._spec.keys.get(key)  # type: ignore[arg-type]
+    def _columns_of(self, key: Key) -> np.ndarray:
+        columns: Columns | None = self._spec.keys.get(key)
         return np.asarray(np.arange(self.found.shape[2])[self.shape.usual_columns if columns is None else columns])
 
     def _derived(self, key: Key) -> DerivedValues | None:
@@ -321,9 +319,8 @@ class Plan:
                 values = values[own.size :]
 
     def _find_next_steps(self, batch: Arrays) -> None:
-        is_transition = len(self.shape.discounts) > 0
         places = self.found[PLACE]
-        counts = self.counts[:, None] if is_transition else 1
+        counts = self.counts[:, None] if self.shape.is_transition else 1
         steps = self.found[STEP] + counts
         has_next = steps < self.index.stop[places]
         following = self.index.stretches(places[has_next], steps[has_next], steps[has_next] + 1)

@@ -71,6 +71,10 @@ class Shape(ABC):
         """The discount after each number of steps that it may sum, from one on. Any other shape has none."""
         return np.zeros(0)
 
+    @cached_property
+    def is_transition(self) -> bool:
+        return len(self.discounts) > 0
+
     @property
     def changes_rewards(self) -> bool:
         """Whether rewards go through `sum_rewards`."""

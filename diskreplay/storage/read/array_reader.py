@@ -129,14 +129,14 @@ class ArrayReader:
                 start += count
         self._source.run(self._source.read_into, calls, (sum(stops) - sum(starts)) * self._width // 4)
 
-    def read_encoded(self, addresses: np.ndarray, codec: str | None = None) -> Encoded | None:
+    def read_encoded(self, addresses: np.ndarray, codec: str) -> Encoded | None:
         """Read rows without decoding them. Return None unless all that are stored have one lossy codec.
 
         A row that was never written comes as an encoded black image, which decodes to zeros. `codec` is the one to
         use if no row was.
         """
         found = {name: (positions, homes) for name, positions, homes in self._by_codec(addresses)}
-        names = [name for name in found if name is not None] or [codec or RAW]
+        names = [name for name in found if name is not None] or [codec]
         if len(names) != 1 or not is_lossy(names[0]):
             return None
         name = names[0]

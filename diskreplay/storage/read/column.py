@@ -160,7 +160,7 @@ class Column:
             rows[start:stop].tobytes() for start, stop in zip(starts.tolist(), (starts + counts).tolist(), strict=True)
         ]
 
-    def scan_encoded(self, addresses: np.ndarray, codec: str | None = None) -> Encoded | None:
+    def scan_encoded(self, addresses: np.ndarray, codec: str) -> Encoded | None:
         """Like `scan`, without decoding. See `ArrayReader.read_encoded`."""
         self._check(addresses)
         if self.is_remote:

@@ -14,8 +14,8 @@ MOST_NAMES = 20
 
 
 @contextmanager
-def one_action(writer: Writer, name: str, details: dict[str, Any], undoable: bool = True) -> Iterator[Action]:
-    """Make the writes inside, which are part of a transaction, one entry. One that could be undone needs some writes.
+def one_action(writer: Writer, name: str, details: dict[str, Any]) -> Iterator[Action]:
+    """Make the writes inside, which are part of a transaction, one entry. With no writes there is none.
 
     `details` may be filled in meanwhile. They must hold no absolute path and no credential.
     """
@@ -29,23 +29,22 @@ def one_action(writer: Writer, name: str, details: dict[str, Any], undoable: boo
     first_line = len(writer.staged_entries())
     earlier_actions = len(writer.staged_entries().actions)
     start = len(writer.episode_jumps), writer.next_episode
-    action = Action(name, details, undo={} if undoable else None)
+    action = Action(name, details)
     yield action
 
     action.details = json.loads(json.dumps(details))
     action.lines = range(first_line, len(writer.staged_entries()))
-    if action.undo is not None:
-        # Other writers may have changed the manifest too, so only what this one has declared is compared.
-        after = before.copy()
-        draft = writer.draft
-        after.fields |= draft.fields
-        after.info_keys |= draft.info_keys
-        attrs = {name: value for name, value in draft.attrs.items() if draft_before.attrs.get(name, draft) != value}
-        after.attrs = {name: value for name, value in (after.attrs | attrs).items() if value is not None}
-        episodes = _episodes_since(writer, *start)
-        if not (episodes or action.lines):
-            return
-        action.undo |= difference(before, after) | {"episodes": episodes}
+    # Other writers may have changed the manifest too, so only what this one has declared is compared.
+    after = before.copy()
+    draft = writer.draft
+    after.fields |= draft.fields
+    after.info_keys |= draft.info_keys
+    attrs = {name: value for name, value in draft.attrs.items() if draft_before.attrs.get(name, draft) != value}
+    after.attrs = {name: value for name, value in (after.attrs | attrs).items() if value is not None}
+    episodes = _episodes_since(writer, *start)
+    if not (episodes or action.lines):
+        return
+    action.undo = (action.undo or {}) | difference(before, after) | {"episodes": episodes}
     writer.stage_entries([], action, earlier_actions)
 
 

@@ -19,7 +19,7 @@ from diskreplay.storage.messages import damaged
 from diskreplay.storage.tags import read_tags
 from diskreplay.store.edit.long_edit import LongEdit, long_edit
 from diskreplay.store.edit.packing import Packer, shares_frames
-from diskreplay.store.edit.preconditions import editing, refuse_transaction
+from diskreplay.store.edit.preconditions import editing, flush_before
 from diskreplay.store.edit.tagging import cut_to_size, oversized_groups
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.edits import read_entries
@@ -39,7 +39,8 @@ _RUN_BYTES = r.INDEX[r.RUNS][1].nbytes
 
 def compact(handle: Handle, progress: Progress) -> list[str]:
     editing(handle)
-    handle.write(_get_ready)
+    handle.write(flush_before, "compact")
+    handle.write(Writer.give_back_parts)
     with long_edit(handle) as job:
         idle = _claim_idle_parts(job)
         compaction = job.reader.read(lambda: _Compaction(job, idle, progress))
@@ -52,11 +53,6 @@ def compact(handle: Handle, progress: Progress) -> list[str]:
                 raise
             job.publish(compaction.swap_in)
     return handle.read(lambda: tags_that_hold_more(handle.backend, handle.rows.manifest))
-
-
-def _get_ready(writer: Writer) -> None:
-    refuse_transaction(writer, "compact")
-    writer.give_back_parts()
 
 
 def _claim_idle_parts(job: LongEdit) -> set[int]:

@@ -16,7 +16,7 @@ from diskreplay.storage.manifest import TEXT, Field, Manifest, Part
 from diskreplay.store.edit.differences import recorded
 from diskreplay.store.edit.fields import as_key, refuse_other_writers, set_fields
 from diskreplay.store.edit.long_edit import long_edit
-from diskreplay.store.edit.preconditions import editing, refuse_transaction
+from diskreplay.store.edit.preconditions import editing, flush_before
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.episode_info import infos_in_batch
 from diskreplay.store.read.steps import FoundSteps, find_steps
@@ -49,7 +49,7 @@ def derive(
         raise InvalidType(f"derive got {function!r}. Give a function that maps a batch to a value for each step.")
     if batch_size is not None and not (isinstance(batch_size, int | np.integer) and batch_size > 0):
         raise InvalidInput(f"batch_size is {batch_size!r}. Give a positive whole number, or leave it out.")
-    handle.write(_get_ready)
+    handle.write(flush_before, "derive")
 
     with long_edit(handle) as job:
         reader = job.reader
@@ -210,11 +210,6 @@ class _Batches:
         addresses = steps.observation + (key != stored) if stored[0] == "observation" else steps.address
         values = rows.scan(stored, addresses)
         return read_strings(rows, stored, values, addresses) if values.dtype == TEXT else values
-
-
-def _get_ready(writer: Writer) -> None:
-    refuse_transaction(writer, "derive")
-    writer.flush()
 
 
 def _target(manifest: Manifest, name: Key | str) -> Key:

@@ -13,7 +13,6 @@ from diskreplay.storage.manifest import (
     VERSION_LAYERS,
     Manifest,
     Part,
-    array_name,
     fields_to_json,
     part_from_json,
     part_to_json,
@@ -21,7 +20,7 @@ from diskreplay.storage.manifest import (
 )
 from diskreplay.store.read.edits import EditedStrings
 from diskreplay.store.read.overlays import checked_batches, records_of
-from diskreplay.store.schema import REQUIRED, check_fields, retire_arrays
+from diskreplay.store.schema import REQUIRED, assign_arrays, check_fields, retire_arrays
 from diskreplay.store.write.history_rows import begin_history, record
 from diskreplay.store.write.layer_rows import appending, mark_edit, write_strings
 from diskreplay.tree import Key, name_of
@@ -111,8 +110,7 @@ def put_back_fields(manifest: Manifest, undo: dict[str, Any], was_added_to: bool
             raise Conflict(f"{key[0]} has since become a key of episode info")
     changed = [key for key in present | arrays if present.get(key) != arrays.get(key)]
     retire_arrays(manifest, changed)
-    renamed = manifest.renamed | {array_name(key): array for key, array in arrays.items()}
-    manifest.renamed = {usual: array for usual, array in renamed.items() if usual != array}
+    assign_arrays(manifest, arrays)
     manifest.fields = fields
     for number, part in manifest.parts.items():  # an array that has ended cannot go on
         if any(arrays[key] in part.arrays and part.arrays[arrays[key]].stop is not None for key in returning):

@@ -6,14 +6,14 @@ from typing import Any
 from diskreplay.errors import InvalidInput, InvalidType, StorageError
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.history import Action
-from diskreplay.storage.manifest import Field, Manifest, array_name, space_of
+from diskreplay.storage.manifest import Field, Manifest, space_of
 from diskreplay.store.edit.differences import recorded
-from diskreplay.store.edit.preconditions import editing, other_recorders, refuse_transaction
+from diskreplay.store.edit.preconditions import editing, flush_before, other_recorders
 from diskreplay.store.handle import Handle
 from diskreplay.store.meaning import Meaning
-from diskreplay.store.schema import REQUIRED, REWARD, check_fields, keys_named, retire_arrays
+from diskreplay.store.schema import REQUIRED, REWARD, assign_arrays, check_fields, keys_named, retire_arrays
 from diskreplay.store.write.writer import Writer
-from diskreplay.tree import MAX_DEPTH, Key, covers, name_of, spelled_out
+from diskreplay.tree import MAX_DEPTH, Key, covers, depth_of, name_of, spelled_out
 
 Change = Callable[[Manifest], list[Key]]
 """Changes the fields of a manifest, and returns the keys that it has touched."""
@@ -32,7 +32,7 @@ def drop(handle: Handle, names: Collection[Key | str]) -> None:
 
 def rename_in(manifest: Manifest, old: Key | str, new: Key | str) -> list[Key]:
     keys = keys_named(manifest.fields, old)
-    depth = next(depth for depth in range(1, len(keys[0]) + 1) if name_of(keys[0][:depth]) == spelled_out(old))
+    depth = depth_of(spelled_out(old), keys[0])
     prefix = as_key(new, manifest.fields)
     moved = {key: prefix + key[depth:] for key in keys}
     if prefix == keys[0][:depth]:
@@ -54,9 +54,9 @@ def rename_in(manifest: Manifest, old: Key | str, new: Key | str) -> list[Key]:
 
     fields = {moved.get(key, key): row for key, row in manifest.fields.items()}
     _check_what_is_left(manifest.fields, fields)
-    arrays = {array_name(target): manifest.array_of(key) for key, target in moved.items()}
+    arrays = {target: manifest.array_of(key) for key, target in moved.items()}
     retire_arrays(manifest, keys)
-    manifest.renamed = {usual: array for usual, array in (manifest.renamed | arrays).items() if usual != array}
+    assign_arrays(manifest, arrays)
     set_fields(manifest, fields, {key: moved.get(key, key) for key in manifest.fields})
     _rename_in_settings(manifest, spelled_out(old), name_of(prefix))
     return [*keys, *moved.values()]
@@ -112,8 +112,7 @@ def _change_fields(handle: Handle, action: Action, change: Change) -> None:
                 refuse_other_writers(writer.backend, manifest, writer.draft.parts, required)
             return keys
 
-        refuse_transaction(writer, action.name)
-        writer.flush()
+        flush_before(writer, action.name)
         writer.reread_manifest()
         keys = checked(writer.manifest.copy())  # a rehearsal, so that a refused edit cuts no episode
         if any(key[0] in REQUIRED for key in keys):

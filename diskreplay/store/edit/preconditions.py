@@ -27,6 +27,8 @@ def other_recorders(backend: Backend, manifest: Manifest, own: Collection[int]) 
     return any(not backend.is_abandoned(part) for part in others)
 
 
-def refuse_transaction(writer: Writer, edit: str) -> None:
+def flush_before(writer: Writer, edit: str) -> None:
+    """Commit what is staged, ahead of an edit that makes a commit of its own."""
     if writer.in_transaction:
         raise InvalidInput(f"{edit}() makes its own commit, so it cannot be part of a transaction. Call it after.")
+    writer.flush()

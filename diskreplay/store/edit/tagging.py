@@ -10,12 +10,12 @@ from diskreplay.storage import layers, tags
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.held_chunks import by_number, envelope, hold_for_tag
 from diskreplay.storage.history import Action
-from diskreplay.storage.manifest import VERSION_LAYERS, Manifest, Part, array_name, part_to_json
+from diskreplay.storage.manifest import VERSION_LAYERS, Manifest, Part, part_to_json
 from diskreplay.store import claims
 from diskreplay.store.edit.differences import SETTINGS, recorded
-from diskreplay.store.edit.preconditions import editing, other_recorders, refuse_transaction
+from diskreplay.store.edit.preconditions import editing, flush_before, other_recorders
 from diskreplay.store.handle import Handle
-from diskreplay.store.schema import retire_arrays
+from diskreplay.store.schema import assign_arrays, retire_arrays
 from diskreplay.store.write.history_rows import note_removal
 from diskreplay.store.write.layer_rows import appending, copied_group, mark_edit
 from diskreplay.store.write.writer import Writer
@@ -35,7 +35,7 @@ def tag(handle: Handle, name: str) -> None:
         mark_edit(backend, manifest)
 
     editing(handle)
-    handle.write(_get_ready, "tag")
+    handle.write(flush_before, "tag")
     handle.write(Writer.edit, change)
 
 
@@ -48,7 +48,7 @@ def untag(handle: Handle, name: str) -> None:
         mark_edit(backend, manifest)
 
     editing(handle)
-    handle.write(_get_ready, "untag")
+    handle.write(flush_before, "untag")
     handle.write(Writer.edit, change)
 
 
@@ -78,7 +78,7 @@ def revert(handle: Handle, name: str) -> None:
             }
             _go_back(manifest, kept)
 
-        _get_ready(writer, "revert")
+        flush_before(writer, "revert")
         if writer.draft.parts:
             writer.edit(partial(tag_to_revert_to, writer))  # so that a refusal cuts no episode
             writer.give_back_parts()
@@ -123,11 +123,6 @@ def cut_to_size(backend: Backend, manifest: Manifest) -> None:
         replace_tags(backend, manifest, kept)
 
 
-def _get_ready(writer: Writer, call: str) -> None:
-    refuse_transaction(writer, call)
-    writer.flush()
-
-
 def _append(backend: Backend, manifest: Manifest, kept: list[Manifest]) -> None:
     lines = [layers.encode_entries([each.to_json()]) for each in kept]
     with appending(backend, manifest, layers.TAGS) as layer:
@@ -147,8 +142,7 @@ def _go_back(manifest: Manifest, kept: Manifest) -> None:
     for name in SETTINGS:
         setattr(manifest, name, getattr(kept, name))
     retire_arrays(manifest, manifest.fields)
-    renamed = manifest.renamed | {array_name(key): kept.array_of(key) for key in kept.fields}
-    manifest.renamed = {usual: array for usual, array in renamed.items() if usual != array}
+    assign_arrays(manifest, {key: kept.array_of(key) for key in kept.fields})
     manifest.fields = kept.fields
     manifest.parts = kept.parts
     manifest.layers = kept.layers | {name: own for name, own in manifest.layers.items() if name in VERSION_LAYERS}

@@ -10,7 +10,7 @@ from diskreplay.storage.history import Action, HistoryEntry, can_be_undone, find
 from diskreplay.storage.manifest import Manifest, part_from_json
 from diskreplay.storage.records import RUN_BITS, RUN_MASK
 from diskreplay.store.edit.differences import Conflict, put_back_fields, put_back_layers, put_back_settings
-from diskreplay.store.edit.preconditions import editing, other_recorders, refuse_transaction
+from diskreplay.store.edit.preconditions import editing, flush_before, other_recorders
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.edits import StagedEntries
 from diskreplay.store.read.episode_info import read_infos
@@ -38,7 +38,7 @@ class _PartsInUse(Exception):
 def undo(handle: Handle, expected: int | None) -> dict[str, Any]:
     with handle.lock:
         editing(handle)
-        handle.write(_get_ready)
+        handle.write(flush_before, "undo")
         entry = handle.read(lambda: _latest(handle.backend, handle.rows.manifest, expected), refresh=True)
         try:
             since = handle.read(lambda: _look_at_episodes(handle, entry["undo"]))
@@ -49,11 +49,6 @@ def undo(handle: Handle, expected: int | None) -> dict[str, Any]:
                 "Nothing was changed."
             ) from None
     return as_shown(entry, undoable=False, undone=True)
-
-
-def _get_ready(writer: Writer) -> None:
-    refuse_transaction(writer, "undo")
-    writer.flush()
 
 
 def _latest(backend: Backend, manifest: Manifest, expected: int | None) -> HistoryEntry:

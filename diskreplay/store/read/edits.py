@@ -181,8 +181,7 @@ def _goes_on(earlier: Part, later: Part) -> bool:
 
 def read_entries(backend: Backend, log: Part, start: int = 0) -> list[Entry]:
     """The entries of the log from a byte on."""
-    content = backend.read_rows(log, layers.TEXT, range(start, log.stop["info"]))
-    entries, damaged_lines = layers.decode_entries(content.tobytes())
+    entries, damaged_lines = layers.read_lines(backend, log, start)
     if damaged_lines:
         raise damaged(backend.path, f"has a damaged log of edits in parts/{log.number}")
     return entries

@@ -230,7 +230,7 @@ class EpisodeIndex:
 
     def _where(self, buffer: Buffer) -> tuple[int, ...]:
         part = self.rows.manifest.parts[buffer.part]
-        offset = buffer.address - buffer.seq
+        offset = buffer.address - buffer.first_step
         return (buffer.part << r.RUN_BITS) + buffer.run, part.episode_offset, int(part.expert), offset, offset
 
     def _loops_for(self, rounds: int) -> Any:

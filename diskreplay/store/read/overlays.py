@@ -15,6 +15,7 @@ from diskreplay.storage.layers import CHECK, COUNT, FIRST_ID, TARGET
 from diskreplay.storage.manifest import TEXT, Field, Manifest, Part
 from diskreplay.storage.messages import damaged
 from diskreplay.storage.read.snapshot import Snapshot
+from diskreplay.store.schema import STRINGS
 from diskreplay.store.staging.staged_strings import StagedStrings
 
 _VALUES = (layers.VALUES,)
@@ -53,7 +54,7 @@ class StagedValues(Overlay):
         self.strings = StagedStrings()
         size = max(least_rows, min(_STAGED_BYTES // row.nbytes, _STAGED_ROWS))
         self._ids = np.empty(size, np.int64)
-        self._values = np.empty((size, *row.shape), TEXT if row.dtype == object else row.dtype)
+        self._values = np.empty((size, *row.shape), TEXT if row.dtype == STRINGS else row.dtype)
         self._order = np.zeros(0, np.int64)
         """The rows by rising id, as of the last look."""
 
@@ -68,7 +69,7 @@ class StagedValues(Overlay):
     def append(self, ids: np.ndarray, values: np.ndarray) -> None:
         stop = self.count + len(ids)
         self._ids[self.count : stop] = ids
-        self._values[self.count : stop] = self.strings.rows_for(values) if values.dtype == object else values
+        self._values[self.count : stop] = self.strings.rows_for(values) if values.dtype == STRINGS else values
         self.count = stop
 
     def latest(self) -> tuple[np.ndarray, np.ndarray]:

@@ -12,6 +12,7 @@ from diskreplay.storage import disk
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.layers import NO_LIMIT
 from diskreplay.storage.manifest import Manifest
+from diskreplay.storage.messages import damaged
 from diskreplay.storage.read.snapshot import Snapshot
 from diskreplay.storage.records import ORDER, PLACE, RUN_MASK, RUNS
 from diskreplay.store.eviction import Eviction
@@ -25,6 +26,7 @@ Ranges = list[tuple[int, int]]
 """Sorted ranges of step ids, each from its first id up to but not including its second."""
 
 ReadRows = Callable[[Key | str, np.ndarray], np.ndarray]
+"""Gives the rows of a field or an index array at some addresses."""
 
 
 class Rows:
@@ -203,7 +205,7 @@ class Rows:
         self.layout += 1
         self.version += 1
         self.staged = [
-            buffer for buffer in self.buffers if buffer.count and buffer.seq >= parts[buffer.part].stop["steps"]
+            buffer for buffer in self.buffers if buffer.count and buffer.first_step >= parts[buffer.part].stop["steps"]
         ]
         self.staged_arrays = self.staged[0].arena.arrays_as_in(self.manifest) if self.staged else {}
         self.edits.show(self.manifest, self.staged_edits)
@@ -259,7 +261,7 @@ class Rows:
                 self._set_floor(number, self._eviction.floors[number])
             if room < 0:  # so many of the staged steps go too
                 oldest = next(buffer for buffer in self.staged if not self.manifest.parts[buffer.part].expert)
-                self._set_floor(oldest.part, oldest.seq - room)
+                self._set_floor(oldest.part, oldest.first_step - room)
                 self.evicting.add(oldest.part)
         self.surplus = online - (capacity or NO_LIMIT // 2)
         """How many online steps the staged ones have pushed out. While there is room it is negative."""
@@ -278,9 +280,5 @@ class Rows:
             self._low_of[span] = min(first_id + floor - first_step, self._high_of[span])
 
 
-def damaged_index(*suspects: Rows) -> CorruptStore:
-    paths = " or ".join(dict.fromkeys(str(rows.backend.path) for rows in suspects))
-    return CorruptStore(
-        f"{paths} has a damaged index. Restore it from a copy, or keep the intact steps with: "
-        "diskreplay verify STORE --repair"
-    )
+def damaged_index(rows: Rows) -> CorruptStore:
+    return damaged(rows.backend.path, "has a damaged index")

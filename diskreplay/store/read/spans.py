@@ -75,9 +75,9 @@ def _committed_spans(part: Part, snapshot: Snapshot) -> list[tuple[int, ...]]:
 
 
 def _staged_span(part: Part, buffer: Buffer) -> tuple[int, ...]:
-    offsets = [buffer.address - buffer.seq, buffer.address - buffer.seq, buffer.address - buffer.run]
+    offsets = [buffer.address - buffer.first_step, buffer.address - buffer.first_step, buffer.address - buffer.run]
     limits = [buffer.address, buffer.address + buffer.slots] * len(_SPACES)
-    return (*_header(part, buffer.id, buffer.seq, buffer.run, buffer.count), *offsets, *limits)
+    return (*_header(part, buffer.id, buffer.first_step, buffer.run, buffer.count), *offsets, *limits)
 
 
 def _header(part: Part, first_id: int, first_step: int, first_run: int, count: int) -> tuple[int, ...]:

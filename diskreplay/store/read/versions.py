@@ -10,6 +10,7 @@ import xxhash
 from diskreplay.storage import layers
 from diskreplay.storage import records as r
 from diskreplay.storage.backend import Backend
+from diskreplay.storage.codecs.by_name import RAW
 from diskreplay.storage.held_chunks import by_number, joined
 from diskreplay.storage.history import HistoryEntry, can_be_undone, groups_of_versions, read_history
 from diskreplay.storage.manifest import Manifest, Part, fields_to_json
@@ -114,7 +115,7 @@ def held_bytes(backend: Backend, manifest: Manifest) -> int:
 
 def _bytes_a_row(backend: Backend, group: Part, name: str) -> float:
     array = group.arrays[name]
-    if array.codec == "raw" or backend.is_remote:
+    if array.codec == RAW or backend.is_remote:
         return array.row.nbytes
     extents = backend.extents(group, name, group.rows(array))
     return sum(extent.size for extent in extents) / sum(extent.present - extent.first for extent in extents)

@@ -20,6 +20,7 @@ from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.codecs.lossy import Frames
 from diskreplay.storage.manifest import Part
 from diskreplay.storage.records import END, EPISODE, INFO_START, LENGTH, ORDER, PLACE, RUN_BITS, RUNS, WORDS
+from diskreplay.store.schema import STRINGS
 from diskreplay.store.staging.arena import Arena
 from diskreplay.store.staging.staged_strings import StagedStrings
 from diskreplay.tree import Key
@@ -43,7 +44,7 @@ class Buffer:
     Attributes:
         quarter: Which quarter of the arena it has. A segment's buffers take turns in two of them.
         part: The number of its part.
-        seq: The part's number for its first step.
+        first_step: The part's number for its first step.
         run: The part's number for its first run.
         id: The id of its first step. Ids count up in the order that steps are added.
         previous: The episode of the run before its first, whose closing observation the first may share.
@@ -56,12 +57,12 @@ class Buffer:
             episode and step. A part's buffers share one dict, which their commits fill.
     """
 
-    def __init__(self, arena: Arena, quarter: int, part: Part, seq: int, run: int, id: int):
+    def __init__(self, arena: Arena, quarter: int, part: Part, first_step: int, run: int, id: int):
         self.arena = arena
         self.quarter = quarter
         self.slots = arena.slots
         self.part = part.number
-        self.seq = seq
+        self.first_step = first_step
         self.run = run
         self.id = id
         self.previous = -1
@@ -99,14 +100,14 @@ class Buffer:
     @classmethod
     def first(cls, arena: Arena, part: Part) -> "Buffer":
         """Return a buffer for the steps that come after those which `part` has."""
-        seq = part.stop["steps"]
+        first_step = part.stop["steps"]
         span = part.spans[-1]
-        return cls(arena, 2 * part.expert, part, seq, part.stop["runs"], span.id + seq - span.step)
+        return cls(arena, 2 * part.expert, part, first_step, part.stop["runs"], span.id + first_step - span.step)
 
     def following(self, part: Part) -> "Buffer":
         """Return a buffer for the steps that come after this one's, in the segment's other quarter."""
-        count = self.count
-        return Buffer(self.arena, self.quarter ^ 1, part, self.seq + count, self.run + self.runs, self.id + count)
+        first_step = self.first_step + self.count
+        return Buffer(self.arena, self.quarter ^ 1, part, first_step, self.run + self.runs, self.id + self.count)
 
     def carry_on_from(self, before: "Buffer", open_episodes: Iterable[int]) -> None:
         """Take over what the episodes that are open in the buffer before need."""
@@ -132,7 +133,7 @@ class Buffer:
 
     def as_rows(self, values: np.ndarray) -> np.ndarray:
         """Return values that have been cast to their field, as this buffer holds them."""
-        return self.strings.rows_for(values) if values.dtype == object else values
+        return self.strings.rows_for(values) if values.dtype == STRINGS else values
 
     def seal(self) -> None:
         """Take no more steps."""

@@ -238,7 +238,7 @@ def _stage(writer: Writer, buffer: Buffer, expert: bool, envs: np.ndarray, infos
             envs,
             writer.by_flags,
             buffer.first_row,
-            buffer.seq,
+            buffer.first_step,
             buffer.run,
             buffer.id,
         )

@@ -68,7 +68,7 @@ def stage_batch(
         ids: Gets the id of each row's step, or -1.
         envs: The env of each of the call's rows.
         by_flags: Whether an episode goes on whatever its next observation is.
-        first_row, first_step, first_run, first_id: The buffer's `first_row`, `seq`, `run` and `id`.
+        first_row, first_step, first_run, first_id: The buffer's `first_row`, `first_step`, `run` and `id`.
     """
     if not counters[IS_OPEN] or not _give_lanes(flags[2, : len(ids)], envs, len(words), counters, lanes):
         return False

@@ -280,7 +280,7 @@ def _fill_free_rows(
     terminated, truncated = block.flags()
     is_terminated = (block.ends != End.OPEN) & terminated[starts + block.lengths - 1]
     records = np.zeros((pieces, DISTANCE + 1), np.int64)
-    records[:, r.START] = buffer.seq + row + starts
+    records[:, r.START] = buffer.first_step + row + starts
     records[:, r.SHIFT] = first_observations - row - starts
     records[:, r.LENGTH] = block.lengths
     records[:, r.EPISODE] = episodes

@@ -188,7 +188,7 @@ def _stage(
         for _, _, _, array in observations:  # a run's first step needs its own observation too, before the next one
             array[first_row + top + 1] = array[first_row + top]
         _place_observation(plan, starts_on, first_row + top)
-        start = buffer.seq + row
+        start = buffer.first_step + row
         shift = top - row
         length = 0
         buffer.records[run, : DISTANCE + 1] = start, shift, length, episode, step, _OPEN, distance

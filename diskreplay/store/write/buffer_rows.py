@@ -33,7 +33,7 @@ def write_buffer(
     shares_first &= not buffer.arena.by_flags
     commit = PartCommit(output, runs, shares_first, known_texts)
 
-    firsts = runs[:, r.START] - buffer.seq
+    firsts = runs[:, r.START] - buffer.first_step
     left_out = np.append(False, shares_first[1:])
     steps = ranges(firsts, commit.lengths)
     observations = ranges(firsts + runs[:, r.SHIFT] + left_out, commit.lengths + 1 - left_out)
@@ -73,7 +73,7 @@ def _run_texts(buffer: Buffer, records: np.ndarray) -> tuple[list[int], list[byt
     columns = [r.START, r.SHIFT, r.LENGTH, r.EPISODE, DISTANCE]
     contents = []
     for start, shift, length, episode, distance in records[has_text][:, columns].tolist():
-        first = start - buffer.seq
+        first = start - buffer.first_step
         rows = {"steps": slice(first, first + length), "observations": slice(first + shift, first + shift + length + 1)}
         strings = buffer.strings.named_by([buffer.data[key][rows[space_of(key)]] for key in texts]) if texts else []
         contents.append(run_text.compose(infos.get(episode, {}), distance, strings))

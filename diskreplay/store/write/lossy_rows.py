@@ -17,7 +17,7 @@ def encode_staged(buffer: Buffer, key: Key, codec: str, open_episodes: tuple[int
     """
     pixels = buffer.data[key]
     records = buffer.records[: buffer.runs]
-    firsts = records[:, r.START] - buffer.seq
+    firsts = records[:, r.START] - buffer.first_step
     counts = records[:, r.LENGTH]
     is_observation = space_of(key) == "observations"
     if is_observation:
@@ -51,7 +51,7 @@ def _fill_repeated_observations(
         episode = record[r.EPISODE]
         step = record[r.STEP]
         length = record[r.LENGTH]
-        first = record[r.START] - buffer.seq + record[r.SHIFT]
+        first = record[r.START] - buffer.first_step + record[r.SHIFT]
         first_steps.setdefault(episode, step)
         goes_on = step and not buffer.arena.by_flags
         if goes_on and (episode, step) in closing:
