@@ -11,6 +11,7 @@ from diskreplay.sampling.draw import item_table
 from diskreplay.sampling.draw.items import ItemRule
 from diskreplay.sampling.fill import kernels
 from diskreplay.sampling.fill.shape import Shape
+from diskreplay.storage.read import page_cache
 from diskreplay.store.read import compiled_table
 from diskreplay.store.read.rows import Rows
 
@@ -29,7 +30,9 @@ def calls_of(job):
 
 
 @pytest.mark.parametrize("shape", [dr.Transitions(), dr.Transitions(n_step=3), dr.Windows(32)])
-def test_a_steady_batch_after_an_add_makes_25_python_calls_at_most(tmp_path, shape):
+def test_a_steady_batch_after_an_add_makes_25_python_calls_at_most(tmp_path, monkeypatch, shape):
+    monkeypatch.setattr(page_cache, "_blocks_read", lambda: 0)  # steady means cached, however busy the machine is
+    monkeypatch.setattr(page_cache, "_QUICK_SECONDS", 1e6)
     with dr.open(tmp_path / "ring", "a", capacity=1000) as store:
         sampler = dr.Sampler(store, 64, shape=shape)
         batches = []

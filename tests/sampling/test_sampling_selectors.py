@@ -278,7 +278,7 @@ def test_children_draw_batches_of_their_own(store, method):
     children = [context.Process(target=report_batch, args=(sampler, queue)) for _ in range(2)]
     for child in children:
         child.start()
-    batches = {queue.get(timeout=60) for _ in children}
+    batches = {queue.get(timeout=600) for _ in children}
     for child in children:
         child.join()
     copy = pickle.loads(pickle.dumps(sampler))

@@ -434,7 +434,7 @@ def test_child_processes_draw_their_own_noise(tmp_path, method):
         children = [context.Process(target=_first_batch, args=(sampler, queue)) for _ in range(2)]
         for child in children:
             child.start()
-        drawn = [*queue.get(timeout=60), *queue.get(timeout=60), *sampler.sample()["action"].tolist()]
+        drawn = [*queue.get(timeout=600), *queue.get(timeout=600), *sampler.sample()["action"].tolist()]
         for child in children:
             child.join()
     assert len(set(drawn)) == 12

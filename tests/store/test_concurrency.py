@@ -59,6 +59,11 @@ def test_a_pool_s_workers_save_their_steps_without_closing(tmp_path, method):
 
 @pytest.mark.parametrize("failing", ["disk", "anything else"])
 def test_background_commits_outlast_an_error_and_log_it(tmp_path, monkeypatch, caplog, failing):
+    def errors():
+        """Only this store's: a writer that an earlier test dropped runs on until it is collected."""
+        messages = [record.getMessage() for record in caplog.records if record.levelno == logging.ERROR]
+        return [message for message in messages if str(store.path) in message]
+
     monkeypatch.setattr(writer, "COMMIT_SECONDS", 0.02)
     with dr.open(tmp_path / "a.zarr", "a") as store:
         store.add(0, 0, 0.0, 1)
@@ -67,12 +72,12 @@ def test_background_commits_outlast_an_error_and_log_it(tmp_path, monkeypatch, c
             if failing == "disk":
                 FailingDisk(patch, errno.ENOSPC).start(0)
             else:
-                patch.setattr(writer.Writer, "_has_news", lambda _: os.close(-1))
+                patch.setattr(store._handle.writer, "_has_news", lambda: os.close(-1))
             store.add(1, 1, 0.0, 2)
-            wait_until(lambda: any(record.levelno == logging.ERROR for record in caplog.records))
+            wait_until(errors)
         wait_until(lambda: len(dr.open(store.path)) == 2)
-    (error,) = [record.getMessage() for record in caplog.records if record.levelno == logging.ERROR]
-    assert str(store.path) in error and "keep failing" in error
+    (error,) = errors()
+    assert "keep failing" in error
 
 
 def test_clear_drops_what_a_full_disk_cannot_take(tmp_path, monkeypatch):

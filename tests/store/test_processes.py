@@ -344,6 +344,8 @@ def test_edits_while_one_process_records_and_another_samples(tmp_path):
 def test_the_system_refusing_a_write_is_an_error_and_a_retry_works(path):
     code = """
 import resource, signal
+from diskreplay.store.write import writer
+writer.COMMIT_SECONDS = 1e6  # or the timer could meet the limit first, and an add would raise
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 add(0, 5)
 store.flush()

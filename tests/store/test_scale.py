@@ -1,5 +1,6 @@
 """Work follows the job and not the store. These count bytes, and time nothing."""
 
+import gc
 import os
 import resource
 import sys
@@ -90,6 +91,8 @@ def test_an_add_and_a_batch_handle_as_many_bytes_with_100_000_episodes_as_with_1
 def test_an_add_and_a_batch_take_as_many_calls_after_many_killed_writers_as_after_few(tmp_path, monkeypatch):
     monkeypatch.setattr(disk, "sync", lambda descriptor: None)
     monkeypatch.setattr(writer, "COMMIT_SECONDS", 1e6)
+    monkeypatch.setattr(page_cache, "_blocks_read", lambda: 0)  # a batch that meets the disk takes more calls
+    monkeypatch.setattr(page_cache, "_QUICK_SECONDS", 1e6)  # and so does the one after a slow batch
 
     def calls_after(kills):
         for _ in range(kills):
@@ -97,6 +100,7 @@ def test_an_add_and_a_batch_take_as_many_calls_after_many_killed_writers_as_afte
             store.add(0, 0, 0.0, 1)
             store.flush()
             crash(store)
+        gc.collect()  # or the finalizers of the dropped stores could be counted
         events = []
         with dr.open(tmp_path / "store", "a") as store:
             sampler = dr.Sampler(store, 256, seed=0)

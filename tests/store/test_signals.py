@@ -220,7 +220,7 @@ chance, added, signals = random.Random(0), 0, 0
 
 def save(*_):
     global signals
-    signals += 1
+    signals += added > 0  # the first add may be slow
     if signals == 40:
         getattr(store, sys.argv[2])()
         print(added, flush=True)
