@@ -47,12 +47,12 @@ demo: $(VENV)/.core
 	$(BIN)/diskreplay report demo/cartpole.zarr -o demo/report.html
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest $(PARALLEL) -m "not sweep" --ignore tests/integrations/test_ray.py
+	$(BIN)/python -m pytest $(PARALLEL) -m "not (sweep or slow)" --ignore tests/integrations/test_ray.py
 
-# The exhaustive checks that `make test` leaves out. Ray's tests run alone: its cluster needs the memory, and it can
-# end a process that has used it without a word.
+# The exhaustive and the slow checks that `make test` leaves out.
+# Ray's tests run alone: its cluster needs the memory, and it can end a process that has used it without a word.
 sweep: $(VENV)/.test
-	$(BIN)/python -m pytest $(PARALLEL) -m sweep --ignore tests/integrations/test_ray.py
+	$(BIN)/python -m pytest $(PARALLEL) -m "sweep or slow" --ignore tests/integrations/test_ray.py
 	$(BIN)/python -m pytest tests/integrations/test_ray.py
 
 oldest newest: %: $(VENV)/.%

@@ -1,6 +1,9 @@
 import gc
+import math
 import os
-from contextlib import ExitStack
+import zlib
+from collections import defaultdict
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +12,7 @@ from hypothesis import HealthCheck, Phase, settings
 from mounts import UNCACHED, CannotMount, two_mounts
 
 import diskreplay as dr
+from diskreplay.store import lifecycle
 
 settings.register_profile(
     "quick",
@@ -23,10 +27,17 @@ settings.load_profile("quick")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Outside the tests of storage, `make test` tries one kind of store, and the sweep tries the others."""
+    cases = defaultdict(list)
     for item in items:
         kind = item.callspec.params.get("kind") if hasattr(item, "callspec") else None
         if kind in KINDS[1:] and item.path.parent.name != "storage":
             item.add_marker(pytest.mark.sweep)
+        if item.get_closest_marker("many_cases") and not item.get_closest_marker("sweep"):
+            cases[item.function].append(item)
+    for own in cases.values():
+        own.sort(key=lambda item: zlib.crc32(item.name.encode()))  # every third could be just one value of a parameter
+        for item in own[math.ceil(len(own) / 3) :]:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():
@@ -42,6 +53,17 @@ class Kind:
 
 
 KINDS = [Kind("zarr", ".zarr"), Kind("compressed", ".zarr", {"compress": True}), Kind("hdf5", ".h5")]
+
+
+@pytest.fixture(autouse=True)
+def abandon_forgotten_writers():
+    """One that was left open would commit during a later test, through that test's faulty disk or its count of calls."""
+    earlier = lifecycle._open_handles()
+    yield
+    for handle in lifecycle._open_handles():
+        if handle.writer and handle not in earlier:
+            with suppress(OSError):  # its mount may be gone
+                handle.writer.abandon()
 
 
 @pytest.fixture(autouse=True)
