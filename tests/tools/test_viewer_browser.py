@@ -1,5 +1,6 @@
 """The viewer's page in Chromium, served by the real command."""
 
+import itertools
 import re
 import socket
 import socketserver
@@ -203,7 +204,9 @@ def test_on_a_slow_server_keys_act_only_on_the_take_on_screen(browser, expect, t
         loading.end()
         showing(page, 1)
 
+        loading = Stall(page, "/episodes/2/clip")
         page.keyboard.type("snfix grasp\n")
+        loading.end()
         showing(page, 2)
         button = page.get_by_role("button", name="Delete X")
         button.click()
@@ -262,7 +265,9 @@ def test_a_second_tab_is_neither_overwritten_nor_undone_by_surprise(browser, exp
 
         press(page, "j")
         showing(page, 1)
+        showing(other, 0)
         news = Stall(page, "/undo")
+        news.wait()  # so no earlier request is still under way
         for take in 1, 2:
             press(other, "x")
             showing(other, take)
@@ -297,6 +302,7 @@ def test_a_review_under_a_search_skips_nothing_through_a_tunnel(browser, expect,
         press(page, "s")
         showing(page, 4)
 
+        expect(page.locator("#page")).to_contain_text("1 to 100")  # the table had followed the expert take to the end
         page.locator("#table-frame").evaluate("frame => frame.scrollTop = 900")
         press(page, "PageDown")
         expect(page.locator("#page")).to_contain_text("101 to")
@@ -381,6 +387,8 @@ def test_a_long_episode_is_exact_at_the_playhead_and_the_address_keeps_the_place
         page.get_by_role("button", name="Later dimensions").click()
         expect(observation.locator("button").last).to_have_text(f"left_arm_shoulder_joint_39{wide[31_337, 39]!s}")
 
+        for part in "#table", "#flag-counts":  # each is drawn anew when the flags come, which would lose a click
+            expect(page.locator(part)).to_contain_text("duplicate")
         page.locator("#tasks button").click()
         expect(page.locator("#page")).to_have_text("1 to 100 of 399")
         page.get_by_role("button", name="success", exact=True).click()
@@ -388,6 +396,7 @@ def test_a_long_episode_is_exact_at_the_playhead_and_the_address_keeps_the_place
         assert "id=1" in page.locator("#table tbody a").first.get_attribute("href")
         page.locator("#table tbody tr").nth(1).click()
         expect(page.locator("#title")).to_have_text("Episode 2")
+        expect(page).to_have_url(re.compile("id=2&step=1$"))
         page.go_back()
         for _ in range(2):
             expect(page.locator("#clock")).to_have_text("31,337 / 49,999")
@@ -420,7 +429,10 @@ def test_everything_shows_one_step_while_a_ring_evicts_the_episode(browser, expe
             with opened(browser, link) as page:
                 expect(page.locator("#facts")).to_contain_text("evicted")
                 seen = set()
-                for key in ["Home", " ", "End", "Shift+ArrowLeft"] * 3:
+                deadline = time.monotonic() + PATIENCE_MS / 1000
+                for pressed, key in enumerate(itertools.cycle(["Home", " ", "End", "Shift+ArrowLeft"])):
+                    if pressed >= 12 and (len(seen) > 3 or time.monotonic() > deadline):
+                        break
                     press(page, key)
                     for _ in range(5):
                         page.wait_for_timeout(50)
@@ -431,6 +443,26 @@ def test_everything_shows_one_step_while_a_ring_evicts_the_episode(browser, expe
         finally:
             is_over.set()
             recorder.join()
+
+
+def test_an_episode_opens_though_a_ring_evicts_many_of_its_steps_before_each_answer(browser, expect, tmp_path):
+    def record(count):
+        for step in itertools.islice(steps, count):
+            ring.add(step, 0, 0.0, step + 1)
+        ring.flush()
+
+    def evict_first(route):
+        record(100)
+        route.continue_()
+
+    steps = itertools.count()
+    with dr.open(tmp_path / "ring.zarr", "a", capacity=1000) as ring, browser.new_page() as page:
+        record(1000)
+        page.route(re.compile("/clip/"), evict_first)
+        with viewer(ring.path) as link:
+            page.goto(link)
+            expect(page.locator("#facts")).to_contain_text("evicted")
+            page.unroute_all(behavior="wait")
 
 
 @pytest.mark.sweep

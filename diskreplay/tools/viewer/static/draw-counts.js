@@ -5,8 +5,8 @@ import { setListing } from "./list.js";
 import { watch } from "./state.js";
 
 watch(
-  ({ counts, flagging, listing }) => [counts, flagging, listing.q],
-  (counts, flagging, q) => {
+  ({ counts, flagging, listing }) => [counts, flagging?.sample ?? null, listing.q],
+  (counts, sample, q) => {
     if (!counts) return;
     const { episodes, steps, labelled, successes, tasks, flags } = counts;
     const totals = [element("b", {}, counted(episodes, "episode")), element("span", {}, counted(steps, "step"))];
@@ -25,7 +25,7 @@ watch(
     );
     $("#flag-counts").replaceChildren(
       ...flags.map(([kind, number]) => chip(q, `flag=${quoted(kind)}`, kind, count(number), "flag")),
-      ...(flagging?.sample != null ? [faint(`Some flags come from a sample of ${count(flagging.sample)}.`)] : []),
+      ...(sample === null ? [] : [faint(`Some flags come from a sample of ${count(sample)}.`)]),
     );
   },
 );

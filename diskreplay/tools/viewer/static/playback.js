@@ -4,7 +4,7 @@ import { clamp } from "./dom.js";
 import { state, update, watch } from "./state.js";
 import { plottedSteps, refreshPlots, reopen, showStep } from "./take.js";
 
-export const SPEEDS = [0.1, 0.25, 0.5, 1, 2, 4, 8];
+const SPEEDS = [0.1, 0.25, 0.5, 1, 2, 4, 8];
 const USUAL_FPS = 30;
 const LONGEST_TICK_S = 0.25; // after a longer wait, as in a hidden tab, playback goes on from where it was
 const FEWEST_STEPS = 8;

@@ -84,19 +84,19 @@ async function load(id, { step = 0, play = false, cursor = null }, signal) {
   turnTo(id);
 }
 
-async function fetchTake(id, step, signal) {
-  for (;;) {
+// A ring may be evicting the episode from its start, so each try keeps further ahead of that.
+async function fetchTake(id, wanted, signal) {
+  for (let margin = 0; ; margin = 2 * margin + 16) {
     try {
       const [facts, fields] = await Promise.all([get(`episodes/${id}`, {}, signal), get(`episodes/${id}/fields`, {}, signal)]);
       const clips = new Clips(facts, fields, state.firsts);
       signal.addEventListener("abort", () => clips === state.take?.clips || clips.close());
-      step = clamp(step, facts.first, facts.stop - 1);
+      const step = Math.min(Math.max(wanted, facts.first + margin), facts.stop - 1);
       const clip = await clips.holding(step);
       signal.throwIfAborted();
       return { take: { facts, fields, clips }, frame: frameOf(clip, step) };
     } catch (error) {
       if (!error.isOutdated) throw error;
-      step += 16; // a ring may be evicting it from its start
       await rest(50);
     }
   }
