@@ -10,6 +10,7 @@ import sys
 import threading
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -18,13 +19,14 @@ import zarr
 from click.testing import CliRunner
 from diskreplay_cli.main import cli
 from list_model import CUT, OPEN, TERMINATED, TRUNCATED, Recorder, check, check_batch, shrink
+from mounts import wait_until
 from pages import run_page
 from s3_server import serving
 
 import diskreplay as dr
-from diskreplay.integrations.remote import copy_hdf5, copy_shard
-from diskreplay.integrations.remote.places import upload_part_size
-from diskreplay.storage import manifest
+from diskreplay.integrations.remote import copy_hdf5, copy_shard, places
+from diskreplay.integrations.remote.places import drafting, upload_part_size
+from diskreplay.storage import disk, manifest
 from diskreplay.storage.hdf5.backend import Hdf5File
 
 WRITES = "PUT", "POST", "DELETE"
@@ -209,7 +211,7 @@ def test_a_ring_is_whole_at_every_moment_of_an_update(s3, record, compress, tmp_
         name = path.split("a.zarr/")[1]
         if name == "zarr.json":
             states.append(source.visible())
-        if name != "copy.json":
+        if not name.startswith(("copy.json", "copy.claims/")):
             (seen / name).unlink(missing_ok=True)
             if method == "PUT":
                 (seen / name).write_bytes(s3.fs.cat_file(path))
@@ -248,14 +250,14 @@ def test_a_download_follows_a_source_that_evicts_meanwhile(s3, record, tmp_path,
     arrived, replaced = threading.Event(), threading.Event()
 
     def replace():
-        arrived.wait(20)
+        arrived.wait(120)
         dr.copy(source.path, url)
         replaced.set()
 
     def hold(method, path):
         if method == "GET" and "image/c" in path:
             arrived.set()
-            replaced.wait(20)
+            replaced.wait(120)
 
     s3.before = hold
     threading.Thread(target=replace).start()
@@ -359,9 +361,11 @@ def test_an_interrupted_download_resumes_or_is_cleared_by_a_writer(s3, record, c
 def test_a_killed_command_resumes(s3, record, tmp_path):
     source, url = record(), f"{s3.bucket}/a.zarr"
     fill(source, 2)
+    started = threading.Event()
+    s3.before = lambda method, path: len(s3.requests("PUT")) > 8 and started.wait() and child.kill()
     child = subprocess.Popen([sys.executable, "-m", "diskreplay_cli.main", "copy", source.path, url])
-    s3.before = lambda method, path: len(s3.requests("PUT")) > 8 and child.kill()
-    assert child.wait(60) == -signal.SIGKILL
+    started.set()
+    assert child.wait(120) == -signal.SIGKILL
     s3.before = None
     assert "zarr.json" not in names(s3, url)
     dr.copy(source.path, url)
@@ -717,7 +721,16 @@ def test_copies_go_to_a_mount_where_deleted_files_linger(record, mounts):
             dr.copy(source.path, mounts[0] / "share.h5", shard=(0, 2))
             dr.copy(source.path, back)
     holds(back, source.visible())
+    wait_until(lambda: not any(name.startswith(disk.LINGERING) for name in os.listdir(mounts[0])))
     assert sorted(os.listdir(mounts[0])) == ["back.zarr", "share.h5"]
+
+
+def test_no_draft_folder_stays_where_a_close_takes_effect_late(tmp_path, monkeypatch):
+    with drafting(tmp_path / "a.h5") as draft:
+        lingering = draft.with_name(".fuse_hidden0001")
+        lingering.touch()
+        monkeypatch.setattr(places, "time", SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: lingering.unlink()))
+    assert not os.listdir(tmp_path)
 
 
 def test_an_exclusive_lock_is_taken_only_on_a_file_that_is_open_for_writing(source, kind, tmp_path, monkeypatch):

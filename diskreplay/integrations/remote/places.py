@@ -32,6 +32,7 @@ _MOST_UPLOAD_PARTS = 9_000
 """S3 takes 10,000 parts of 5 MiB to 5 GiB each."""
 _SMALLEST_UPLOAD_PART = 5 << 20
 _CLAIM_WAIT_SECONDS = 5
+_CLOSE_WAIT_SECONDS = 5
 
 
 class Place(ByteSource):
@@ -324,7 +325,15 @@ def drafting(target: Path, shown: str | None = None) -> Iterator[Path]:
             disk.remove(marker)
             lock.release()  # on NFS the marker lingers until now
             with suppress(OSError):  # it holds a draft to go on from
+                _wait_for_closed_files(folder)
                 folder.rmdir()
+
+
+def _wait_for_closed_files(folder: Path) -> None:
+    """FUSE hears of a close a moment after it has returned, and a removed file lingers until then."""
+    deadline = time.monotonic() + _CLOSE_WAIT_SECONDS
+    while any(name.startswith(disk.LINGERING) for name in os.listdir(folder)) and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def in_threads(job: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
