@@ -1,5 +1,6 @@
 """Commands work within a process's limits, and name the limit when they cannot."""
 
+import gc
 import os
 import resource
 import shutil
@@ -55,6 +56,7 @@ def test_wherever_descriptors_run_out_the_error_says_so(command):
     with dr.open("in.zarr", "a") as store:
         dr.export(write(store, [episode(1, info={"task": "lift"})]), "in.npz")
     expected = run(*command.format("out").split())  # which also imports all that the command needs
+    gc.collect()  # or files that earlier tests left open could be closed meanwhile, and make room
     for count in range(40):
         with free_descriptors(count):
             result = invoke(*command.format(f"out{count}").split())

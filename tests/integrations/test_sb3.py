@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from mounts import wait_until
 from pages import ROOT, run_page
 
 import diskreplay as dr
@@ -349,14 +350,19 @@ def test_bad_settings_are_refused_at_construction(path, options, message):
         make_model(path, options=options)
 
 
-def test_a_new_model_starts_afresh_where_the_store_was_deleted(tmp_path, kind):
+def test_a_new_model_starts_afresh_where_the_store_was_deleted(tmp_path, kind, monkeypatch):
+    def has_warned():
+        gc.collect()  # another thread may get there first, and then the store is closed a moment later
+        return any(str(path) in str(warning.message) for warning in caught)
+
+    monkeypatch.setattr("diskreplay.store.write.writer.COMMIT_SECONDS", 1e6)  # no commit runs while files are removed
     path = tmp_path / f"buffer{kind.suffix}"
     old = make_model(path).learn(30)
     disk.remove(path)
     assert len(make_model(path).learn(20).replay_buffer.store) == 20
-    with pytest.warns(UserWarning, match="left open"):
+    with pytest.warns(UserWarning, match="left open") as caught:
         del old
-        gc.collect()
+        wait_until(has_warned)
 
 
 def test_sampling_says_what_is_missing(path):

@@ -1,5 +1,6 @@
 """Stores that are opened at a URL: what they give, what they request, and what the cache keeps."""
 
+import asyncio
 import json
 import multiprocessing
 import os
@@ -9,7 +10,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 import traceback
 
 import numpy as np
@@ -19,11 +19,13 @@ from diskreplay_cli.main import cli
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from list_model import OPEN, TERMINATED, TRUNCATED, Recorder, check, check_batch, shrink
+from mounts import wait_until
 from web_server import serving_folder
 
 import diskreplay as dr
 from diskreplay.storage.remote import cached_source, url_source
 from diskreplay.storage.remote.disk_cache import CachedChunk, DiskCache, on_disk
+from diskreplay.storage.remote.network import network
 from diskreplay.store.view import handle_of
 
 pytest.importorskip("aiohttp")
@@ -39,6 +41,7 @@ def small(request, monkeypatch, tmp_path):
         shrink(monkeypatch)
         monkeypatch.setattr("diskreplay.storage.layout._ALIGNED_CHUNK_ALLOWANCE", 0)
     monkeypatch.setattr(url_source, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("diskreplay.storage.remote.disk_cache._LOCK_SECONDS", 120)
     monkeypatch.setenv("DISKREPLAY_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
@@ -99,10 +102,14 @@ def remote_arrays(store):
     return {key for key, column in handle_of(store).rows.snapshot.columns.items() if column.is_remote}
 
 
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
+def wait_for_downloads():
+    """Batches are read ahead, and chunks are completed, after the call that asked for them has returned."""
+
+    async def wait():
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others)
+
+    network().start(wait()).result(120)
 
 
 @pytest.mark.parametrize("cache_size", [pytest.param(0, marks=pytest.mark.sweep), 100_000, 1e9])
@@ -129,6 +136,7 @@ def test_batches_fetch_little_more_than_they_need_and_the_cache_stays_bounded(we
     sampler, local = (dr.Sampler(each, 8, seed=0, prefetch=2) for each in (remote, dr.open(web.folder / "a.zarr")))
     for _ in range(12):
         np.testing.assert_equal(sampler.sample(), local.sample())
+    wait_for_downloads()
     assert sum(request.size for request in web.log) < 1.5 * 12 * 8 * 2 * frames[0, 0].nbytes
     assert len(web.chunk_requests("action")) <= 2
     with DiskCache(tmp_path / "cache", 0).locked():
@@ -144,6 +152,7 @@ def test_narrow_fields_of_a_large_store_come_by_row_until_frames_have_paid_for_m
     assert max(request.size for request in web.chunk_requests("_steps")) < 1000
     for _ in range(8):
         sampler.sample()
+    wait_for_downloads()
     *by_row, whole = sorted(request.size for request in web.chunk_requests("_steps"))
     assert whole == 24 * 50 * 8  # in one request, and not one for each gap between the rows
     assert sum(by_row) < 100
@@ -163,7 +172,7 @@ def test_a_batch_has_all_its_requests_under_way_at_once_and_prefetch_starts_the_
     len(remote.episodes["length"])
     dr.Sampler(remote, 1, fields=["terminated"]).get(np.arange(1200))
     dr.Sampler(remote, 4, seed=1, prefetch=2).sample()
-    until(lambda: len(web.chunk_requests("observation")) >= 11)
+    wait_until(lambda: len(web.chunk_requests("observation")) >= 11)
 
 
 def test_a_cache_with_room_comes_to_hold_it_all_and_is_then_read_like_a_local_store(web, kind, big_chunks, tmp_path):
@@ -176,9 +185,10 @@ def test_a_cache_with_room_comes_to_hold_it_all_and_is_then_read_like_a_local_st
         np.testing.assert_equal(sampler.sample(), local.sample())
         return remote_arrays(remote) <= {"_info", "_runs", "_order"}  # batches read none of these
 
-    until(is_all_local)
+    wait_until(is_all_local)
     later = dr.open(url)
     assert handle_of(later).rows.snapshot.columns["action",].mapped is not None
+    wait_for_downloads()
     web.log.clear()
     same_batches(later, dr.open(path), shape=dr.Windows(4))
     assert not web.log
@@ -196,7 +206,7 @@ def test_a_file_in_the_cache_that_was_cut_short_is_fetched_again(web, big_chunks
 
     def read_until_whole():
         with dr.open(f"{web.url}/a.zarr") as remote:
-            until(lambda: same_batches(remote, local, size=64) or ("observation",) not in remote_arrays(remote))
+            wait_until(lambda: same_batches(remote, local, size=64) or ("observation",) not in remote_arrays(remote))
 
     read_until_whole()
     largest = max((tmp_path / "cache").glob("*.whole"), key=os.path.getsize)
@@ -220,6 +230,7 @@ def test_refresh_picks_up_a_newer_upload_and_keeps_what_was_cached(web, tmp_path
     dr.copy(recorder.path, web.folder / "a.zarr")
     check(unread, old)
     check_batch(sampler.sample(), old)
+    wait_for_downloads()
     web.log.clear()
     remote.refresh()
     check(remote, recorder.visible())
@@ -259,6 +270,7 @@ def test_nothing_stale_or_foreign_is_read_after_the_store_is_replaced(web, big_c
         before.refresh()
     assert np.array_equal([dr.open(url).episode(n)["observation"] for n in (1, 2)], new)
 
+    wait_for_downloads()
     shutil.rmtree(path)
     (tmp_path / "old.zarr").rename(path)
     assert np.array_equal([dr.open(url).episode(n)["observation"] for n in (1, 2)], old)
@@ -302,6 +314,7 @@ def test_the_wait_that_a_server_asks_for_is_kept(web, recorded, monkeypatch):
     async def sleep(seconds):
         pauses.append(seconds)
 
+    wait_for_downloads()  # those of earlier tests may pause too
     monkeypatch.setattr(url_source.asyncio, "sleep", sleep)
     web.before = lambda request: request.answer(429, headers=headers.pop(0)) if headers else None
     assert len(dr.open(f"{web.url}/a.zarr")) == len(recorded.visible())
@@ -369,6 +382,7 @@ def test_credentials_reach_the_server_and_nothing_else(web, recorded, how, tmp_p
     check_batch(pickle.loads(pickled).sample(), recorded.visible())
 
     shown = [pickled, repr(remote), json.dumps(dr.describe(remote))]
+    wait_for_downloads()
     for fault, arguments in ("drop", {}), (403, {}), (None, {"mode": "a"}), (None, {"capacity": 1}):
         web.before = lambda request, fault=fault: fault
         with pytest.raises(dr.DiskReplayError) as caught:
@@ -394,8 +408,16 @@ def test_child_processes_share_the_cache_and_the_credentials(web, recorded, meth
 
 def test_a_reader_that_is_killed_leaves_a_cache_that_others_can_use(web, recorded):
     script = f"import diskreplay as dr; list(dr.open('{web.url}/a.zarr').blocks(max_bytes=1))"
+    started = threading.Event()
+
+    def kill_in_the_second_part(request):
+        if "parts/1/" in request.name and len(web.chunk_requests("image")) > 6:
+            started.wait()
+            child.kill()
+
+    web.before = kill_in_the_second_part
     child = subprocess.Popen([sys.executable, "-c", script])
-    web.before = lambda request: len(web.chunk_requests("image")) > 6 and child.kill()
+    started.set()
     assert child.wait(120) == -signal.SIGKILL
     web.before = None
     web.log.clear()
