@@ -15,10 +15,9 @@ def command(store: str) -> None:
     """Return the space of deleted and trimmed steps and of dropped fields.
 
     It also folds together the small runs of a slow recording, and the small parts of many writers. Earlier edits can
-    no longer be undone. Ids and tags stay, and JPEG and video keep their bytes.
-    Others may sample meanwhile; what a writer is
-    still recording into is left for later. The parts that change are written before the old ones go, so the disk needs
-    room for both.
+    no longer be undone. Ids and tags stay, and JPEG and video keep their bytes. Others may sample meanwhile; what a
+    writer is still recording into is left for later. The parts that change are written before the old ones go, so the
+    disk needs room for both.
 
     \b
     Examples:
@@ -26,12 +25,14 @@ def command(store: str) -> None:
     """
     import humanize
 
+    from diskreplay.tools.describe import size_on_disk
+
     with open_to_edit(store) as opened, progress_bar("Compacting") as progress:
-        before = bytes_on_disk(Path(store))
+        before = size_on_disk(Path(store))
         deleted = len(opened.deleted["id"])
         tags = opened.compact(progress=progress)
         left = len(opened.deleted["id"])
-    sizes = " to ".join(humanize.naturalsize(size) for size in (before, bytes_on_disk(Path(store))))
+    sizes = " to ".join(humanize.naturalsize(size) for size in (before, size_on_disk(Path(store))))
     click.echo(f"Compacted {printable(store)} from {sizes}, and removed {counted(deleted - left, 'deleted episode')}.")
     click.echo("That cannot be undone, and nor can the edits before it.")
     for tag in tags:
@@ -39,14 +40,3 @@ def command(store: str) -> None:
         click.echo(f"Note: the tag {printable(tag)} holds the rest. To free it, compact again after: {command}")
     if left:
         click.echo(f"Note: {counted(left, 'deleted episode')} must wait until another writer has closed the store.")
-
-
-def bytes_on_disk(folder: Path) -> int:
-    """Chunks are sparse until they are filled, so this counts blocks."""
-    total = 0
-    for path in folder.rglob("*"):
-        try:
-            total += path.stat().st_blocks * 512
-        except FileNotFoundError:  # another writer has evicted it
-            continue
-    return total

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from diskreplay.text import counted, first_few
-from diskreplay_cli.common import print_way_back, read_choices, read_pairs, split_pair
+from diskreplay_cli.common import open_to_edit, print_way_back, read_choices, read_pairs, split_pair
 from diskreplay_cli.terminal import printable, progress_bar
 
 if TYPE_CHECKING:
@@ -77,8 +77,7 @@ def command(
     if not has_choice and given & NEED_A_CHOICE:
         raise click.UsageError(f"{min(given & NEED_A_CHOICE)} {HOW_TO_CHOOSE}")
 
-    dr.open(store).close()  # mode "a" would make a store where a name is mistyped
-    with dr.open(store, "r" if dry_run else "a") as opened:
+    with dr.open(store) if dry_run else open_to_edit(store) as opened:
         entries = handle_of(opened).rows.manifest.entries
         if given.isdisjoint(OF_EPISODES):
             edit_store(opened, edits["restore"], edits["rename"], edits["drop"])

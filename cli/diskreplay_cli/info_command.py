@@ -42,9 +42,7 @@ def command(store: str, as_json: bool, stats: bool, episodes: bool, at: str | No
         show(dr.describe(view, stats=stats), listing(view) if episodes else None, as_json, at)
 
 
-def show(
-    summary: dict[str, Any], episodes: Iterable[dict[str, Any]] | None, as_json: bool, at: str | None = None
-) -> None:
+def show(summary: dict[str, Any], episodes: Iterable[dict[str, Any]] | None, as_json: bool, at: str | None) -> None:
     if as_json:
         print_json(summary, episodes)
         return
@@ -81,7 +79,7 @@ def spread(values: dict[str, float] | None) -> list[str]:
     return [number(values[name]) if values else "" for name in ("mean", "min", "max")]
 
 
-def print_summary(summary: dict[str, Any], at: str | None = None) -> None:
+def print_summary(summary: dict[str, Any], at: str | None) -> None:
     from humanize import naturalsize
 
     kind = KIND_NAMES[summary["kind"]]

@@ -6,7 +6,7 @@ import click
 
 from diskreplay.text import without_credentials
 from diskreplay_cli.common import at_option
-from diskreplay_cli.terminal import printable, progress_bar
+from diskreplay_cli.terminal import print_notes, printable, progress_bar
 
 SHOWN = 20
 
@@ -37,10 +37,8 @@ def command(store: str, repair: bool, at: str | None) -> None:
         raise click.UsageError("--repair mends a whole store. Leave out --at.")
     with progress_bar("Repairing" if repair else "Verifying") as progress:
         verdict = dr.repair(store, progress=progress) if repair else dr.verify(store, at=at, progress=progress)
-    for warning in verdict.warnings:
-        click.echo(f"Warning: {printable(warning)}")
-    for problem in verdict.problems[:SHOWN]:
-        click.echo(f"Problem: {printable(problem)}")
+    print_notes(verdict.warnings, "Warning")
+    print_notes(verdict.problems[:SHOWN], "Problem")
     if len(verdict.problems) > SHOWN:
         click.echo(f"There are {len(verdict.problems) - SHOWN:,} more problems.")
     if verdict.damaged_episodes:

@@ -16,7 +16,7 @@ from diskreplay.formats.new_store import PathLike
 from diskreplay.storage.tags import tag_names
 from diskreplay.store.read.versions import held_bytes
 from diskreplay.store.view import View, field_codecs, handle_of
-from diskreplay.tools.output import reading
+from diskreplay.tools.output import fingerprint_of, reading
 from diskreplay.tree import Key, name_of
 
 EPISODES_AT_ONCE = 1 << 16
@@ -71,7 +71,7 @@ def describe(source: View | PathLike, *, stats: bool = False) -> dict[str, Any]:
             "info": view.episodes.info_keys(),
             "capacity": view.capacity,
             "compress": bool(view.compress),
-            "bytes": backend.size() if backend.is_remote else _size_on_disk(view.path),
+            "bytes": backend.size() if backend.is_remote else size_on_disk(view.path),
             "attrs": view.attrs,
             **_versions(view),
         }
@@ -83,14 +83,13 @@ def describe(source: View | PathLike, *, stats: bool = False) -> dict[str, Any]:
 
 def _versions(view: View) -> dict[str, Any]:
     handle = handle_of(view)
-    is_unfinished = handle.writer and handle.writer.in_transaction
 
     def read() -> dict[str, Any]:
         manifest = handle.rows.manifest
         held = 0 if manifest.tag else held_bytes(handle.backend, manifest)
         return {"tags": tag_names(handle.backend, manifest), "held_bytes": held}
 
-    return {"fingerprint": None if is_unfinished else view.fingerprint(), **handle.read(read)}
+    return {"fingerprint": fingerprint_of(view), **handle.read(read)}
 
 
 def listing(view: View) -> Iterator[dict[str, Any]]:
@@ -186,7 +185,7 @@ def _statistics(view: View, key: Key) -> dict[str, Any]:
     return whole
 
 
-def _size_on_disk(path: Path) -> int:
+def size_on_disk(path: Path) -> int:
     """Count the bytes in a store's files, less their holes. A live ring's chunks may vanish while they are counted."""
     files = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
     size = 0

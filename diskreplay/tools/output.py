@@ -75,10 +75,15 @@ def described_input(source: View | PathLike) -> dict[str, Any]:
         path = local_path(source)
         return {"name": path.name, "fingerprint": pipeline.fingerprint(path).hex()}
     with reading(source) as view:
-        handle = handle_of(view)
-        at = {"at": handle.backend.tag} if handle.backend.tag else {}
-        is_unfinished = handle.writer and handle.writer.in_transaction
-        return {"name": Path(view.path).name, **at, "fingerprint": None if is_unfinished else view.fingerprint()}
+        tag = handle_of(view).backend.tag
+        at = {"at": tag} if tag else {}
+        return {"name": Path(view.path).name, **at, "fingerprint": fingerprint_of(view)}
+
+
+def fingerprint_of(view: View) -> str | None:
+    """None inside a transaction, where a store has no fingerprint."""
+    writer = handle_of(view).writer
+    return None if writer and writer.in_transaction else view.fingerprint()
 
 
 def note_origin(store: Store, action: str, inputs: list[dict[str, Any]], options: Mapping[str, Any]) -> None:

@@ -99,9 +99,3 @@ def spaced_steps(view: View, episode: int, keys: Sequence[Key], limit: int) -> t
         return steps, {key: real(np.concatenate([piece.data[key][:1] for piece in pieces])) for key in keys}
 
     return handle.read(read)
-
-
-def text_changes(steps: np.ndarray, texts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the steps at which a field of text takes a new value, the first included, and those values."""
-    changes = np.flatnonzero(np.concatenate([[True], texts[1:] != texts[:-1]]))
-    return steps[changes], texts[changes]

@@ -10,7 +10,7 @@ import numpy as np
 from diskreplay.errors import OutOfRange
 from diskreplay.store.view import View
 from diskreplay.text import counted
-from diskreplay.tools.flags.reading import blocks_of, spaced_steps, step_bytes, text_changes
+from diskreplay.tools.flags.reading import blocks_of, spaced_steps, step_bytes
 from diskreplay.tools.pictures import is_camera
 from diskreplay.tools.report import charts
 from diskreplay.tools.report.pictures import pictures
@@ -106,8 +106,9 @@ def _texts(view: View, episode: int, key: Key) -> list[tuple[int, str]]:
     if spaced is None:
         return []
     steps, rows = spaced
-    starts, values = text_changes(steps, rows[key])
-    return list(zip(starts[:TEXTS].tolist(), values[:TEXTS].tolist(), strict=True))
+    texts = rows[key]
+    changes = np.flatnonzero(np.append(True, texts[1:] != texts[:-1]))[:TEXTS]
+    return list(zip(steps[changes].tolist(), texts[changes].tolist(), strict=True))
 
 
 def _film_strip(view: View, episode: int, key: Key) -> list[tuple[int, str]]:

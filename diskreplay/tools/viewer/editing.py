@@ -17,6 +17,7 @@ from diskreplay.tools.viewer.table_columns import rounded_returns
 
 _LABEL_TYPES = {"int": int, "float": float}
 _REMEMBERED = 1000
+_UNKNOWN_EDIT = "that is not an edit which the viewer makes. Reload the page."
 
 
 class Editor:
@@ -32,7 +33,7 @@ class Editor:
         An edit has a `key` of the page's choosing. If the answer is lost and it is sent again, it is not made twice.
         """
         if not isinstance(edit, dict) or not isinstance(edit.get("key"), str):
-            raise InvalidInput("that is not an edit which the viewer makes. Reload the page.")
+            raise InvalidInput(_UNKNOWN_EDIT)
         with handle_of(self._store).lock:
             if edit["key"] not in self._answers:
                 self._store.refresh()
@@ -55,7 +56,7 @@ class Editor:
                 entry = history_text.next_undo(self._store)
                 is_own = entry is not None and entry != before and entry["id"] == episode
                 return {"id": shown_next, "entry": entry["number"] if entry and is_own else None}
-        raise InvalidInput("that is not an edit which the viewer makes. Reload the page.")
+        raise InvalidInput(_UNKNOWN_EDIT)
 
     def _edit(self, episode: int, edit: Mapping[str, Any]) -> int:
         store = self._store
@@ -94,7 +95,7 @@ class Editor:
                 new_ids = store.mark_expert(alone)  # none if it is expert already
                 return int(new_ids[0]) if len(new_ids) else episode
             case _:
-                raise InvalidInput("that is not an edit which the viewer makes. Reload the page.")
+                raise InvalidInput(_UNKNOWN_EDIT)
         return episode
 
 
