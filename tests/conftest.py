@@ -57,7 +57,7 @@ KINDS = [Kind("zarr", ".zarr"), Kind("compressed", ".zarr", {"compress": True}),
 
 @pytest.fixture(autouse=True)
 def abandon_forgotten_writers():
-    """One that was left open would commit during a later test, through that test's faulty disk or its count of calls."""
+    """One that was left open would commit during a later test, through its faulty disk or its count of calls."""
     earlier = lifecycle._open_handles()
     yield
     for handle in lifecycle._open_handles():

@@ -253,6 +253,7 @@ def test_parquet_images_are_raw_bytes(make_store, tmp_path):
 
 
 @pytest.mark.parametrize("final", [True, False])
+@pytest.mark.slow
 def test_hugging_face_datasets_opens_parquet_with_images(tmp_path, final):
     datasets = pytest.importorskip("datasets")
     frames = np.random.default_rng(0).integers(0, 256, (3, 4, 5, 3), np.uint8)

@@ -380,6 +380,7 @@ def test_a_mistake_gets_its_cause(change, options, message):
     assert not Path("store.zarr").exists()
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_bag():
     def peak(count):
         with writing(Path(str(count)), "ros1") as bag:

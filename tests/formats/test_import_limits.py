@@ -79,6 +79,7 @@ CASES = {
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+@pytest.mark.slow
 def test_each_is_settled_quickly_in_little_memory(tmp_path):
     expected = {}
     for name, (content, words) in CASES.items():

@@ -59,6 +59,7 @@ EPISODES = st.lists(
 
 @settings(max_examples=40)
 @given(EPISODES, st.sampled_from(["next", "closed", "bare", "indices"]), st.integers(1, 7), st.booleans())
+@pytest.mark.slow
 def test_episodes_do_not_depend_on_where_blocks_end(model, layout, block_steps, compressed):
     if layout != "next":
         model = [(length, "truncated" if end == "cut" or layout == "indices" else end) for length, end in model]
@@ -79,6 +80,7 @@ def test_episodes_do_not_depend_on_where_blocks_end(model, layout, block_steps, 
     assert [each["action"] for each in found] == [(-each[:-1]).tolist() for each in rows]
 
 
+@pytest.mark.slow
 def test_shuffled_transitions_keep_their_pairs(tmp_path, make_store):
     state = np.random.default_rng(0).permutation(200_000) * 2.0
     store = make_store()
@@ -511,6 +513,7 @@ class TestAxes:
 
     @pytest.mark.parametrize("shape", [(24, 64), (24, 24), (64, 24)])
     @pytest.mark.parametrize("flagged", [True, False])
+    @pytest.mark.many_cases
     def test_the_longer_axis_is_no_sign(self, file, shape, flagged):
         arrays = rollout(*shape)
         arrays["dones"] &= flagged
@@ -521,6 +524,7 @@ class TestAxes:
     @pytest.mark.parametrize("shape", [(24, 64), (64, 4)])
     @pytest.mark.parametrize("time_major", [True, False])
     @pytest.mark.parametrize("sign", ["resets", "next", "starts", "lockstep"])
+    @pytest.mark.many_cases
     def test_signs_of_the_order(self, file, shape, time_major, sign):
         arrays = rollout(*shape, resets=sign == "resets")
         if sign == "next":

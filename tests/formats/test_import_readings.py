@@ -104,6 +104,7 @@ def check(source, truth, *options, final=True):
 @pytest.mark.parametrize(
     "container", ["h5", *(pytest.param(each, marks=pytest.mark.sweep) for each in ("npz", "pkl", "json", "npy"))]
 )
+@pytest.mark.many_cases
 def test_every_layout_is_right_or_is_refused_with_the_right_option(tmp_path, container, axes, alignment, dummy):
     truth = simulate(LENGTHS if axes == "flat" else [12] * 5)
     parts = [with_spare_row(each, alignment, dummy) for each in truth]
@@ -265,6 +266,7 @@ class TestNoEnds:
         assert "the observations jump" in said
         assert len(run(file, "--episode-length", "all")[1]) == 1
 
+    @pytest.mark.slow
     def test_a_short_episode_after_the_rows_that_were_sampled(self, file, monkeypatch):
         monkeypatch.setattr(episode_ends, "BLOCK_BYTES", 100_000)
         lengths = [50] * 660 + [20, 50, 50, 30]

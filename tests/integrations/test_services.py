@@ -139,6 +139,7 @@ def hub_bucket(hub):
 
 
 @pytest.mark.parametrize("name", SERVICES)
+@pytest.mark.many_cases
 def test_a_store_goes_up_is_sampled_in_a_forked_worker_and_comes_back(name, request, run):
     service = request.getfixturevalue(name)
     program = f"""
@@ -277,6 +278,7 @@ def test_redirects_keep_their_spelling_and_credentials_stay_with_their_host(serv
     assert not any("Authorization" in request.headers for request in middle.log + last.log)
 
 
+@pytest.mark.slow
 def test_many_hosts_leave_descriptors_for_the_program(serve, run):
     """256 is the default limit on macOS."""
     urls = [serve(lambda request: time.sleep(0.05)).url for _ in range(5)]

@@ -247,6 +247,7 @@ def test_workers_that_were_started_before_a_state_was_loaded_refuse_to_go_on(sto
 @pytest.mark.filterwarnings("ignore:.*set_vital.*")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("select", [dr.Epochs(), dr.Uniform()], ids=["epochs", "uniform"])
+@pytest.mark.many_cases
 def test_a_stateful_loader_resumes_with_the_batches_of_an_uninterrupted_run(store, select, workers):
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
     fill(store, 100)

@@ -191,6 +191,7 @@ def test_1000_writers_that_are_never_closed_leave_no_threads_descriptors_or_work
 
 
 @pytest.mark.parametrize("capacity", [None, 300])
+@pytest.mark.many_cases
 def test_three_writers_and_a_reader_that_sees_whole_commits(tmp_path, capacity):
     dr.open(path := tmp_path / "store.zarr", "a", capacity=capacity).close()
     code = """

@@ -382,6 +382,7 @@ def test_copies_that_went_on_apart_differ(tmp_path, store):
     assert len(seen) == 9
 
 
+@pytest.mark.slow
 def test_a_rings_history_and_disk_stay_flat(path):
     sizes = []
     with dr.open(path, "a", capacity=20) as store:
