@@ -64,7 +64,7 @@ class Network:
 
         if self._pid == os.getpid():
             with suppress(Exception):
-                self.start(close()).result(timeout=1)
+                self.start(close()).result(timeout=5)
 
 
 def _new_session() -> Any:
