@@ -41,7 +41,7 @@ def run(parent: Path, episodes: int = 10**6) -> Iterator[Result]:
         offline = ["--disable-background-networking", "--disable-component-update"]
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
         path = _write(folder / "store.zarr", episodes)
-        dr.open(path).episodes["id"]  # the first use after installing compiles the index's loops
+        dr.open(path).episodes["return"]  # the first use after installing compiles the index's loops
         with browser.new_page() as page, _viewing(path) as link:
             began = time.perf_counter()
             page.goto(link)

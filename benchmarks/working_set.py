@@ -109,8 +109,9 @@ def _from_a_url(folder: Path, path: Path) -> Iterator[Result]:
         return dr.Sampler(store, BATCH, **options).sample
 
     with serving(folder, 0.02) as server:
-        exact = _measure(lambda: sampler(prefetch=4), 3)
+        # Exact draws go last, since they leave thousands of requests under way.
         ours = _measure(lambda: sampler(working_set=WORKING_SET / 2), 15)
+        exact = _measure(lambda: sampler(prefetch=4), 3)
     yield Result("a distinct row from a URL, 20 ms away", "s", ours.row_seconds, "exact draws", exact.row_seconds)
     yield Result("the first batch from there", "s", ours.first)
 
