@@ -108,7 +108,7 @@ def _from_a_url(folder: Path, path: Path) -> Iterator[Result]:
         store = dr.open(f"{server.url}/{path.name}", cache_size=0)
         return dr.Sampler(store, BATCH, **options).sample
 
-    with serving(folder, 0.02) as server:
+    with held_in_cache(path), serving(folder, 0.02) as server:  # else the server's disk would add to its delay
         # Exact draws go last, since they leave thousands of requests under way.
         ours = _measure(lambda: sampler(working_set=WORKING_SET / 2), 15)
         exact = _measure(lambda: sampler(prefetch=4), 3)
