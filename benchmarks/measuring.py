@@ -1,6 +1,7 @@
 """Timing contenders side by side, emptying the page cache, and watching a process's heap."""
 
 import ctypes
+import gc
 import mmap
 import multiprocessing
 import os
@@ -107,6 +108,7 @@ def against(work: str, seconds: dict[str, float]) -> Iterator[Result]:
 @contextmanager
 def workspace(parent: Path, size: float) -> Iterator[Path]:
     """A folder with room for `size` bytes, which is deleted afterwards."""
+    gc.collect()  # an earlier folder's files take room for as long as a dropped sampler has them mapped
     if (free := shutil.disk_usage(parent).free) < size + 2e9:
         raise click.ClickException(f"{parent} has {free / 1e9:.0f} GB free, and this needs {size / 1e9 + 2:.0f} GB.")
     with tempfile.TemporaryDirectory(dir=parent, prefix="diskreplay-benchmark-") as folder:
