@@ -34,7 +34,7 @@ class _Cache(FunctionCache):
         self._cache_file = IndexDataCacheFile(self._cache_path, self._impl.filename_base, _digest_of_sources())
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        """Numba's own first imports all that it can compile, SciPy's linear algebra too, which takes most of a second.
+        """Numba's own first imports all that it can compile, SciPy's linear algebra too, which takes about 0.4 s.
 
         Code that is compiled already needs only the runtime that allocates arrays.
         """

@@ -110,7 +110,7 @@ class WorkingSet:
     def _item_bytes(self, pool: Pool) -> float:
         """The stored bytes that a stretch has for each of its items."""
         step_bytes = pool.reader.step_bytes
-        span = int(np.ptp(self._shape.offsets)) + 1
+        span = int(self._shape.offsets[-1] - self._shape.offsets[0]) + 1
         if pool.rule.stride == WHOLE_EPISODES:
             return step_bytes * pool.selection.count_steps() / max(pool.count, 1)
         steps = min(pool.rule.stride, span + PAGE / step_bytes)

@@ -222,11 +222,14 @@ def shares_frames(index: EpisodeIndex, part: Part, places: np.ndarray) -> bool:
 
     It then holds frames of the episode beside it in the video, which may have gone to another part.
     """
+    lossy = {key: name for key, name in _codecs_of(index, [part]).items() if is_lossy(name)}
+    videos = {key: name for key, name in lossy.items() if isinstance(lossy_codec(name), VideoCodec)}
+    if not videos:
+        return False
     firsts = index.stretches(places, index.first[places], index.first[places] + 1)
     lasts = index.stretches(places, index.stop[places] - 1, index.stop[places])
-    for key, name in _codecs_of(index, [part]).items():
-        if not (is_lossy(name) and isinstance(codec := lossy_codec(name), VideoCodec)):
-            continue
+    for key, name in videos.items():
+        codec = lossy_codec(name)
         is_observation = space_of(key) == "observations"
         edges = (firsts.observations, lasts.observations + 1) if is_observation else (firsts.addresses, lasts.addresses)
         for addresses in np.column_stack(edges):
