@@ -13,7 +13,7 @@ import numpy as np
 import diskreplay as dr
 from benchmarks import data
 from benchmarks.measuring import Job, Result, evict, race, workspace
-from diskreplay.sampling import returns
+from diskreplay.sampling import returns, sources
 from diskreplay.sampling.draw.pool import Pool
 from diskreplay.storage.codecs.zstd import Zstd
 from diskreplay.storage.read import column, mapping
@@ -82,6 +82,7 @@ def run(parent: Path) -> Iterator[Result]:
             batches(vectors),
             patch.object(MissDetector, "is_cold", lambda _: True),
             patch.object(MissDetector, "are_maps_warm", False),
+            patch.object(sources, "_QUICK_SECONDS", 0),
         )
 
         uncached = {"calls": 1, "before": lambda: evict(folder)}

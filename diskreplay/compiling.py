@@ -5,7 +5,7 @@ Set NUMBA_DISABLE_JIT=1 to step through a kernel as plain Python, or NUMBA_BOUND
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +20,9 @@ from numba.extending import intrinsic, overload, register_jitable
 from diskreplay.searching import last_at_most, shifted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_entry_points: dict[tuple[Any, ...], Callable[..., Any]] = {}
+"""The machine code of a kernel, for some kinds of arguments. Those are far quicker to name than Numba's types are."""
 
 
 class _Cache(FunctionCache):
@@ -77,6 +80,21 @@ def kernel(function: Callable[..., Any], allocates: bool = True) -> Callable[...
 def in_place(function: Callable[..., Any]) -> Callable[..., Any]:
     """A `kernel` that makes no array and returns none. It is spared counting references, which can double its speed."""
     return kernel(function, allocates=False)
+
+
+def bound(function: Any, *arguments: Any, like: tuple[Any, ...] = ()) -> partial[Any]:
+    """`functools.partial` for a kernel that is called for every batch, which saves a twentieth of a small one's time.
+
+    Numba does not look at the types again. The remaining arguments must have the very types of those in `like`.
+    """
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return partial(function, *arguments)
+    examples = (*arguments, *like)
+    kinds = [(own.dtype, own.ndim, own.flags.num) if isinstance(own, np.ndarray) else type(own) for own in examples]
+    key = (function, *kinds)
+    if key not in _entry_points:
+        _entry_points[key] = function.compile(tuple(map(numba.typeof, examples)))
+    return partial(_entry_points[key], *arguments)
 
 
 def inlined(function: Function) -> Function:

@@ -8,6 +8,9 @@ from diskreplay.errors import InvalidInput, InvalidType
 Key = tuple[str | int, ...]
 """The path to one array, such as ("observation", "pixels"). A string is a dict key, an int a tuple position."""
 
+Label = str | Key
+"""A path, spelled as a plain name where it has only one part. A dict of such names is nested as it is."""
+
 MAX_DEPTH = 16
 
 
@@ -33,16 +36,25 @@ def flatten(value: Any, key: Key = ()) -> dict[Key, Any]:
     return leaves
 
 
-def nest(leaves: Mapping[Key, Any]) -> Any:
+def nest(leaves: Mapping[Key, Any] | Mapping[Label, Any]) -> Any:
     """Undo `flatten`."""
     if () in leaves:
         return leaves[()]
     groups: dict[Any, dict[Key, Any]] = {}
-    for key, leaf in leaves.items():
+    for label, leaf in leaves.items():
+        key = key_of(label)
         groups.setdefault(key[0], {})[key[1:]] = leaf
     if groups and all(isinstance(name, int) for name in groups):
         return tuple(nest(groups[position]) for position in sorted(groups))
     return {name: nest(group) for name, group in groups.items()}
+
+
+def label_of(key: Key) -> Label:
+    return str(key[0]) if len(key) == 1 else key
+
+
+def key_of(label: Label) -> Key:
+    return (label,) if isinstance(label, str) else label
 
 
 def name_of(key: Key) -> str:

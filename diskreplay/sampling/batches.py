@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,9 @@ from diskreplay.tree import flatten, nest
 
 _arrivals = itertools.count()
 """A worker of a process pool may be sent the same sampler many times."""
+_own_pid = cache(os.getpid)
+"""The system call would be a fiftieth of a small batch's time."""
+os.register_at_fork(after_in_child=_own_pid.cache_clear)
 
 
 @dataclass
@@ -133,7 +136,7 @@ class BatchStream:
 
     def next_batch(self, size: int) -> Batch | None:
         """Return the next batch, or None at the end of an epoch."""
-        if self.pid != os.getpid() or self.settings.replay_ratio is not None:
+        if self.pid != _own_pid() or self.settings.replay_ratio is not None:
             self._get_ready(size)
         taken = self.sources.lock(partial(self._take, size), True)
         if taken is None:
@@ -253,24 +256,27 @@ class BatchStream:
             self._look_at_the_data()
         if self.queue:
             self._drop_stale(size, 1, keep_short=self.epochs is not None)
-        waiting = len(self.queue)
-        while len(self.queue) <= self.settings.prefetch:
-            draw = self.selector.draw(size)
+        draw = self.queue.pop(0) if self.queue else self.selector.draw(size)
+        while not draw:
             if draw is None:
-                break
-            if draw:
-                self.queue.append(draw)
-        if not self.queue:
-            return None
-        if len(self.queue) == 1:
-            return self._read(1)
+                return None
+            draw = self.selector.draw(size)
+        try:
+            return self._read_and_look_ahead(draw, size) if self.settings.prefetch else self._read([draw])
+        except BaseException:  # the read may be run again
+            self.queue.insert(0, draw)
+            raise
 
-        # Requests to a URL go out at once. From a disk, the batch at hand comes first.
-        later = self.queue[max(waiting, 1) :]
-        taken = None if self.sources.has_remote else self._read(1)
-        for draw in later:
-            self.sources.read_ahead(draw, len(self.queue))
-        return taken or self._read(1)
+    def _read_and_look_ahead(self, draw: Draw, size: int) -> tuple[Arrays, list[Found]]:
+        """Requests to a URL go out at once. From a disk, the batch at hand comes first."""
+        waiting = len(self.queue)
+        while len(self.queue) < self.settings.prefetch and (later := self.selector.draw(size)) is not None:
+            if later:
+                self.queue.append(later)
+        taken = None if self.sources.has_remote else self._read([draw])
+        for later in self.queue[waiting:]:
+            self.sources.read_ahead(later, len(self.queue) + (taken is None))
+        return taken or self._read([draw])
 
     def _take_full(self, size: int, count: int) -> tuple[Arrays, list[Found]]:
         """One epoch follows another here, and a short batch is passed over."""
@@ -289,7 +295,9 @@ class BatchStream:
                 queued_at_restart = len(self.queue)
             else:
                 raise NotEnoughData(f"an epoch has no full batch of {size} to stack. Use smaller batches.")
-        return self._read(count)
+        taken = self._read(self.queue[:count])
+        del self.queue[:count]
+        return taken
 
     def _drop_stale(self, size: int, count: int, keep_short: bool) -> None:
         """See to it that the first `count` batches of the queue hold nothing that was evicted while they waited."""
@@ -302,15 +310,12 @@ class BatchStream:
             else:
                 del self.queue[position]
 
-    def _read(self, count: int) -> tuple[Arrays, list[Found]]:
-        """Read the first batches of the queue. They leave it only then, so that a failed read can be run again."""
-        draws = self.queue[:count]
+    def _read(self, draws: list[Draw]) -> tuple[Arrays, list[Found]]:
         arrays, found = self.sources.read(draws, self._pipeline, self.transform_rng)
         if "weight" in self.settings.select.adds:
-            weights = [self.selector.weights(draw) for draw in draws]
-            arrays["weight",] = weights[0] if count == 1 else np.concatenate(weights)
+            weights = list(map(self.selector.weights, draws))
+            arrays["weight"] = weights[0] if len(draws) == 1 else np.concatenate(weights)
         self._batches_until_look -= 1
-        del self.queue[:count]
         if self.settings.replay_ratio is not None:
             self._ledger.credit -= sum(map(_size_of, draws))
         return arrays, found

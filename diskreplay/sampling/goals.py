@@ -16,7 +16,7 @@ from diskreplay.sampling.shapes import Transitions
 from diskreplay.sampling.transform import Batch, Found, Setup, Transform
 from diskreplay.storage.records import BLIND
 from diskreplay.store.view import selection_of
-from diskreplay.tree import nest
+from diskreplay.tree import flatten, nest
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class _ChoosingGoals(Transform):
             distances[elsewhere] = np.where(is_own_step, 0, -1)
 
         found = self._setup.read_observations(pool, goals, self._frames)
-        return {(self.adds[1],): distances, **{(self.adds[0], *key[1:]): values for key, values in found.items()}}
+        return {(self.adds[1],): distances, **flatten(found["observation"], self.adds[:1])}
 
     def apply(self, batch: Batch, found: Found, rng: np.random.Generator) -> Batch:
         return {**batch, **nest(found)}

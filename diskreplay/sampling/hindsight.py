@@ -158,9 +158,7 @@ class _Relabelling(Transform):
             arrays[REWARD] = batch["reward"].copy()
             if isinstance(shape, Transitions):
                 steps = found["steps"][chosen]
-                summed: dict[Key, np.ndarray] = {REWARD: rewards.astype(np.float64)}
-                shape.sum_rewards(steps[:, -1] - steps[:, 0] + 1, summed)
-                arrays[REWARD][chosen] = summed[REWARD]
+                arrays[REWARD][chosen] = shape.sum_rewards(rewards.astype(np.float64), steps[:, -1] - steps[:, 0] + 1)
             else:
                 is_step = found["is_step"][chosen]
                 rewards = np.where(is_step.reshape(is_step.shape + (1,) * len(reward_shape)), rewards, 0)

@@ -106,8 +106,7 @@ class PriorityState(SelectorState):
         self.sync()
         if self.relay:
             self._catch_up(self.relay)
-        counts = self.counts(size)
-        return {position: self._draw_from(position, count) for position, count in enumerate(counts) if count}
+        return {position: self._draw_from(position, count) for position, count in self.counts(size)}
 
     def weights(self, draw: Draw) -> np.ndarray:
         batches = list(draw.values())

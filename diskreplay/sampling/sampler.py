@@ -26,7 +26,7 @@ from diskreplay.store.ids import as_ids
 from diskreplay.store.image_sizes import ImageSize, as_image_size
 from diskreplay.store.schema import holds_strings
 from diskreplay.store.view import View, handle_of
-from diskreplay.tree import nest
+from diskreplay.tree import label_of, nest
 
 _SETTINGS = tuple(field.name for field in dataclasses.fields(Settings))
 
@@ -49,7 +49,7 @@ class Sampler:
             than one row comes out right over time. While there are no online steps, all rows are expert. With None,
             every item is equally likely.
         select: `Uniform()` (the default), `Epochs()` or `Prioritized()`.
-        shape: `Transitions()` (the default), `Windows(length)` or `Episodes()`.
+        shape: `Transitions()` (the default), `Windows(length)`, `Offsets(...)` or `Episodes()`.
         fields: Just these keys; the rest is never read. "observation/pixels" and keys of episode info can be named.
             `mask`, `source`, and `weight` with `id`, come with the options that add them.
         transforms: Callables from batch to batch, run in order.
@@ -244,9 +244,10 @@ class Sampler:
                     'Use recent ids, or give missing="mask".'
                 )
             arrays, _ = sources.read([draw], None, self._stream.transform_rng)
-            batch = {key: _placed(arrays[key], rows, len(ids)) for key in sources.spec.keys if key in arrays}
+            labels = filter(arrays.__contains__, map(label_of, sources.spec.keys))
+            batch = {label: _placed(arrays[label], rows, len(ids)) for label in labels}
             if missing == "mask":
-                batch["found",] = found
+                batch["found"] = found
             return nest(batch)
 
         return sources.lock(read, True)

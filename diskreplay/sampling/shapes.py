@@ -13,8 +13,7 @@ from diskreplay.sampling import checks
 from diskreplay.sampling.draw.items import WHOLE_EPISODES, ItemRule
 from diskreplay.sampling.fill.kernels import discounted_sums
 from diskreplay.sampling.fill.shape import Columns, Shape
-from diskreplay.store.schema import REWARD
-from diskreplay.tree import Key, covers
+from diskreplay.tree import covers
 
 _FLOAT32 = np.dtype(np.float32)
 _FLOAT64 = np.dtype(np.float64)
@@ -98,8 +97,7 @@ class Transitions(Shape):
     def changes_rewards(self) -> bool:
         return self.n_step > 1 or self.reward is not None
 
-    def sum_rewards(self, counts: np.ndarray, batch: dict[Key, np.ndarray]) -> None:
-        rewards = batch[REWARD]
+    def sum_rewards(self, rewards: np.ndarray, counts: np.ndarray) -> np.ndarray:
         items, steps, *element_shape = rewards.shape
         if self.reward is not None:
             rewards = self._mapped(rewards if steps > 1 else rewards[:, 0])
@@ -107,7 +105,7 @@ class Transitions(Shape):
         elements = np.ascontiguousarray(rewards, dtype).reshape(items, steps, prod(element_shape))
         sums = np.empty((items, *element_shape), dtype)
         discounted_sums(elements, counts, float(self.gamma), sums.ravel())
-        batch[REWARD] = sums if dtype is rewards.dtype else sums.astype(rewards.dtype)
+        return sums if dtype is rewards.dtype else sums.astype(rewards.dtype)
 
     def _mapped(self, rewards: np.ndarray) -> np.ndarray:
         """Pass rewards through the `reward` function, keeping their dtype."""

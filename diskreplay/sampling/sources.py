@@ -24,12 +24,14 @@ from diskreplay.store.handle import read_together
 from diskreplay.store.image_sizes import ImageSize, resized_fields
 from diskreplay.store.meaning import Meaning
 from diskreplay.store.view import View, handle_of, selection_of
-from diskreplay.tree import Key, flatten, name_of, nest
+from diskreplay.tree import Key, flatten, key_of, label_of, name_of, nest
 
 T = TypeVar("T")
 
 _MOST_STORES = 1 << (63 - ID_BITS)
 _MOST_PLANS = 32
+_QUICK_SECONDS = 1e-3
+"""A read that took less time missed few pages of the cache, so the system need not be asked how many."""
 
 
 class Sources:
@@ -90,10 +92,10 @@ class Sources:
         self._image_size = image_size
         self.has_remote = any(reader.rows.backend.is_remote for reader in self.readers)
         self.misses = MissDetector()
+        self._may_miss = True
         self._layouts = [-1] * len(views)
         self._declared: list[Any] = []
         self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._observation_spec: BatchSpec | None = None
 
     def hold(self, job: Callable[[], T]) -> T:
         """Run `job` on every store's latest commit, with the stores locked. It may be run again, on a later commit."""
@@ -111,11 +113,11 @@ class Sources:
             pool.sync()
             if pool.rows.layout != self._layouts[pool.source]:
                 self.follow_fields()
-        reads_miss = self.misses.is_cold()
-        if reads_miss or self.readers[0].reads_miss:
+        if self._may_miss:
+            self._may_miss = self.misses.is_cold()
             for reader in self.readers:
-                reader.reads_miss = reads_miss
-                reader.maps_miss = reads_miss and not self.misses.are_maps_warm
+                reader.reads_miss = self._may_miss
+                reader.maps_miss = self._may_miss and not self.misses.are_maps_warm
 
     def follow_fields(self) -> BatchSpec:
         manifests = [reader.rows.manifest for reader in self.readers]
@@ -134,8 +136,7 @@ class Sources:
                 reader.resized = {reader.stored_keys[key]: row for key, row in images.items()}
                 self._resized_manifests.append(replace(manifest, fields={**meaning.fields, **images}))
             self.spec = self._make_spec(self._resized_manifests)
-            self._names = [key[0] for key in self.spec.keys]
-            self._observation_spec = None
+            self._labels = list(map(label_of, self.spec.keys))
             if len(self.readers) > 1:
                 stores = [(reader.rows.backend.path, own) for reader, own in zip(self.readers, meanings, strict=True)]
                 wanted = set(map(name_of, self.spec.stored))
@@ -166,8 +167,11 @@ class Sources:
     ) -> tuple[Arrays, list[Found]]:
         """Return the items of all the draws, one draw after another, and what each transform found for them."""
         began = perf_counter()
+        by_source = self._by_source(draws) if self._split or len(draws) > 1 else draws[0]
+        longest = self._longest_episode(by_source) if self._has_whole_episodes else 0
         pieces = []
-        for plan, items in self._planned(draws):
+        for source, items in by_source.items():
+            plan = self._plans.get((source, len(items), longest)) or self._plan(source, len(items), longest)
             arrays = plan.read(items)
             if self.pipelines:
                 self._transform_source(plan, arrays, rng)
@@ -175,7 +179,8 @@ class Sources:
                 stage(arrays)
             found = pipeline.gather(plan, rng) if pipeline and pipeline.built_in else []
             pieces.append((arrays, found))
-        self.misses.seconds = perf_counter() - began
+        if perf_counter() - began > _QUICK_SECONDS:
+            self._may_miss = True
         if len(pieces) == 1:
             return pieces[0]
 
@@ -185,21 +190,23 @@ class Sources:
 
     def read_ahead(self, draw: Draw, waiting: int) -> None:
         """Start on the rows of a batch that was just drawn and will be read later. So many are `waiting` in all."""
-        for plan, items in self._planned([draw]):
+        by_source = self._by_source([draw])
+        longest = self._longest_episode(by_source) if self._has_whole_episodes else 0
+        for source, items in by_source.items():
+            plan = self._plans.get((source, len(items), longest)) or self._plan(source, len(items), longest)
             plan.read_ahead(items, waiting)
 
-    def read_observations(self, pool: Pool, items: Items, shape: Shape) -> Arrays:
+    def read_observations(self, pool: Pool, items: Items, shape: Shape) -> Batch:
         """The observations that the sampler's batches have, or else all, at other anchors. Those may be final ones."""
-        if self._observation_spec is None:
+        plan = self._plans.get((pool, len(items)))
+        if plan is None:
             names = [name_of(key) for key in self.spec.stored if key[0] == "observation"] or ["observation"]
-            self._observation_spec = self._make_spec(self._resized_manifests, shape=shape, fields=names, added=())
-        key = (pool, len(items))
-        if key not in self._plans:
-            self._plans[key] = Plan(pool, self._observation_spec, shape, len(items), with_final=True)
-        arrays = self._plans[key].read(items)
-        for stage in self._plans[key].conforming:
+            spec = self._make_spec(self._resized_manifests, shape=shape, fields=names, added=())
+            plan = self._plans[pool, len(items)] = Plan(pool, spec, shape, len(items), with_final=True)
+        arrays = plan.read(items)
+        for stage in plan.conforming:
             stage(arrays)
-        return {key: values for key, values in arrays.items() if key[0] == "observation"}
+        return nest(arrays)
 
     def still_offered(self, draw: Draw) -> Draw:
         kept = {position: self.pools[position].still_offered(items) for position, items in draw.items()}
@@ -235,35 +242,27 @@ class Sources:
 
     def nested(self, arrays: Arrays) -> Batch:
         """Keep the keys that were asked for, in order, as the dict that the user gets."""
-        if self.spec.is_nested:
-            return nest({key: arrays[key] for key in self.spec.keys})
-        return dict(zip(self._names, map(arrays.__getitem__, self.spec.keys)))  # type: ignore[arg-type]  # noqa: B905
+        if [*arrays] != self._labels:
+            arrays = {label: arrays[label] for label in self._labels}
+        return nest(arrays) if self.spec.is_nested else arrays  # type: ignore[return-value]
 
     def _transform_source(self, plan: Plan, arrays: Arrays, rng: np.random.Generator) -> None:
         pipeline = self.pipelines.get(plan.pool.source)
         if pipeline:
             changed = flatten(pipeline.apply(nest(arrays), pipeline.gather(plan, rng), rng))
-            if changed.keys() != arrays.keys():
-                names = ", ".join(sorted(map(name_of, changed.keys() ^ arrays.keys())))
+            if added_or_removed := changed.keys() ^ set(map(key_of, arrays)):
+                names = ", ".join(sorted(map(name_of, added_or_removed)))
                 raise InvalidInput(f"a Source's transforms added or removed {names}. Do that in the sampler's instead.")
-            arrays.update(changed)
+            arrays.update((label_of(key), values) for key, values in changed.items())
 
-    def _planned(self, draws: Sequence[Draw]) -> list[tuple[Plan, Items]]:
+    def _by_source(self, draws: Sequence[Draw]) -> dict[int, Items]:
         """The items of a source's two pools, and of all the draws, are read together."""
         by_source: dict[int, Items] = {}
         for draw in draws:
-            for position in draw:
+            for position, items in draw.items():
                 source = position >> self._split
-                items = draw[position]
                 by_source[source] = np.concatenate([by_source[source], items]) if source in by_source else items
-
-        longest = self._longest_episode(by_source) if self._has_whole_episodes else 0
-        planned = []
-        for source in by_source:
-            items = by_source[source]
-            plan = self._plans.get((source, len(items), longest)) or self._plan(source, len(items), longest)
-            planned.append((plan, items))
-        return planned
+        return by_source
 
     def _plan(self, source: int, size: int, longest: int) -> Plan:
         if len(self._plans) >= _MOST_PLANS:
@@ -280,7 +279,7 @@ class Sources:
         return longest
 
     def _order_by_draw(self, draws: Sequence[Draw]) -> np.ndarray:
-        """The permutation that takes rows from the order of `_planned` back to that of the draws."""
+        """The permutation that takes rows from the order of `_by_source` back to that of the draws."""
         sources = [self.pools[position].source for draw in draws for position in draw]
         sizes = [len(items) for draw in draws for items in draw.values()]
         turn_of = {source: turn for turn, source in enumerate(dict.fromkeys(sources))}

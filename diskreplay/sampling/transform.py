@@ -12,7 +12,7 @@ from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.sampling.draw.items import Items
 from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.fill.batch_spec import BatchSpec
-from diskreplay.sampling.fill.plan import Arrays, Plan
+from diskreplay.sampling.fill.plan import Plan
 from diskreplay.sampling.fill.shape import Shape
 from diskreplay.storage.manifest import Field
 from diskreplay.store.schema import NO_REWARD
@@ -32,7 +32,7 @@ class Setup:
     sources: list[View]
     pad: bool
     shape: Shape
-    read_observations: Callable[[Pool, Items, Shape], Arrays]
+    read_observations: Callable[[Pool, Items, Shape], Batch]
     observation_keys: list[str] = field(default_factory=lambda: ["observation", "next_observation"])
     """The keys that hold observations, with those that the transforms so far have added."""
     is_for_one_source: bool = False

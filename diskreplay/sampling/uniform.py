@@ -44,9 +44,7 @@ class _UniformState(SelectorState):
         if context.working_set:
             self._follow_working_set(context.working_set, size)
         draw = {}
-        for position, count in enumerate(self.counts(size)):
-            if not count:
-                continue
+        for position, count in self.counts(size):
             pool = self.pools[position]
             if position in self._stretches:
                 items = self._from_stretches(position, count)

@@ -99,7 +99,7 @@ class Handle:
                 return job()
             try:
                 reads.in_use = True
-                if refresh:
+                if refresh and monotonic() >= self._next_look:
                     self._refresh(wait=False)
                 while True:
                     try:
@@ -217,8 +217,6 @@ class Handle:
         now = monotonic()
         if wait:
             self.backend.poll()
-        elif now < self._next_look:
-            return moved
         self._next_look = now + self.backend.quiet_seconds
         if self.rows.loaded and not self.backend.is_current(self.rows.manifest):
             self._next_look = 0.0  # in case this fails

@@ -16,6 +16,7 @@ EPISODE = 1  # the episode's id
 ANCHOR = 2  # the step's number there. Padding lets it lie past the episode's end.
 CHANCE = 3  # the bits of a float64: how often it is expected in such a batch, if its selector says
 ITEM_COLUMNS = 4
+NO_ITEMS = np.zeros((0, ITEM_COLUMNS), np.int64)
 
 Draw = dict[int, Items]
 """One batch's items, under their pool's position."""

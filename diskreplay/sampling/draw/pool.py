@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.block import ranges
+from diskreplay.compiling import bound
 from diskreplay.sampling.draw import item_table
 from diskreplay.sampling.draw.chains import NO_LINKS, Chains
 from diskreplay.sampling.draw.item_table import BLOCK, COUNT, HIGH, LISTED, LOW
@@ -12,6 +13,7 @@ from diskreplay.sampling.draw.items import (
     ANCHOR,
     EPISODE,
     ITEM_COLUMNS,
+    NO_ITEMS,
     PLACE,
     WHOLE_EPISODES,
     AnchorRanges,
@@ -27,6 +29,7 @@ from diskreplay.store.read.rows import Ranges, damaged_index
 from diskreplay.store.read.steps import locate
 from diskreplay.store.selection import Selection
 
+_INT64 = np.dtype(np.int64)
 _NO_MATCHES = (np.zeros((0, matches.COLUMNS), np.int64), np.zeros(0, np.int64))
 
 
@@ -74,7 +77,7 @@ class Pool:
             return
         if self._has_followers or self._episodes is not index.episodes or index.numbers[SIZE] > self._room:
             self._gather_arrays()
-        self.count = item_table.recount(*self._counting, self.changes)
+        self.count = self._recount(self.changes)
         self.changes = index.numbers[CHANGES]
 
     def _gather_arrays(self) -> None:
@@ -97,17 +100,20 @@ class Pool:
 
         self.testing: tuple[Any, ...] = (index.episodes, self.table, *self.matching, *self.rule[:3])
         """The first arguments of the kernels that tell which steps are items."""
-        self._counting = (*self.testing, self._segments, tests_steps, self.links, index.counters, *self._totals)
+        counting = (*self.testing, self._segments, tests_steps, self.links, index.counters, *self._totals)
+        self._recount = bound(item_table.recount, *counting, like=(self.changes,))
         self.picking: tuple[Any, ...] = (self.table, self.matching[1], self.rule.stride, index.ids, *self._totals)
         """The same for those that go by items' numbers."""
+        self._draw = bound(item_table.draw_items, *self.picking, like=(0, 0, 0, 0, NO_ITEMS))
         self._episodes = index.episodes
 
     # By number.
 
     def draw(self, count: int, random: RandomSource, rank: int = 0, world: int = 1) -> Items:
         """Draw evenly, with repeats, from a rank's share of the items. That must not be empty."""
-        items = np.empty((count, ITEM_COLUMNS), np.int64)
-        item_table.draw_items(*self.picking, *random, rank, world, items)
+        items = np.empty((count, ITEM_COLUMNS), _INT64)
+        function, state = random
+        self._draw(function, state, rank, world, items)
         return items
 
     def pick(self, numbers: np.ndarray) -> Items:

@@ -1,8 +1,9 @@
 """What a way of choosing items must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -74,12 +75,13 @@ class SelectorState(ABC):
         context = self.context
         return [(pool.count - context.rank + context.world - 1) // context.world for pool in self.pools]
 
-    def counts(self, size: int) -> Sequence[int]:
-        """How many rows each pool gives to the next batch."""
+    def counts(self, size: int) -> Iterable[tuple[int, int]]:
+        """The position of each pool that gives rows to the next batch, and how many."""
         context = self.context
         if len(self.pools) == 1 == context.world and self.pools[0].count:
-            return (size,)
-        return context.dealer.deal(context.rates(size, self.available()))
+            return ((0, size),)
+        counts = context.dealer.deal(context.rates(size, self.available()))
+        return compress(enumerate(counts), counts)
 
     @abstractmethod
     def draw(self, size: int) -> Draw | None:

@@ -1,6 +1,7 @@
 """The two kernels that turn items into a batch: `walk` finds the addresses of their rows, and `fill` copies from those.
 
-Whatever they read from a store's files is checked before it leads to an address.
+Whatever they read from a store's files is checked before it leads to an address. An index that is cast to `uint64`
+spares the instructions that would count a negative one from the end.
 """
 
 import numpy as np
@@ -50,10 +51,6 @@ _TRUNCATED_BIT = int(End.TRUNCATED)
 
 @in_place
 def walk(
-    episodes: np.ndarray,
-    entries: np.ndarray,
-    links: np.ndarray,
-    items: np.ndarray,
     offsets: np.ndarray,
     own: int,
     n_step: int,
@@ -61,6 +58,10 @@ def walk(
     with_final: bool,
     found: np.ndarray,
     counts: np.ndarray,
+    episodes: np.ndarray,
+    entries: np.ndarray,
+    links: np.ndarray,
+    items: np.ndarray,
 ) -> None:
     """Visit the rows at `offsets` from each anchor, of which number `own` is 0. Beyond an episode, its edge repeats.
 
@@ -84,17 +85,18 @@ def walk(
         column = 0
         while column < len(offsets):  # each round takes a row of padding, or the rows that lie in one run
             wanted = anchor + offsets[column]
-            stop = episodes[place, table.STOP]
+            episode = np.uint64(place)
+            stop = episodes[episode, table.STOP]
             if across and wanted > stop and links[place, AHEAD] > 1:
                 anchor -= stop + 1
                 place = links[place, AFTER]
                 continue
             has_final = with_final or (across and has_final_row(episodes, place))
-            last = stop if has_final else last_step(episodes, place, needs_next)
-            row = max(min(wanted, last), episodes[place, table.FIRST])
+            last = stop if has_final else last_step(episodes, episode, needs_next)
+            row = max(min(wanted, last), episodes[episode, table.FIRST])
             is_step = row < stop
-            entry = entry_of(episodes, entries, place, min(row, stop - 1))
-            limit = min(run_stop(episodes, entries, place, entry), stop, last + 1) if row == wanted else row
+            entry = entry_of(episodes, entries, episode, min(row, stop - 1))
+            limit = min(run_stop(episodes, entries, episode, entry), stop, last + 1) if row == wanted else row
 
             run = (entries[entry, table.RUN] & RUN_MASK) * is_step
             to_address = entries[entry, table.TO_ADDRESS] if is_step else -row
@@ -113,23 +115,25 @@ def walk(
                 column += 1
                 if column == len(offsets) or offsets[np.uint64(column)] + to_step >= limit:
                     break
-        if n_step:
+    if n_step:
+        for item in range(len(items)):
             counts[item] = found[STEP, item, own + n_step - 1] + 1 - found[STEP, item, own]
-            _aim_next_observations(found, item, own, counts[item])
+    if n_step > 1 or (n_step and own):
+        _aim_next_observations(found, own, counts)
 
 
-@inlined
-def _aim_next_observations(found: np.ndarray, item: int, own: int, count: int) -> None:
-    """A transition's next observation is that of the last of `count` steps, stacked on the frames before it."""
-    for column in range(own):
-        found[NEXT_OBSERVATION, item, column] = found[OBSERVATION, item, column + count]
-    found[NEXT_OBSERVATION, item, own] = found[OBSERVATION, item, own + count - 1] + 1
+@in_place
+def _aim_next_observations(found: np.ndarray, own: int, counts: np.ndarray) -> None:
+    """A transition's next observation is that of the last of its `counts` steps, stacked on the frames before it."""
+    for column in range(own + 1):
+        is_own = column == own
+        for item in range(len(counts)):
+            later = np.uint64(column + counts[item] - is_own)
+            found[NEXT_OBSERVATION, item, column] = found[OBSERVATION, item, later] + is_own
 
 
 @in_place
 def fill(
-    episodes: np.ndarray,
-    ids: np.ndarray,
     found: np.ndarray,
     counts: np.ndarray,
     own: int,
@@ -142,6 +146,8 @@ def fill(
     real_ids: np.ndarray,
     targets: np.ndarray,
     spare: np.ndarray,
+    episodes: np.ndarray,
+    ids: np.ndarray,
     out: np.ndarray,
 ) -> None:
     """Fill a batch's bytes with the `OUTPUTS` and the `copies`. `powers` are those of gamma, for a transition."""
@@ -231,17 +237,17 @@ def _end_transitions(
     experts = out[targets[_EXPERT] :]
     terminated = out[targets[_TERMINATED] :]
     truncated = out[targets[_TRUNCATED] :]
+    has_stopped_early = False
     for item in range(len(counts)):
         count = word = 0
         while count < counts[item] and not word & _TERMINATED_BIT:
-            word = words[item * len(powers) + count]
-            if word >> 2 != found[RUN, item, own + count]:
+            word = words[np.uint64(item * len(powers) + count)]
+            if word >> 2 != found[RUN, item, np.uint64(own + count)]:
                 raise DamagedIndex
             count += 1
-        if count < counts[item]:
-            counts[item] = count
-            _aim_next_observations(found, item, own, count)
-        place = found[PLACE, item, own]
+        has_stopped_early |= count < counts[item]
+        counts[item] = count
+        place = np.uint64(found[PLACE, item, own])
         step = found[STEP, item, own]
         episode_ids[item] = ids[place]
         steps[item] = step - episodes[place, table.ORIGIN]
@@ -250,6 +256,8 @@ def _end_transitions(
         is_new_end = step + count - 1 == _new_end(episodes, place) and not word & _TERMINATED_BIT
         truncated[item] = word & _TRUNCATED_BIT != 0 or is_new_end
         discounts[item] = 0 if word & _TERMINATED_BIT else powers[count - 1]
+    if has_stopped_early:
+        _aim_next_observations(found, own, counts)
 
 
 @in_place

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from diskreplay.compiling import bound
 from diskreplay.errors import CorruptStore
-from diskreplay.sampling.draw.items import Items
+from diskreplay.sampling.draw.items import NO_ITEMS, Items
 from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.fetch.copying import COMMITTED_ROWS, LEAVE_STAGED, POINTERS, STAGED_ROWS
 from diskreplay.sampling.fetch.row_reader import pointers_to
@@ -34,11 +35,12 @@ from diskreplay.store.read.episode_info import infos_in_batch
 from diskreplay.store.read.overlays import DerivedValues
 from diskreplay.store.read.strings import read_strings
 from diskreplay.store.schema import REWARD
-from diskreplay.tree import Key, name_of
+from diskreplay.tree import Key, Label, label_of, name_of
 
-Arrays = dict[Key, np.ndarray]
-"""A batch before it is nested: each array under its path."""
+Arrays = dict[Label, np.ndarray]
+"""A batch before it is nested."""
 
+_BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 64
 _MOST_BYTES = 1 << 30
 """No dtype can describe twice as many."""
@@ -53,6 +55,10 @@ class Output(NamedTuple):
     track: int
     columns: np.ndarray
     """Positions among an item's rows. It has no axis if the field gets none for them."""
+
+    @property
+    def label(self) -> Label:
+        return label_of(self.key)
 
 
 class NewRewards(NamedTuple):
@@ -97,7 +103,8 @@ class Plan:
         self.counts = np.empty(size, np.int64)
         self._spec = spec
         self._bytes = 0
-        self._views: list[tuple[Key, tuple[int, ...], np.dtype, int]] = []
+        self._views: dict[Key, tuple[tuple[np.dtype, tuple[int, ...]], int]] = {}
+        """The type and the start of each array that lies in a batch's bytes."""
         self._copies: list[list[int]] = []
         self._columns: list[int] = []
         self._shifts = [_NO_SHIFT]
@@ -127,32 +134,39 @@ class Plan:
             self._plan_field(key)
         self._plan_finishing()
 
-        needs_next = pool.rule.needs_next
-        self._walking = (shape.offsets, own, len(powers), needs_next, with_final, self.found, self.counts)
-        self._filling = (
+        self._walk = bound(
+            kernels.walk,
+            *(shape.offsets, own, len(powers), pool.rule.needs_next, with_final, self.found, self.counts),
+            like=(self.index.episodes, self.index.entries, pool.links, NO_ITEMS),
+        )
+        self._fill = bound(
+            kernels.fill,
             *(self.found, self.counts, own, id_offset, powers),
             *(np.array(self._copies), np.array(self._columns, np.int64), np.concatenate(self._shifts, axis=1)),
             *(rows.ids_by_address, rows.edits.gaps.to_real if rows.edits.gaps else _NO_SHIFT, targets),
             np.empty(size * max(len(self._columns), len(shape.offsets)), np.int64),
+            like=(self.index.episodes, self.index.ids, np.empty(0, _BYTE)),
         )
-        self._keys = [key for key, *_ in self._views]
-        fields = {str(number): ((dtype, shape), start) for number, (_, shape, dtype, start) in enumerate(self._views)}
-        self._record = np.dtype(fields)  # type: ignore[call-overload]
+        keys = [key for key in spec.keys if key in self._views]
+        self._labels = tuple(map(label_of, keys))
+        kinds = [self._views[key][0] for key in keys]
+        starts = [self._views[key][1] for key in keys]
+        self._record = np.dtype({"names": [*map(repr, keys)], "formats": kinds, "offsets": starts} if keys else "u1,")
         """With this dtype, one call of NumPy makes all the arrays that lie in a batch's bytes."""
         self._is_remote = rows.backend.is_remote
 
     def read(self, items: Items) -> Arrays:
         """After `conforming`, the result has every key of the spec but `weight`."""
         index = self.index
-        kernels.walk(index.episodes, index.entries, self.pool.links, items, *self._walking)
+        self._walk(index.episodes, index.entries, self.pool.links, np.ascontiguousarray(items))
         if self.reader.maps_miss or self._is_remote:
             self.reader.request(self._reads())
-        content = np.empty(self._bytes, np.uint8)
+        content = np.empty(self._bytes, _BYTE)
         for output, start in self._unmapped_index:
             values = self.reader.take(str(output.key[0]), self.addresses(output).ravel()).view(np.uint8)
             content[start : start + len(values)] = values
-        kernels.fill(index.episodes, index.ids, *self._filling, content)
-        batch = dict(zip(self._keys, np.ndarray((), self._record, content).item()))  # noqa: B905
+        self._fill(index.episodes, index.ids, content)
+        batch = dict(zip(self._labels, np.frombuffer(content, self._record, 1).item()))  # noqa: B905
         for stage in self._stages:
             stage(batch)
         return batch
@@ -162,7 +176,7 @@ class Plan:
         reader = self.reader
         slow_arrays = sum(map(reader.is_worth_a_thread, self._outputs))
         if slow_arrays or reader.reads_miss:
-            kernels.walk(self.index.episodes, self.index.entries, self.pool.links, items, *self._walking)
+            self._walk(self.index.episodes, self.index.entries, self.pool.links, np.ascontiguousarray(items))
             reader.read_ahead(self._reads())
             reader.ahead.keep_newest(waiting * slow_arrays)
 
@@ -211,9 +225,9 @@ class Plan:
             dtype = powers.dtype if name == "discount" else np.dtype(np.int64 if name in _NUMBERS else bool)
             targets.append(self._reserve(shape, dtype))
             if (name,) in spec.keys and (name,) not in spec.reads:
-                self._views.append(((name,), shape, dtype, targets[-1]))
+                self._views[name,] = (dtype, shape), targets[-1]
                 if len(shape) > 1 and not np.array_equal(self._columns_of((name,)), self._step_columns):
-                    self._stages.append(partial(self._cut, (name,)))
+                    self._stages.append(partial(self._cut, name))
         return np.array(targets)
 
     def _plan_field(self, key: Key) -> None:
@@ -237,7 +251,7 @@ class Plan:
             for output in outputs:
                 shape = (len(self.counts), *output.columns.shape, *row.shape)
                 start = self._reserve(shape, row.dtype)
-                self._views.append((output.key, shape, row.dtype, start))
+                self._views[output.key] = (row.dtype, shape), start
                 self._add_copy(reader.pointers(stored), output, start)
                 if derived:
                     self._lay_over(derived, output, start)
@@ -246,7 +260,7 @@ class Plan:
         if key in self._spec.texts:
             self._stages += [partial(self._look_up_strings, stored, output) for output in outputs]
         if is_summed:
-            self._stages.append(partial(self.shape.sum_rewards, self.counts))
+            self._stages.append(self._sum_rewards)
 
     def _plan_finishing(self) -> None:
         spec = self._spec
@@ -315,7 +329,7 @@ class Plan:
                 name_episode(partial(self.reader.take, key), flat, self.index.ids[np.concatenate(places, None)])
                 raise
             for output, own in zip(together, addresses, strict=True):
-                batch[output.key] = values[: own.size].reshape(own.shape + values.shape[1:])
+                batch[output.label] = values[: own.size].reshape(own.shape + values.shape[1:])
                 values = values[own.size :]
 
     def _find_next_steps(self, batch: Arrays) -> None:
@@ -328,7 +342,10 @@ class Plan:
         self.found[NEXT_ADDRESS][has_next] = following.addresses
         for name in self._spec.about_next_step:
             values = has_next if name == "has_next" else np.where(self.found[ADDRESS] != 0, counts, 0)
-            batch[name,] = values.take(self._columns_of((name,)), axis=1)
+            batch[name] = values.take(self._columns_of((name,)), axis=1)
+
+    def _sum_rewards(self, batch: Arrays) -> None:
+        batch["reward"] = self.shape.sum_rewards(batch["reward"], self.counts)
 
     def _mark_padding(self, batch: Arrays) -> None:
         for mark, *key in self._spec.keys:
@@ -338,20 +355,20 @@ class Plan:
     def _add_zeros(self, outputs: list[Output], row: Field, is_text: bool, batch: Arrays) -> None:
         for output in outputs:
             shape = (len(self.counts), *output.columns.shape, *row.shape)
-            batch[output.key] = np.zeros(shape, "U1" if is_text else row.dtype)
+            batch[output.label] = np.zeros(shape, "U1" if is_text else row.dtype)
 
     def _look_up_strings(self, key: Key, output: Output, batch: Arrays) -> None:
-        batch[output.key] = read_strings(self.reader.rows, key, batch[output.key], self.addresses(output))
+        batch[output.label] = read_strings(self.reader.rows, key, batch[output.label], self.addresses(output))
 
-    def _cut(self, key: Key, batch: Arrays) -> None:
-        batch[key] = batch[key].take(self._columns_of(key), axis=1)
+    def _cut(self, name: str, batch: Arrays) -> None:
+        batch[name] = batch[name].take(self._columns_of((name,)), axis=1)
 
     def _add_info(self, batch: Arrays) -> None:
         for name, kind in self._spec.info.items():
-            batch[name,] = infos_in_batch(self.index, self.rows(PLACE, (name,)), {name: kind})[name]
+            batch[name] = infos_in_batch(self.index, self.rows(PLACE, (name,)), {name: kind})[name]
 
     def _add_source(self, batch: Arrays) -> None:
-        batch["source",] = np.full(self.rows(PLACE, ("source",)).shape, self.pool.source)
+        batch["source"] = np.full(self.rows(PLACE, ("source",)).shape, self.pool.source)
 
     def _pad(self, batch: Arrays) -> None:
         for key, names in self._spec.reads.items():
@@ -359,7 +376,7 @@ class Plan:
             common = self._spec.stored[key]
             for name in names:
                 if own and len(own.shape) == 1 and own.shape != common.shape:
-                    batch[name] = padded(batch[name], common.shape[0])
+                    batch[label_of(name)] = padded(batch[label_of(name)], common.shape[0])
                 mask = valid_mask((len(self.counts), *self._columns_of(name).shape), own, common)
                 batch[("valid", *name)] = np.moveaxis(mask, 1, -1).copy() if name in self._spec.stacked_last else mask
 
@@ -367,18 +384,19 @@ class Plan:
         spec = self._spec
         for key, order in self.reader.orders.items():
             for name in spec.reads.get(key, ()):
-                batch[name] = batch[name].take(order, -1)
+                batch[label_of(name)] = batch[label_of(name)].take(order, -1)
                 if spec.pad:
                     valid = ("valid", *name)
                     batch[valid] = batch[valid].take(order, -2 if name in spec.stacked_last else -1)
 
     def _widen(self, batch: Arrays) -> None:
         for key, dtype in self._spec.widened.items():
-            batch[key] = batch[key].astype(np.promote_types(batch[key].dtype, dtype), copy=False)
+            label = label_of(key)
+            batch[label] = batch[label].astype(np.promote_types(batch[label].dtype, dtype), copy=False)
 
     def _stack_last(self, batch: Arrays) -> None:
-        for key in self._spec.stacked_last:
-            batch[key] = np.stack(list(batch[key].swapaxes(0, 1)), -1)
+        for label in map(label_of, self._spec.stacked_last):
+            batch[label] = np.stack(list(batch[label].swapaxes(0, 1)), -1)
 
 
 def _track_of(field: Key, name: Key) -> int:

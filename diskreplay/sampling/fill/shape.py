@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from diskreplay.sampling.draw.items import ItemRule
-from diskreplay.tree import Key, covers
+from diskreplay.tree import covers
 
 Columns = slice | int | np.ndarray
 """Some of an item's rows, as positions in its shape's `offsets`. A single number gives the field no axis for them."""
@@ -80,8 +80,8 @@ class Shape(ABC):
         """Whether rewards go through `sum_rewards`."""
         return False
 
-    def sum_rewards(self, counts: np.ndarray, batch: dict[Key, np.ndarray]) -> None:
-        """Turn a batch's rewards, which are (items, steps, ...), into one for each item: that of its first `counts`."""
+    def sum_rewards(self, rewards: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Turn rewards, which are (items, steps, ...), into one for each item: that of its first `counts`."""
         raise NotImplementedError
 
     def stacks_last(self, name: str) -> bool:

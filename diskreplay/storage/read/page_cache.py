@@ -8,8 +8,6 @@ _COLD_BLOCKS = 96
 """Of 512 bytes. Fewer misses than this are cheaper than prefetching a batch."""
 _PATIENCE = 2
 """Reads count as cached once more batches than this, one after another, have had few misses."""
-_QUICK_SECONDS = 1e-3
-"""A read that took less time had few misses, so the system need not be asked."""
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 _unmapped_blocks = 0
@@ -24,17 +22,14 @@ class MissDetector:
     def __init__(self, this_thread_only: bool = False) -> None:
         """With a working set other threads read all the time, and only what a batch itself misses counts."""
         self._this_thread_only = this_thread_only
-        self.seconds = 0.0
-        """How long the last read took. The sampler sets it."""
         self._blocks = 0
         self._unmapped_blocks = 0
         self._warm_batches = 0
         self._batches_with_warm_maps = 0
 
     def is_cold(self) -> bool:
-        """Whether the next batch is likely to go to the disk. Call it once a batch."""
-        if self._warm_batches <= _PATIENCE or self.seconds > _QUICK_SECONDS:
-            self._count_misses()
+        """Whether the next batch is likely to go to the disk. Call it once a batch, for as long as it says so."""
+        self._count_misses()
         return self._warm_batches <= _PATIENCE
 
     @property

@@ -1,6 +1,8 @@
 """The loops of episode_table.py, compiled, and those of its functions that other kernels call."""
 
-from diskreplay.compiling import allow_in_kernels, in_place
+from functools import partial
+
+from diskreplay.compiling import allow_in_kernels, bound, in_place
 from diskreplay.store.read import episode_table as plain
 
 allow_in_kernels(
@@ -15,7 +17,7 @@ count_changed = plain.count_changed
 changed_place = plain.changed_place
 
 take_runs = in_place(plain.take_runs)
-take_adds = in_place(plain.take_adds)
+follower_of_adds = partial(bound, in_place(plain.take_adds))
 evict_steps = in_place(plain.evict_steps)
 evict_runs = in_place(plain.evict_runs)
 set_trims = in_place(plain.set_trims)

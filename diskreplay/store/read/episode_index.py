@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,6 +114,7 @@ class EpisodeIndex:
         from diskreplay.store.read import compiled_table
 
         self._loops = compiled_table
+        self._adding = [compiled_table.follower_of_adds(*call.args) for call in self._adding]
 
     def forget(self) -> None:
         self._layout = -1
@@ -127,8 +129,8 @@ class EpisodeIndex:
         self._edits_seen: int | None = None
         self._evicted_runs = 0
         self._resets = self.rows.resets
-        self._adding: list[tuple[np.ndarray, ...]] = []
-        """The arguments of `take_adds` for each buffer that is taking steps."""
+        self._adding: list[partial[bool]] = []
+        """`take_adds` with its arguments, for each buffer that is taking steps."""
         self._evicting: tuple[_Progress, np.ndarray] | None = None
         """The part whose steps those calls evict, and the cursor that says how far they have got."""
 
@@ -136,8 +138,8 @@ class EpisodeIndex:
         """Call inside `handle.read`. This follows every add, so a loop does all that it can foresee."""
         if self._layout == self.rows.layout:
             self._layout = -1  # if this is interrupted, the next call starts over
-            for arguments in self._adding:
-                if not self._loops.take_adds(*arguments):
+            for take_adds in self._adding:
+                if not take_adds():
                     break
             else:
                 self._layout = self.rows.layout
@@ -211,8 +213,8 @@ class EpisodeIndex:
         self._adding = [self._foresee(buffer) for buffer in rows.staged if buffer.numbers[IS_OPEN]]
         self._layout = rows.layout
 
-    def _foresee(self, buffer: Buffer) -> tuple[np.ndarray, ...]:
-        """The arguments with which `take_adds` follows a buffer from here on."""
+    def _foresee(self, buffer: Buffer) -> partial[bool]:
+        """The call of `take_adds` that follows a buffer from here on."""
         rows = self.rows
         growing = self._progress[buffer.part].finished - buffer.run
         surplus = -NO_LIMIT // 2 if rows.manifest.parts[buffer.part].expert else rows.surplus
@@ -226,7 +228,8 @@ class EpisodeIndex:
             cursor[table.EVICTED] = progress.floor - start
             cursor[table.EVICTED_STOP] = min(progress.floor - start + next_to_go[1], len(steps))
             self._evicting = progress, cursor
-        return self.ids, self.episodes, self.entries, self.counters, buffer.records, buffer.counters, cursor, steps
+        arrays = self.ids, self.episodes, self.entries, self.counters
+        return self._loops.follower_of_adds(*arrays, buffer.records, buffer.counters, cursor, steps)
 
     def _where(self, buffer: Buffer) -> tuple[int, ...]:
         part = self.rows.manifest.parts[buffer.part]

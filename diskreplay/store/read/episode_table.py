@@ -4,6 +4,7 @@ The loops are plain Python, so that a command which reads a small store need not
 large stores, compiled_table.py compiles the very same ones.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -233,6 +234,10 @@ def take_adds(
         evict_steps(ids, episodes, counters, next_evicted, cursor[EVICTED], due)
         cursor[EVICTED] = due
     return True
+
+
+def follower_of_adds(*arguments: np.ndarray) -> partial[bool]:
+    return partial(take_adds, *arguments)
 
 
 def evict_runs(episodes: np.ndarray, entries: np.ndarray, counters: np.ndarray, start: int, stop: int) -> None:

@@ -33,8 +33,8 @@ class Rows:
     """Call `sync` before reading. Addresses hold until the handle's lock is released."""
 
     _seen_buffers: tuple[Buffer, ...] | None
-    _seen_states: list[tuple[Buffer, bool, np.ndarray | None]]
-    """Each buffer, whether it was empty, and its lanes."""
+    _empty_buffers: list[Buffer]
+    """Those that had no step when they were last seen."""
 
     def __init__(self, backend: Backend):
         self.backend = backend
@@ -93,6 +93,10 @@ class Rows:
             self._forget_layout()
             self.staged_edits = edits
 
+    def note_lanes(self) -> None:
+        """Call when a buffer has got lanes, after which its steps may lie in another order than they were added in."""
+        self._seen_buffers = None
+
     def note_update(self, arrays: Collection[str], ids: np.ndarray) -> None:
         """Call when these steps have got new staged values."""
         for array in self.edits.updates.keys() & arrays:
@@ -104,13 +108,13 @@ class Rows:
         if not self.loaded:
             self.load()
         if self.buffers is self._seen_buffers:
-            for buffer, was_empty, lanes in self._seen_states:
-                if (not buffer.numbers[COUNT]) is not was_empty or buffer.lanes is not lanes:
+            for buffer in self._empty_buffers:
+                if buffer.numbers[COUNT]:
                     break
             else:
                 return
         self._seen_buffers = None  # if this is interrupted, the next call starts over
-        self._seen_states = [(buffer, not buffer.count, buffer.lanes) for buffer in self.buffers]
+        self._empty_buffers = [buffer for buffer in self.buffers if not buffer.count]
         self._lay_out()
         self._seen_buffers = self.buffers
 
@@ -194,7 +198,6 @@ class Rows:
 
     def _forget_layout(self) -> None:
         self._seen_buffers = None
-        self._seen_states = []
         self.staged_arrays: dict[Key | str, np.ndarray] = {}
         self.staged: list[Buffer] = []
         """The buffers that hold steps which the manifest does not."""

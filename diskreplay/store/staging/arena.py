@@ -52,12 +52,11 @@ class Arena:
         rows: dict[Any, Field] = dict(fields)
         for name in (WORDS, ORDER, PLACE, RUNS):
             rows[name] = INDEX[name][1]
-        self.memory, self.offsets, self.arrays = allocate(rows, 4 * self.slots)
+        self.memory, self.offsets, self.arrays = _allocate(rows, 4 * self.slots)
 
         # What `add` and `add_batch` have worked out about the calls they have seen, so as not to do it for every step.
         self.step_plans: dict[Any, Any] = {}
-        self.batch_plans: dict[Any, Any] = {}
-        self.inbox: Any = None
+        self.batch_layouts: dict[Any, Any] = {}
 
     def has_names_of(self, manifest: Manifest) -> bool:
         """False once a field has been renamed or dropped."""
@@ -78,7 +77,7 @@ class Arena:
         return fields | {name: array for name, array in self.arrays.items() if name not in self.names}
 
 
-def allocate(rows: Mapping[Any, Field], count: int) -> tuple[np.ndarray, dict[Any, int], dict[Any, np.ndarray]]:
+def _allocate(rows: Mapping[Any, Field], count: int) -> tuple[np.ndarray, dict[Any, int], dict[Any, np.ndarray]]:
     """Make arrays of `count` zeroed rows in one block of bytes. Return the block, their offsets in it, and them."""
     offsets = {}
     size = 0

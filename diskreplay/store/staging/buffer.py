@@ -10,7 +10,7 @@ handler may commit the buffer at any moment, and Ctrl-C may stop them at any mom
 for signals only at those.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,7 @@ class Buffer:
         data: Its share of each of the arena's arrays.
         records: Its runs, with the columns that `storage.records` names.
         lanes: Rows set aside for each env of `add_batch`, which keep that env's steps together. None until then.
+        stage_batch: From then on too, the compiled loop of `add_batch` with this buffer's arguments.
         encoded: The rows of the fields that came encoded, which the arena lacks. See `pass_through`.
         closing_frames: For each lossy array of observations, the frames that runs of open episodes ended on, by
             episode and step. A part's buffers share one dict, which their commits fill.
@@ -75,6 +76,7 @@ class Buffer:
         self.data = {key: array[own_rows] for key, array in arena.arrays.items()}
         self.records = self.data[RUNS]
         self.lanes: np.ndarray | None = None
+        self.stage_batch: Callable[..., bool] | None = None
         self.encoded: dict[Key, Encoded] = {}
         self.closing_frames: dict[str, dict[tuple[int, int], Frames]] = {}
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay.block import End
 from diskreplay.compiling import allow_in_kernels, in_place, inlined
-from diskreplay.storage.read.pointers import copy_bytes, pointer_to
+from diskreplay.storage.read.pointers import copy_bytes, fill_bytes, pointer_to
 from diskreplay.storage.records import END, EPISODE, LENGTH, SHIFT, START, STEP
 from diskreplay.store.staging.buffer import (
     COUNT,
@@ -33,9 +33,6 @@ allow_in_kernels(goes_on, distance_back)
 
 @in_place
 def stage_batch(
-    inbox: np.ndarray,
-    flags: np.ndarray,
-    layout: np.ndarray,
     memory: np.ndarray,
     words: np.ndarray,
     order: np.ndarray,
@@ -43,34 +40,36 @@ def stage_batch(
     records: np.ndarray,
     counters: np.ndarray,
     lanes: np.ndarray,
-    progress: np.ndarray,
-    last: np.ndarray,
-    episode_ids: np.ndarray,
-    ids: np.ndarray,
-    envs: np.ndarray,
     by_flags: bool,
     first_row: int,
     first_step: int,
     first_run: int,
     first_id: int,
+    progress: np.ndarray,
+    last: np.ndarray,
+    episode_ids: np.ndarray,
+    inbox: np.ndarray,
+    layout: np.ndarray,
+    envs: np.ndarray,
+    ids: np.ndarray,
 ) -> bool:
     """Move a step for each env from the inbox to a buffer. Return False, with none moved, if it is sealed or full.
 
     Args:
-        inbox: The bytes of the call's values.
-        flags: For each row of the call: terminated, truncated, and whether it is added.
-        layout: For each field: its bytes a row, and its offsets in `memory`, in `inbox`, and in `inbox` again for the
-            next observation. The last is -1 if the field is not part of the observation.
         memory: The arena's bytes.
         words, order, place, records, counters, lanes: The buffer's arrays of those names.
-        progress, last: The arrays of the segment's `EnvProgress`.
-        episode_ids: The writer's leased episode ids, of which there is one for each row.
-        ids: Gets the id of each row's step, or -1.
-        envs: The env of each of the call's rows.
         by_flags: Whether an episode goes on whatever its next observation is.
         first_row, first_step, first_run, first_id: The buffer's `first_row`, `first_step`, `run` and `id`.
+        progress, last: The arrays of the segment's `EnvProgress`.
+        episode_ids: The writer's leased episode ids, of which there is one for each row.
+        inbox: The bytes of the call. They start with three flags for each row: terminated, truncated, and added.
+        layout: For each field: its bytes a row, and its offsets in `memory`, in `inbox`, and in `inbox` again for the
+            next observation. An offset in `inbox` is -1 if the call has no such value.
+        envs: The env of each of the call's rows.
+        ids: Gets the id of each row's step, or -1.
     """
-    if not counters[IS_OPEN] or not _give_lanes(flags[2, : len(ids)], envs, len(words), counters, lanes):
+    flags = inbox[: 3 * len(ids)].reshape((3, len(ids)))
+    if not counters[IS_OPEN] or not _give_lanes(flags[2], envs, len(words), counters, lanes):
         return False
     observation_bytes = len(last) // progress.shape[1]
 
@@ -115,12 +114,14 @@ def stage_batch(
             size = layout[field, 0]
             array = layout[field, 1] + first_row * size
             value = layout[field, 2] + given * size
-            if layout[field, 3] < 0:
+            if layout[field, 2] < 0:
+                fill_bytes(pointer_to(memory) + array + row * size, 0, size)
+            elif layout[field, 3] < 0:
                 _copy(memory, array + row * size, inbox, value, size)
-                continue
-            if is_new_run or by_flags:
-                _copy(memory, array + (observation_row - 1) * size, inbox, value, size)
-            _copy(memory, array + observation_row * size, inbox, layout[field, 3] + given * size, size)
+            else:
+                if is_new_run or by_flags:
+                    _copy(memory, array + (observation_row - 1) * size, inbox, value, size)
+                _copy(memory, array + observation_row * size, inbox, layout[field, 3] + given * size, size)
 
         end = _TERMINATED if flags[0, given] else _TRUNCATED if flags[1, given] else 0
         count = counters[COUNT]
