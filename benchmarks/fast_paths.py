@@ -4,6 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -13,8 +14,10 @@ import numpy as np
 import diskreplay as dr
 from benchmarks import data
 from benchmarks.measuring import Job, Result, evict, race, workspace
-from diskreplay.sampling import returns, sources
+from diskreplay.sampling import returns
+from diskreplay.sampling.draw import pool
 from diskreplay.sampling.draw.pool import Pool
+from diskreplay.sampling.fill import plan
 from diskreplay.storage.codecs.zstd import Zstd
 from diskreplay.storage.read import column, mapping
 from diskreplay.storage.read.page_cache import MissDetector
@@ -54,8 +57,16 @@ def run(parent: Path) -> Iterator[Result]:
                 for size, stop in zip(lengths, stops, strict=True)
             ]
 
+        def unbound(kernel: Any, *arguments: Any, like: Any) -> Any:
+            return partial(kernel, *arguments)
+
         no_maps = patch.object(mapping, "MAX_BYTES", 0)
         yield _compare("maps of narrow rows: a uniform batch", batches(vectors), no_maps)
+        yield _compare(
+            "kernels with bound arguments: a uniform batch",
+            batches(vectors),
+            *(patch.object(module, "bound", unbound) for module in (pool, plan)),
+        )
         yield _compare(
             "maps of images: 32 stacks", stacks("raw"), patch.object(mapping, "fits_well_in_ram", lambda _: False)
         )
@@ -82,7 +93,6 @@ def run(parent: Path) -> Iterator[Result]:
             batches(vectors),
             patch.object(MissDetector, "is_cold", lambda _: True),
             patch.object(MissDetector, "are_maps_warm", False),
-            patch.object(sources, "_QUICK_SECONDS", 0),
         )
 
         uncached = {"calls": 1, "before": lambda: evict(folder)}

@@ -87,7 +87,7 @@ def bound(function: Any, *arguments: Any, like: tuple[Any, ...] = ()) -> partial
 
     Numba does not look at the types again. The remaining arguments must have the very types of those in `like`.
     """
-    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+    if numba.config.DISABLE_JIT:
         return partial(function, *arguments)
     examples = (*arguments, *like)
     kinds = [(own.dtype, own.ndim, own.flags.num) if isinstance(own, np.ndarray) else type(own) for own in examples]

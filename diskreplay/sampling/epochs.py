@@ -116,7 +116,8 @@ class EpochState(SelectorState):
         working_set = self.context.working_set
         stays = working_set.stays(rates, self.context.world, 1) if working_set else []  # workers share their stretches
         self._stays = {position: stay for position, stay in enumerate(stays) if stay}
-        self._plan(rates, {position: self.pools[position].freeze() for position, rate in enumerate(rates) if rate})
+        present = {position: self.pools[position].freeze() for position, rate in enumerate(rates) if rate}
+        self._plan(rates, present, present)
         self._batch = self.context.worker
         self._deals_alike = self.context.world > 1
 
@@ -137,7 +138,7 @@ class EpochState(SelectorState):
     def restart(self, skipped: int = 0) -> None:
         """Leave the epoch under way, and skip so many more."""
         self._epoch += self.is_under_way + skipped
-        self._plan((), {})
+        self._plan((), {}, {})
 
     def state(self) -> dict[str, Any]:
         shares = []
@@ -158,7 +159,7 @@ class EpochState(SelectorState):
                     "the state is in the middle of an epoch over other items than this sampler's. "
                     "Make the sampler with the same view, shape and fields."
                 )
-        self._plan(tuple(rates), frozen)
+        self._plan(tuple(rates), frozen, {pool: self.pools[pool].freeze() for pool in frozen if self.context.world > 1})
         self._epoch = state["epoch"]
         self._batch = state["batch"]
         self._deals_alike = state.get("deals_alike", False)
@@ -167,14 +168,15 @@ class EpochState(SelectorState):
     def _rates(self, size: int) -> Rates:
         return self.context.rates(size, [pool.count // self.context.world for pool in self.pools])
 
-    def _plan(self, rates: Rates, frozen: dict[int, FrozenItems]) -> None:
+    def _plan(self, rates: Rates, frozen: dict[int, FrozenItems], present: dict[int, FrozenItems]) -> None:
+        """`frozen` are the epoch's items. With several ranks, the pools must go on having those that are `present`."""
         totals = {pool: int(items.stops[-1]) for pool, items in frozen.items()}
         self._orders = {}
         self._stretch_orders = {}
         self._frozen = frozen
         self._schedule = _Schedule(self.context, rates, totals) if frozen else None
-        shared = frozen if self.context.world > 1 else ()
-        self._shared = {position: (self.pools[position].changes, self.pools[position].freeze()) for position in shared}
+        shared = present if self.context.world > 1 else {}
+        self._shared = {position: (self.pools[position].changes, items) for position, items in shared.items()}
 
     def _require_same_items(self) -> None:
         """Ranks do not talk. If one started the epoch on a later commit than another, that other sees it arrive."""

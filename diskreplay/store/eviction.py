@@ -43,16 +43,14 @@ class Eviction:
     def keep(self, count: int) -> set[int]:
         """Evict until at most `count` steps are left. Return the parts that lost some."""
         touched = set()
-        while self._left > count and self._left:
-            if self._oldest is None:
-                self._oldest = next(self._commits)
-            part = self._oldest.part
-            commit_stop = self._oldest.next_start["steps"]
-            gone = min(self._left - count, commit_stop - self.floors[part])
+        while self._left > count and (next_to_go := self.next_to_go()):
+            assert self._oldest
+            part, in_a_row = next_to_go
+            gone = min(self._left - count, in_a_row)
             self.floors[part] += gone
             self._left -= gone
             touched.add(part)
-            if self.floors[part] == commit_stop:
+            if gone == in_a_row:
                 self.starts[part] = self._oldest.next_start
                 self._oldest = None
         return touched

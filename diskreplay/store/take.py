@@ -22,7 +22,7 @@ _ENVS = 4
 """Buffers are sized as if for so many envs. That is 64 steps, so that a slow commit does not hold up the next add."""
 
 
-class _Step(NamedTuple):
+class _WaitingStep(NamedTuple):
     leaves: Leaves
     info: Info
 
@@ -40,13 +40,13 @@ class Take:
         self._handle = handle_of(store)
         self._expert = expert
         self._undo = undo
-        self._newest: _Step | None = None
+        self._newest: _WaitingStep | None = None
         """The step that waits for its next observation."""
         self._episodes: set[int] = set()
         """The ids of its episodes. There is one, unless the store was cut or cleared meanwhile."""
         self._refusal = ""
         """Why it takes no more steps, if that is so."""
-        self._staging: tuple[EpisodeProgress, tuple[int, int], _Step | None] | None = None
+        self._staging: tuple[EpisodeProgress, tuple[int, int], _WaitingStep | None] | None = None
         """While a step is being staged: the progress that it will move, from where, and the step that waits next."""
         self._info = self._handle.write(self._prepare, info)
 
@@ -142,7 +142,7 @@ class Take:
         if before is None or before.leaves.keys() != leaves.keys():
             slips.check_names(writer, leaves)
         leaves, _, (plain_info,) = admit(writer, leaves, {}, [info], batched=False)
-        step = _Step({key: values.copy() for key, values in leaves.items()}, plain_info)
+        step = _WaitingStep({key: values.copy() for key, values in leaves.items()}, plain_info)
         if before is None:
             self._newest = step
             return
@@ -155,7 +155,7 @@ class Take:
 
         self._stage_newest(writer, stage, step)
 
-    def _add_last(self, writer: Writer, step: _Step, end: End) -> None:
+    def _add_last(self, writer: Writer, step: _WaitingStep, end: End) -> None:
         data = {}
         for key, values in step.leaves.items():
             rows = 2 if key[0] == "observation" else 1  # the second stands in for the unknown final observation
@@ -176,7 +176,7 @@ class Take:
         self._leave(writer)
 
     def _stage_newest(
-        self, writer: Writer, stage: Callable[[EpisodeProgress, Info | None], None], following: _Step | None
+        self, writer: Writer, stage: Callable[[EpisodeProgress, Info | None], None], following: _WaitingStep | None
     ) -> None:
         """Have `stage` add the step that waits, with the info that its episode lacks. Then `following` waits."""
         assert self._newest is not None

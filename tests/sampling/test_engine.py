@@ -7,9 +7,12 @@ import pytest
 from counting import numbered
 
 import diskreplay as dr
+from diskreplay.sampling import sources
 from diskreplay.sampling.draw import item_table
 from diskreplay.sampling.draw.items import ItemRule
+from diskreplay.sampling.draw.selector import Selector, SelectorState
 from diskreplay.sampling.fill import kernels
+from diskreplay.sampling.fill.plan import Plan
 from diskreplay.sampling.fill.shape import Shape
 from diskreplay.storage.read import page_cache
 from diskreplay.store.read import compiled_table
@@ -32,7 +35,7 @@ def calls_of(job):
 @pytest.mark.parametrize("shape", [dr.Transitions(), dr.Transitions(n_step=3), dr.Windows(32)])
 def test_a_steady_batch_after_an_add_makes_25_python_calls_at_most(tmp_path, monkeypatch, shape):
     monkeypatch.setattr(page_cache, "_blocks_read", lambda: 0)  # steady means cached, however busy the machine is
-    monkeypatch.setattr(page_cache, "_QUICK_SECONDS", 1e6)
+    monkeypatch.setattr(sources, "_QUICK_SECONDS", 1e6)
     with dr.open(tmp_path / "ring", "a", capacity=1000) as store:
         sampler = dr.Sampler(store, 64, shape=shape)
         batches = []
@@ -93,3 +96,44 @@ def test_a_new_shape_only_says_which_rows_it_holds(store):
     (batch,) = dr.Sampler(store, 8, shape=EveryOther(), select=dr.Epochs())
     rows = sorted(zip(batch["action"].tolist(), batch["mask"].tolist(), strict=True))
     assert rows == [([0, 0, 2], [False, True, True]), ([0, 1, 3], [False, True, True])]
+
+
+class Backwards(Selector):
+    """Its items are a strided view, which the kernels are not compiled for."""
+
+    def start(self, context):
+        return BackwardsState(context)
+
+
+class BackwardsState(SelectorState):
+    def draw(self, size):
+        return {0: self.pools[0].pick(np.arange(2 * size))[::-2]}
+
+
+def test_a_new_selector_may_give_its_items_in_any_layout(store):
+    numbered(store, 8)
+    assert dr.Sampler(store, 4, select=Backwards()).sample()["action"].tolist() == [7, 5, 3, 1]
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_batch_whose_read_is_interrupted_is_the_next_one(store, monkeypatch, prefetch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    numbered(store, 20)
+    sampler, twin = (dr.Sampler(store, 4, select=dr.Epochs(), seed=0, prefetch=prefetch) for _ in range(2))
+    for _ in range(5):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Plan, "read", interrupt)
+            sampler.sample()
+        assert sampler.sample()["id"].tolist() == twin.sample()["id"].tolist()
+
+
+def test_ids_stay_right_when_a_batch_of_envs_follows_single_steps_before_a_commit(store):
+    ids = [store.add(0, 0, 0.0, 1)]
+    sampler = dr.Sampler(store, 64)
+    sampler.sample()
+    for step in range(3):
+        ids += store.add_batch([step] * 2, [2 * step + 1, 2 * step + 2], [0.0] * 2, [step + 1] * 2).tolist()
+        batch = sampler.sample()
+        assert batch["id"].tolist() == [ids[action] for action in batch["action"]]

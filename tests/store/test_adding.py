@@ -70,3 +70,18 @@ def test_an_info_is_written_once_however_many_commits_its_episode_spans(store):
         sizes.add(store._handle.read(lambda: store._handle.rows.manifest).parts[0].stop["info"])
     assert len(sizes) == 1
     assert [store.episode_info(env) for env in range(4)] == infos
+
+
+def test_a_batch_may_lie_in_memory_in_any_way(store):
+    frames = np.arange(48.0).reshape(4, 2, 3, 2)
+    actions = np.broadcast_to(np.int8(7), (2, 5))
+    ends = np.array([[False, False], [False, False], [False, True]], order="F")
+    for step in range(3):
+        extras = {"note": np.arange(4)[::-2]} if step != 1 else {}
+        store.add_batch(np.asfortranarray(frames[step]), actions, None, frames[step + 1], ends[step], **extras)
+    for env, note in enumerate([3, 1]):
+        episode = store.episode(env)
+        assert (episode["observation"] == frames[:, env]).all()
+        assert (episode["action"] == 7).all()
+        assert episode["note"].tolist() == [note, 0, note]
+        assert episode["terminated"].tolist() == ends[:, env].tolist()

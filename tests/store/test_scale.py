@@ -13,6 +13,7 @@ from list_model import crash
 
 import diskreplay as dr
 from diskreplay.block import Block, End
+from diskreplay.sampling import sources
 from diskreplay.storage import backend, disk
 from diskreplay.storage.read import mapping, page_cache
 from diskreplay.storage.read.column import Column
@@ -57,7 +58,7 @@ def test_pages_are_prefetched_only_while_reads_go_to_disk(make_store, monkeypatc
     blocks = 0
     prefetched = []
     monkeypatch.setattr(page_cache, "_blocks_read", lambda: blocks)
-    monkeypatch.setattr(page_cache, "_QUICK_SECONDS", -1)
+    monkeypatch.setattr(sources, "_QUICK_SECONDS", -1)
     monkeypatch.setattr(Column, "prefetch_pages", lambda column, addresses: prefetched.append(column.name))
 
     def prefetches():
@@ -92,7 +93,7 @@ def test_an_add_and_a_batch_take_as_many_calls_after_many_killed_writers_as_afte
     monkeypatch.setattr(disk, "sync", lambda descriptor: None)
     monkeypatch.setattr(writer, "COMMIT_SECONDS", 1e6)
     monkeypatch.setattr(page_cache, "_blocks_read", lambda: 0)  # a batch that meets the disk takes more calls
-    monkeypatch.setattr(page_cache, "_QUICK_SECONDS", 1e6)  # and so does the one after a slow batch
+    monkeypatch.setattr(sources, "_QUICK_SECONDS", 1e6)  # and so does the one after a slow batch
 
     def calls_after(kills):
         for _ in range(kills):

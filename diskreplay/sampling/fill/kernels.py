@@ -4,6 +4,8 @@ Whatever they read from a store's files is checked before it leads to an address
 spares the instructions that would count a negative one from the end.
 """
 
+from typing import Any
+
 import numpy as np
 
 from diskreplay.block import End
@@ -85,7 +87,7 @@ def walk(
         column = 0
         while column < len(offsets):  # each round takes a row of padding, or the rows that lie in one run
             wanted = anchor + offsets[column]
-            episode = np.uint64(place)
+            episode: Any = np.uint64(place)
             stop = episodes[episode, table.STOP]
             if across and wanted > stop and links[place, AHEAD] > 1:
                 anchor -= stop + 1
@@ -247,7 +249,7 @@ def _end_transitions(
             count += 1
         has_stopped_early |= count < counts[item]
         counts[item] = count
-        place = np.uint64(found[PLACE, item, own])
+        place: Any = np.uint64(found[PLACE, item, own])
         step = found[STEP, item, own]
         episode_ids[item] = ids[place]
         steps[item] = step - episodes[place, table.ORIGIN]

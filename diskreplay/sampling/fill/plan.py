@@ -151,7 +151,8 @@ class Plan:
         self._labels = tuple(map(label_of, keys))
         kinds = [self._views[key][0] for key in keys]
         starts = [self._views[key][1] for key in keys]
-        self._record = np.dtype({"names": [*map(repr, keys)], "formats": kinds, "offsets": starts} if keys else "u1,")
+        fields: Any = {"names": list(map(repr, keys)), "formats": kinds, "offsets": starts}
+        self._record = np.dtype(fields if keys else [("unused", _BYTE)])  # NumPy reads no record of zero bytes
         """With this dtype, one call of NumPy makes all the arrays that lie in a batch's bytes."""
         self._is_remote = rows.backend.is_remote
 

@@ -42,7 +42,7 @@ class Placement(NamedTuple):
     extent: Extent
 
 
-class _Stretches(NamedTuple):
+class _FileRanges(NamedTuple):
     """Stretches of neighbouring rows, each within one extent, and where in a result their rows are wanted."""
 
     files: list[str]
@@ -171,7 +171,7 @@ class ArrayReader:
 
     def _stretches(
         self, name: str, addresses: np.ndarray, positions: np.ndarray, homes: np.ndarray
-    ) -> Iterator[_Stretches]:
+    ) -> Iterator[_FileRanges]:
         """Group rows of one codec, whose extents are `homes`. Yield as many stretches at a time as the source takes."""
         merges_repeats = name != RAW or self._width >= WIDE  # a narrow row is quicker to read again
         if merges_repeats:
@@ -201,12 +201,12 @@ class ArrayReader:
             wanted = slice(starts[begin], stops[some][-1])
             files = [self._files[home] for home in homes[some].tolist()]
             own_sources = sources[wanted] - rows_before[begin]
-            yield _Stretches(files, offsets[some].tolist(), firsts[some], counts[some], positions[wanted], own_sources)
+            yield _FileRanges(files, offsets[some].tolist(), firsts[some], counts[some], positions[wanted], own_sources)
 
-    def _prefetch(self, stretches: _Stretches, stride: int) -> None:
+    def _prefetch(self, stretches: _FileRanges, stride: int) -> None:
         self._source.prefetch(stretches.files, stretches.offsets, (stretches.counts * stride).tolist())
 
-    def _read_raw(self, content: memoryview, stretches: _Stretches, prefetch: bool) -> None:
+    def _read_raw(self, content: memoryview, stretches: _FileRanges, prefetch: bool) -> None:
         """Read each row straight into the first position that wants it, and copy it from there to any others."""
         if prefetch:
             self._prefetch(stretches, self._width)
@@ -259,8 +259,8 @@ class ArrayReader:
         return [pieces[start:stop] for start, stop in pairwise(cuts)]
 
     def _locate_packets(
-        self, name: str, stretches: _Stretches, prefetch: bool
-    ) -> tuple[_Stretches, list[int], list[int], np.ndarray]:
+        self, name: str, stretches: _FileRanges, prefetch: bool
+    ) -> tuple[_FileRanges, list[int], list[int], np.ndarray]:
         """Read the index entries.
 
         Returns:
@@ -292,7 +292,7 @@ class ArrayReader:
             frames[stretches.positions] = rows[stretches.sources]
         return Encoded(name, self._row, frames)
 
-    def _unpack(self, stretches: _Stretches, starts: list[int], stops: list[int], lengths: list[int]) -> np.ndarray:
+    def _unpack(self, stretches: _FileRanges, starts: list[int], stops: list[int], lengths: list[int]) -> np.ndarray:
         """Return an object array with the frames of every row in the stretches."""
         rows = np.empty(len(lengths), object)
 
@@ -317,7 +317,7 @@ class ArrayReader:
     def _undecodable(self, file: str) -> CorruptStore:
         return damaged(self._source.spell(file), "has an image that does not decode")
 
-    def _decode(self, content: memoryview, stretches: _Stretches, codec: LosslessCodec, prefetch: bool) -> None:
+    def _decode(self, content: memoryview, stretches: _FileRanges, codec: LosslessCodec, prefetch: bool) -> None:
         """Decode the stretches in portions, which threads share out, and copy each row to where it is wanted."""
         _, starts, stops, lengths = self._locate_packets(codec.name, stretches, prefetch)
         files, width = stretches.files, self._width
@@ -349,7 +349,7 @@ class ArrayReader:
         self._source.run(fill, list(pairwise(cuts)), work)
 
 
-def _from_key_frames(stretches: _Stretches, entries: bytes) -> tuple[_Stretches, bytes]:
+def _from_key_frames(stretches: _FileRanges, entries: bytes) -> tuple[_FileRanges, bytes]:
     """Narrow stretches of video, and their index entries, to the wanted rows and those that they depend on."""
     table = np.frombuffer(entries, "<i8").reshape(-1, 2)
     rows_before = stretches.counts.cumsum() - stretches.counts
@@ -365,7 +365,7 @@ def _from_key_frames(stretches: _Stretches, entries: bytes) -> tuple[_Stretches,
     owners = owners[starts]
     counts = wanted[stops - 1] + 1 - begins
     skipped = begins - rows_before[owners]
-    narrowed = _Stretches(
+    narrowed = _FileRanges(
         files=[stretches.files[owner] for owner in owners.tolist()],
         offsets=(np.array(stretches.offsets)[owners] + skipped * shard.ENTRY.size).tolist(),
         firsts=stretches.firsts[owners] + skipped,

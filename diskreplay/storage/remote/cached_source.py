@@ -58,7 +58,7 @@ _MISSING_SHARE = 1 / 4
 
 
 @dataclass
-class _Piece:
+class _RequestedRange:
     """A range that was requested."""
 
     start: int
@@ -74,7 +74,7 @@ class _Held:
     chunk: Chunk
     on_disk: CachedChunk | None
     size: int | None
-    pieces: Intervals[_Piece] = field(default_factory=lambda: Intervals([]))
+    pieces: Intervals[_RequestedRange] = field(default_factory=lambda: Intervals([]))
     is_completing: bool = False
 
 
@@ -157,7 +157,7 @@ class CachedSource(ByteSource):
         self._lock = threading.RLock()
         self._watch = Watch(self._origin, self._commit, self._marks)
         self._holdings: dict[str, _Held] = {}
-        self._in_memory: deque[tuple[_Held, _Piece]] = deque()
+        self._in_memory: deque[tuple[_Held, _RequestedRange]] = deque()
         self._memory_bytes = 0
         self._credit = float(FIRST_CREDIT)
         self._pid = os.getpid()
@@ -172,7 +172,7 @@ class CachedSource(ByteSource):
             held = self._holdings.setdefault(file, _Held(chunk, on_disk, chunk.size))
         return held
 
-    def _content_of(self, piece: _Piece) -> bytes:
+    def _content_of(self, piece: _RequestedRange) -> bytes:
         content = piece.content.result()
         piece.was_read = True
         return content
@@ -213,7 +213,7 @@ class CachedSource(ByteSource):
                 self._start_piece(held, first, min(first + _LONGEST_REQUEST, high))
 
     def _start_piece(self, held: _Held, start: int, stop: int) -> None:
-        piece = _Piece(start, stop, network().start(self._download(held, start, stop)))
+        piece = _RequestedRange(start, stop, network().start(self._download(held, start, stop)))
         held.pieces.add(start, stop, piece)
         self._in_memory.append((held, piece))
         self._memory_bytes += stop - start + _PIECE_OVERHEAD

@@ -52,7 +52,7 @@ class Extents(NamedTuple):
 
 
 @dataclass
-class _Progress:
+class _PartSeen:
     """How much of one part the index has taken in."""
 
     offsets: tuple[int, int]
@@ -91,6 +91,9 @@ class EpisodeIndex:
     stored_stop = _column(table.STORED_STOP)
     stored_end = _column(table.STORED_END)
 
+    _adding: list[partial[bool]]
+    """`take_adds` with its arguments, for each buffer that is taking steps."""
+
     def __init__(self, rows: Rows):
         self.rows = rows
         self.generation = 0
@@ -125,13 +128,12 @@ class EpisodeIndex:
         self.ids = spill.zeros((0,))
         self.episodes = spill.zeros((0, table.EPISODE_COLUMNS))
         self.entries = spill.zeros((0, table.ENTRY_COLUMNS))
-        self._progress: dict[int, _Progress] = {}
+        self._progress: dict[int, _PartSeen] = {}
         self._edits_seen: int | None = None
         self._evicted_runs = 0
         self._resets = self.rows.resets
-        self._adding: list[partial[bool]] = []
-        """`take_adds` with its arguments, for each buffer that is taking steps."""
-        self._evicting: tuple[_Progress, np.ndarray] | None = None
+        self._adding = []
+        self._evicting: tuple[_PartSeen, np.ndarray] | None = None
         """The part whose steps those calls evict, and the cursor that says how far they have got."""
 
     def sync(self) -> None:
@@ -268,7 +270,7 @@ class EpisodeIndex:
     def _follow_commits(self, part: Part) -> None:
         kept = part.start["runs"]
         stop = part.stop["runs"]
-        progress = self._progress.setdefault(part.number, _Progress(self._offsets(part.number), kept, kept, kept))
+        progress = self._progress.setdefault(part.number, _PartSeen(self._offsets(part.number), kept, kept, kept))
         part_bits = part.number << r.RUN_BITS
 
         # Runs that were staged are read again, since a commit packs their rows together.
@@ -345,7 +347,7 @@ class EpisodeIndex:
             evict_steps(self.ids, self.episodes, self.counters, steps, progress.floor - start, stop - start)
             progress.floor = stop
 
-    def _next_evicted(self, number: int, progress: _Progress) -> tuple[int, np.ndarray]:
+    def _next_evicted(self, number: int, progress: _PartSeen) -> tuple[int, np.ndarray]:
         """`progress.next_evicted`, looked up anew if the floor has passed it."""
         start, steps = progress.next_evicted
         if progress.floor >= start + len(steps):

@@ -198,6 +198,7 @@ class Rows:
 
     def _forget_layout(self) -> None:
         self._seen_buffers = None
+        self._empty_buffers = []
         self.staged_arrays: dict[Key | str, np.ndarray] = {}
         self.staged: list[Buffer] = []
         """The buffers that hold steps which the manifest does not."""

@@ -153,6 +153,7 @@ def _lay_out(arena: Arena, signature: tuple[Any, ...]) -> _BatchLayout:
     count, *keys = signature
     observations = {key: field for key, field in arena.fields.items() if key[0] == "observation"}
     fields = arena.fields | {next_key(key): field for key, field in observations.items()}
+    keys = [key for key in keys if key in fields]  # another writer may just have dropped one
     given = [(key, fields[key].dtype, (count, *fields[key].shape)) for key in keys]
     sizes = [count * fields[key].nbytes for key in keys]
     starts = dict(zip(keys, accumulate(sizes, initial=len(_FLAG_NAMES) * count), strict=False))
@@ -169,7 +170,7 @@ def _inbox(
     """The bytes of the three flags, and then those of each value."""
     given, same_flags, _ = layout
     (count,) = shape = same_flags[0].shape
-    pieces = []
+    pieces: list[np.ndarray] = []
     for flag in flags:
         if type(flag) is bool:
             flag = same_flags[flag]
@@ -187,7 +188,8 @@ def _inbox(
             value = np.empty(shape, dtype)
             value[chosen] = rows
         pieces.append(value)
-    return np.frombuffer(bytearray().join(map(np.ascontiguousarray, pieces)), _BYTE)
+    contiguous: Any = map(np.ascontiguousarray, pieces)
+    return np.frombuffer(bytearray().join(contiguous), _BYTE)
 
 
 def _stage(
