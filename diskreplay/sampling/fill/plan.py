@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -167,7 +167,8 @@ class Plan:
             values = self.reader.take(str(output.key[0]), self.addresses(output).ravel()).view(np.uint8)
             content[start : start + len(values)] = values
         self._fill(index.episodes, index.ids, content)
-        batch = dict(zip(self._labels, np.frombuffer(content, self._record, 1).item()))  # noqa: B905
+        views: Any = np.frombuffer(content, self._record, 1).item()
+        batch = dict(zip(self._labels, views))  # noqa: B905
         for stage in self._stages:
             stage(batch)
         return batch
