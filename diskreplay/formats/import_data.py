@@ -1,6 +1,5 @@
 """Append datasets to a store, all or nothing."""
 
-from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -35,6 +34,8 @@ from diskreplay.text import counted
 from diskreplay.tree import name_of
 
 MAX_LISTED_REPEATS = 3
+_NAMES_IMAGES = 0
+"""The copy number of a token which says that a file names images, so that no other file is read to find out."""
 
 _Fitted = tuple[Path, Block, int]
 """A block, with its source and an estimate of the steps in all sources."""
@@ -216,10 +217,10 @@ def import_data(
         readings: list[dict[str, None]] = []
 
         def new_blocks() -> Iterator[tuple[Path, Block]]:
-            for dataset, token in new:
+            for dataset in new:
                 job.reading = {}
                 readings.append(job.reading)
-                lacking = _not_yet_added(dataset, token, grown.get(dataset.name), job)
+                lacking = _not_yet_added(dataset, grown.get(dataset.name), job)
                 yield from ((dataset.name, block) for block in lacking)
 
         blocks = coalesce(new_blocks())
@@ -299,25 +300,42 @@ def _pairs(mapping: KeyMap) -> list[tuple[str, str]]:
     return pairs
 
 
-def _not_yet_imported(datasets: list[Dataset], report: Imported, job: Job) -> Iterator[tuple[Dataset, str]]:
-    """Files of one import may be identical, as a deterministic policy's episodes are, so copies are numbered."""
-    copies: Counter[bytes] = Counter()
+def _imported_as(dataset: Dataset, job: Job) -> bytes | None:
+    """Return the fingerprint under which the store has this dataset, or None if it lacks it.
+
+    Files of one import may be identical, as a deterministic policy's episodes are, so copies are numbered.
+    Releases up to 0.2 recorded fingerprints without their supplements, and those count too.
+    """
+    names_images = token_of(dataset.fingerprint, _NAMES_IMAGES) in job.imported
+    for fingerprint in dataset.full_fingerprint(job, names_images=names_images), dataset.fingerprint:
+        if token_of(fingerprint, job.dataset_copies[fingerprint] + 1) in job.imported:
+            return fingerprint
+    return None
+
+
+def _record(dataset: Dataset, progress: str, job: Job) -> None:
+    """Give a dataset that has just been read its token."""
+    fingerprint = dataset.full_fingerprint(job, names_images=job.names_images)
+    job.dataset_copies[fingerprint] += 1
+    if job.dataset_copies[fingerprint] > 1:
+        job.assume("files with identical content are separate recordings, and all are kept")
+    job.tokens[token_of(fingerprint, job.dataset_copies[fingerprint])] = progress
+    if job.names_images:
+        job.tokens[token_of(dataset.fingerprint, _NAMES_IMAGES)] = ""
+
+
+def _not_yet_imported(datasets: list[Dataset], report: Imported, job: Job) -> Iterator[Dataset]:
     for dataset in datasets:
-        fingerprint = dataset.fingerprint
-        copies[fingerprint] += 1
-        token = token_of(fingerprint, copies[fingerprint])
-        if token in job.imported:
+        if fingerprint := _imported_as(dataset, job):
+            job.dataset_copies[fingerprint] += 1
             report.repeats += 1
             if report.repeats <= MAX_LISTED_REPEATS:
                 job.skip(f"{dataset.name}: already imported into this store (to add it once more, pass --again)")
             if job.options():
                 job.skip("the options, for what was imported before (to correct those steps, use a new store)")
             continue
-        if copies[fingerprint] > 1:
-            job.assume("files with identical content are separate recordings, and all are kept")
-        job.tokens[token] = ""
         report.datasets += 1
-        yield dataset, token
+        yield dataset
 
 
 def _grown_files(
@@ -327,7 +345,7 @@ def _grown_files(
     grown = {}
     for dataset in datasets:
         earlier = record.earlier(dataset.name) if isinstance(dataset, OnDisk) else []
-        if not isinstance(dataset, OnDisk) or not earlier or token_of(dataset.fingerprint, 1) in record:
+        if not isinstance(dataset, OnDisk) or not earlier or _imported_as(dataset, job):
             continue
         for progress in earlier:
             with closing(dataset.blocks(job.afresh())) as blocks:
@@ -342,10 +360,11 @@ def _grown_files(
     return grown
 
 
-def _not_yet_added(dataset: Dataset, token: str, grown: Resumption | None, job: Job) -> Iterator[Block]:
+def _not_yet_added(dataset: Dataset, grown: Resumption | None, job: Job) -> Iterator[Block]:
     """Yield the steps of a dataset that the store lacks, and record how far a file has been read."""
     tally = Tally()
     admitted = job.admitted_episodes
+    job.names_images = False
     for block, stream, episode in dataset.blocks(job):
         # A reader that knows each of its episodes again needs no record of progress.
         if isinstance(dataset, OnDisk) and job.admitted_episodes == admitted:
@@ -353,8 +372,7 @@ def _not_yet_added(dataset: Dataset, token: str, grown: Resumption | None, job: 
         new_part = grown.new_part(stream, block) if grown else block
         if new_part is not None:
             yield from pipeline.as_wanted(new_part, dataset.name, episode, job)
-    if tally.counts:
-        job.tokens[token] = str(tally.progress(dataset.name))
+    _record(dataset, str(tally.progress(dataset.name)) if tally.counts else "", job)
 
 
 def _ahead_if_encoded(blocks: Iterator[_Fitted]) -> Generator[_Fitted, None, None]:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -33,10 +33,17 @@ class OnDisk:
     name: Path
     info: Info
     """What its episodes are labelled with, unless they have those keys."""
+    _supplements: dict[bool, bytes] = field(default_factory=dict, init=False)
 
     @cached_property
     def fingerprint(self) -> bytes:
         return pipeline.fingerprint(self.name)
+
+    def full_fingerprint(self, job: Job, *, names_images: bool) -> bytes:
+        """Return the fingerprint with its supplement, if it has one."""
+        if names_images not in self._supplements:
+            self._supplements[names_images] = pipeline.supplement(self.name, job, names_images=names_images)
+        return self.fingerprint + self._supplements[names_images]
 
     def blocks(self, job: Job) -> Generator[Streamed, None, None]:
         yield from pipeline.blocks_of(self.name, job, self.info)
@@ -64,6 +71,9 @@ class InMemory:
                     is_numbers = chunk.dtype.kind in "biufc"
                     digest.update(chunk.tobytes() if is_numbers else repr(chunk.tolist()).encode())
         return digest.digest()
+
+    def full_fingerprint(self, job: Job, *, names_images: bool) -> bytes:
+        return self.fingerprint
 
     def blocks(self, job: Job) -> Iterator[Streamed]:
         return pipeline.blocks_of_tables(self.tables, job, str(self.name), {})

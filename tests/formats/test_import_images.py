@@ -7,9 +7,12 @@ import pickle
 import h5py
 import numpy as np
 import pytest
+import xxhash
 from import_support import imported, notes, refused
 
 import diskreplay as dr
+from diskreplay.formats.dtypes import IMPORTED
+from diskreplay.formats.ingest.table import token_of
 from diskreplay.formats.readers.tfds_features import TfdsFeature, decode
 
 Image = pytest.importorskip("PIL.Image")
@@ -62,6 +65,43 @@ def test_a_log_that_grows(tmp_path):
         assert dr.import_data(write(source, text), tmp_path / "a.zarr", **options).steps == 3
     store = dr.open(tmp_path / "a.zarr")
     assert (len(store), reds(store.episode(0)["observation"])) == (3, [0, 100, 200])
+
+
+def twin_logs(folder):
+    """Two logs with the same text, whose last images differ."""
+    logs = [log(folder / run, "IMG/") for run in ("monday", "tuesday")]
+    write(folder / "tuesday/IMG/2.jpg", picture(50))
+    return logs
+
+
+def test_logs_that_differ_only_in_their_images(tmp_path):
+    first, second = twin_logs(tmp_path)
+    path = tmp_path / "a.zarr"
+    assert [dr.import_data(each, path).steps for each in (first, second, first, second)] == [3, 3, 0, 0]
+    write(tmp_path / "tuesday/IMG/unnamed.jpg", picture(9))
+    assert dr.import_data(second.rename(second.with_name("renamed.csv")), path).repeats == 1
+    write(tmp_path / "monday/IMG/0.jpg", picture(250))
+    with pytest.raises(dr.InvalidInput, match="no longer starts with"):
+        dr.import_data(first, path)
+    with dr.open(path) as store:
+        assert [reds(store.episode(n)["observation"]) for n in range(2)] == [[0, 100, 200], [0, 100, 50]]
+        assert len(store) == 6
+
+
+def test_identical_logs_of_one_import_are_all_kept_once(tmp_path):
+    logs = [*twin_logs(tmp_path), log(tmp_path / "wednesday", "IMG/")]
+    assert dr.import_data(logs, tmp_path / "a.zarr").steps == 9
+    assert dr.import_data(logs[::-1], tmp_path / "a.zarr").repeats == 3
+
+
+def test_a_log_whose_images_an_earlier_release_did_not_record_is_not_imported_twice(tmp_path):
+    first, second = twin_logs(tmp_path)
+    with dr.open(tmp_path / "a.zarr", "a") as store:
+        dr.import_data(first, store)
+        store.update_attrs({IMPORTED: [token_of(xxhash.xxh3_128_digest(b"." + first.read_bytes()), 1)]})
+        assert dr.import_data(first, store).repeats == 1
+        assert dr.import_data([first, second], store).steps == 3
+        assert dr.import_data([second, first], store).repeats == 2
 
 
 def test_a_missing_or_unfit_image_is_named(tmp_path):

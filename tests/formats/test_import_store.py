@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,7 +17,10 @@ from diskreplay_cli.main import cli
 from import_support import TRANSITIONS, episodes, hdf5, imported, notes, npz, outline, refused, transitions
 
 import diskreplay as dr
+from diskreplay.formats.dtypes import IMPORTED
 from diskreplay.formats.import_data import read_source
+from diskreplay.formats.ingest.table import token_of
+from diskreplay.formats.sidecar.export_files import members_fingerprint
 
 
 @pytest.fixture
@@ -33,6 +37,27 @@ def test_the_same_content_is_imported_once(demos, tmp_path, make_store):
     assert dr.import_data(npz(tmp_path / "other.npz", **transitions(reward=[1.0, 2, 3, 5])), store).steps == 4
     assert dr.import_data(demos, store, again=True).steps == 4
     assert len(store) == 12
+
+
+@pytest.mark.parametrize("format", ["npz", "minari", "d4rl"])
+def test_exports_that_differ_only_in_their_sidecars(tmp_path, format):
+    exports = [tmp_path / f"{task}-v0{'.npz' * (format == 'npz')}" for task in ("lift", "push")]
+    for out in exports:
+        with dr.open(out.with_suffix(".zarr"), "a") as store:
+            store.add_episode(np.arange(4.0), np.zeros(3), np.ones(3), terminated=True, info={"task": out.name[:4]})
+            dr.export(store, out, format=format)
+    with dr.open(tmp_path / "all.zarr", "a") as store:
+        assert [dr.import_data(each, store).steps for each in exports * 2] == [3, 3, 0, 0]
+        assert store.episodes["task"].tolist() == ["lift", "push"]
+
+
+def test_an_export_whose_sidecar_an_earlier_release_did_not_record_is_not_imported_twice(demos, tmp_path):
+    with dr.open(tmp_path / "a.zarr", "a") as store:
+        dr.import_data(demos, store)
+        dr.export(store, out := tmp_path / "out.npz")
+        with zipfile.ZipFile(out) as archive:
+            store.update_attrs({IMPORTED: [token_of(members_fingerprint(archive.infolist()).encode(), 1)]})
+        assert dr.import_data(out, store).repeats == 1
 
 
 def test_an_open_store_knows_what_another_handle_has_imported(demos, tmp_path):

@@ -1,17 +1,20 @@
 """Turn columns of JPEG or PNG files into images, whether a row holds a file's bytes or its name."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import media
-from diskreplay.formats.arrays.lazy import Array, Lazy, as_text, is_text, mapped
+from diskreplay.formats.arrays.lazy import Array, Lazy, as_text, chunks_of, is_text, mapped
 from diskreplay.formats.ingest.assignment import Named
 from diskreplay.formats.ingest.key_roles import OBSERVED, map_option
-from diskreplay.formats.ingest.table import Job
+from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.tree import Key, name_of
 
 
@@ -43,11 +46,9 @@ def _named_files(named: Named, key: Key, job: Job) -> Array | None:
     """Return the content of the files that a column names, if it is an observation or the user has mapped it."""
     names = named.arrays[key]
     name = named.names[key]
-    if not is_text(names) or len(names.shape) != 1 or not names.shape[0]:
+    if len(names.shape) != 1 or not _names_images(names):
         return None
     first = str(as_text(names[:1])[0])
-    if not media.is_image_name(first):
-        return None
     if key[0] not in OBSERVED and not job.mentions(name):
         job.assume(f"{name} is text (to load the images that it names, pass {map_option(f'observation/{name}', name)})")
         return None
@@ -57,6 +58,7 @@ def _named_files(named: Named, key: Key, job: Job) -> Array | None:
     is_caption = len(key) > 1 and named.table.episode is not None and not job.mentions(name)
     if is_caption and folder.find(first) is None:
         return None
+    job.names_images = True
 
     def read(start: int, stop: int) -> np.ndarray:
         contents = []
@@ -72,6 +74,24 @@ def _named_files(named: Named, key: Key, job: Job) -> Array | None:
         return np.fromiter(contents, object, len(contents))
 
     return Lazy(names.shape, np.dtype(object), read)
+
+
+def fingerprint(tables: Iterable[Table], root: Path) -> bytes:
+    """Digest the image files that any column names, so that the result does not depend on which are mapped."""
+    digest = xxhash.xxh3_128()
+    folder = _Folder(root)
+    for table in tables:
+        for names in table.arrays.values():
+            if _names_images(names):
+                for text in chain.from_iterable(as_text(chunk).ravel().tolist() for chunk in chunks_of(names)):
+                    file = folder.find(text)
+                    digest.update(xxhash.xxh3_128_digest(file.read_bytes() if file else b""))
+    return digest.digest()
+
+
+def _names_images(array: Array) -> bool:
+    has_rows = is_text(array) and len(array.shape) > 0 and 0 not in array.shape
+    return has_rows and any(map(media.is_image_name, as_text(array[:1]).ravel().tolist()))
 
 
 class _Folder:

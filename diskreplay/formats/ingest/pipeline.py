@@ -31,6 +31,7 @@ from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.lost_heads import with_lost_heads
 from diskreplay.formats.readers import registry
 from diskreplay.formats.sidecar import codec
+from diskreplay.formats.sidecar.export_files import npz_sidecar_fingerprint
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.kinds import is_store
 from diskreplay.store.store import open
@@ -128,6 +129,20 @@ def fingerprint(path: Path) -> bytes:
                     digest.update(json.dumps(array.tolist()).encode() if is_text else np.ascontiguousarray(array).data)
                 digest.update(json.dumps([list(block.data), block.infos, bool(block.expert)]).encode())
         return digest.digest()
+
+
+def supplement(path: Path, job: Job, *, names_images: bool) -> bytes:
+    """Digest what a file's `fingerprint` leaves out: a .npz's sidecar, and the image files beside it that it names.
+
+    Finding those takes a reading of the file. A folder's fingerprint leaves out nothing.
+    """
+    if not path.is_file():
+        return b""
+    with blaming(path, is_file=True):
+        digest = npz_sidecar_fingerprint(path)
+        if names_images:
+            digest += image_files.fingerprint(registry.reader_of(path).read(path, job.afresh()), path.parent)
+        return digest
 
 
 def _restored(path: Path, job: Job) -> codec.Restored | None:

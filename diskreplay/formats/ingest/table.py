@@ -126,6 +126,7 @@ class Job:
     admitted_episodes: int = 0
     """Episodes that were asked about, whether the store has them or not."""
     episode_copies: Counter[bytes] = field(default_factory=Counter)
+    dataset_copies: Counter[bytes] = field(default_factory=Counter)
 
     text_fields: set[str] = field(default_factory=set)
     """The text extras that the store has, or that this import has added so far."""
@@ -135,6 +136,8 @@ class Job:
     """The steps in the whole-file tables met so far, from which a progress bar's total is estimated."""
     folder: Path | None = None
     """The folder of the dataset that is being read, in which the files that it names are looked for."""
+    names_images: bool = False
+    """That dataset's images were loaded from such files."""
     reading: dict[str, None] = field(default_factory=dict)
     """The options that spell out what has been chosen for that dataset."""
     decodes_images: bool = False

@@ -236,6 +236,15 @@ def members_fingerprint(members: Iterable[zipfile.ZipInfo]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(listed).encode())
 
 
+def npz_sidecar_fingerprint(path: Path) -> bytes:
+    """Return the size and checksum of the member that `members_fingerprint` leaves out, or b"" if there is none."""
+    if path.suffix != ".npz" or not zipfile.is_zipfile(path):
+        return b""
+    with zipfile.ZipFile(path) as archive:
+        sidecars = [item for item in archive.infolist() if item.filename == f"{PREFIX}.npy"]
+    return b"".join(b"%d %d" % (item.file_size, item.CRC) for item in sidecars)
+
+
 def table_fingerprint(path: Path, size: int, names: list[str]) -> str:
     """Digest a Parquet file's column names and its first `size` bytes, which are those before the footer."""
     digest = xxhash.xxh3_128(json.dumps(names).encode())
