@@ -65,7 +65,7 @@ dtype_option = click.option(
     multiple=True,
     metavar="FIELD=DTYPE",
     callback=read_pairs,
-    help="Cast a field. Floats may be rounded; overflow and lost fractions are refused. Repeatable.",
+    help="Cast a field. Floats may be rounded; any other change of a value is refused. Repeatable.",
 )
 out_option = click.option(
     "-o", "--out", required=True, metavar="OUT", help="The new store: HDF5 if it ends in .h5 or .hdf5, else Zarr."

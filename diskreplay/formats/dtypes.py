@@ -57,7 +57,12 @@ def cast(block: Block, dtypes: Mapping[Key, np.dtype], where: object) -> Block:
             )
         with np.errstate(all="ignore"):
             data[key] = (array if dtype.kind == "c" else array.real).astype(dtype)
-        lost = np.isfinite(array) & ~np.isfinite(data[key]) if dtype.kind in "fc" else data[key] != array
+        if dtype.kind not in "fc":
+            lost = data[key] != array
+        elif array.dtype.kind in "iu":
+            lost = rounded_integers(array, data[key])
+        else:
+            lost = np.isfinite(array) & ~np.isfinite(data[key])
         if array.dtype.kind == "c" and dtype.kind != "c":
             lost |= array.imag != 0
         if lost.any():
@@ -66,6 +71,14 @@ def cast(block: Block, dtypes: Mapping[Key, np.dtype], where: object) -> Block:
                 "Choose a dtype that can."
             )
     return replace(block, data=data)
+
+
+def rounded_integers(integers: np.ndarray, floats: np.ndarray) -> np.ndarray:
+    """Flag the integers that a cast to `floats` changed. NumPy would compare the two as float64, which rounds too."""
+    values = floats.real.astype(np.float64)
+    limits = np.iinfo(integers.dtype)
+    in_range = (values >= float(limits.min)) & (values < float(limits.max + 1))
+    return np.asarray(~in_range | (np.where(in_range, values, 0).astype(integers.dtype) != integers))
 
 
 def still_true(attrs: Mapping[str, Any], changed: Collection[Key], *, whole: bool) -> dict[str, Any]:

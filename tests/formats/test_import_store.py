@@ -60,6 +60,22 @@ def test_an_export_whose_sidecar_an_earlier_release_did_not_record_is_not_import
         assert dr.import_data(out, store).repeats == 1
 
 
+@pytest.mark.parametrize(("value", "dtype"), [(2**24 + 1, "float32"), (2**63 - 1, "float64"), (-2049, "float16")])
+def test_a_cast_does_not_round_integers(tmp_path, value, dtype):
+    data = {"observations": np.zeros(2), "actions": np.array([0, value]), "terminals": [False, True]}
+    dr.import_data(data, source := tmp_path / "a.zarr")
+    for write in dr.import_data, dr.resample, dr.merge:
+        with pytest.raises(dr.InvalidInput, match=f"action in .* has the value {value}, which {dtype} cannot hold"):
+            write(source, tmp_path / "b.zarr", dtypes={"action": dtype})
+    with pytest.raises(dr.InvalidInput, match=f"reward in .* has the value {value}"):
+        dr.import_data(data | {"rewards": data["actions"]}, tmp_path / "b.zarr", dtypes={"reward": dtype})
+    with dr.open(tmp_path / "exact.zarr", "a") as store:
+        dr.import_data(data | {"actions": np.array([-3, 2**15])}, store, dtypes={"action": dtype})
+        assert store.episode(0)["action"].tolist() == [-3, 2**15]
+        assert "rounded" not in notes(dr.import_data(data | {"actions": np.array([1, 2])}, store))
+        assert f"action is rounded from int64 to the store's {dtype}" in notes(dr.import_data(data, store))
+
+
 def test_an_open_store_knows_what_another_handle_has_imported(demos, tmp_path):
     other = npz(tmp_path / "other.npz", **transitions(reward=[1.0, 2, 3, 5]))
     with dr.open(path := tmp_path / "store.zarr", "a") as store:

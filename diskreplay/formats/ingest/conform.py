@@ -11,7 +11,7 @@ import numpy as np
 from diskreplay.block import Block, End
 from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.formats.arrays.lazy import BLOCK_BYTES
-from diskreplay.formats.dtypes import cast, wanted_dtypes
+from diskreplay.formats.dtypes import cast, rounded_integers, wanted_dtypes
 from diskreplay.formats.ingest.key_roles import usual_field
 from diskreplay.formats.ingest.table import Job
 from diskreplay.storage.codecs.encoded import Encoded
@@ -48,7 +48,7 @@ class Fitter:
     def fit(self, item: Sourced) -> Sourced:
         path, block = item
         data = {key: _text_as_objects(array) for key, array in block.data.items()}
-        if schema.REWARD in data and data[schema.REWARD].dtype.kind in "biu":
+        if schema.REWARD in data and data[schema.REWARD].dtype.kind in "biu" and "reward" not in self.dtypes:
             data[schema.REWARD] = data[schema.REWARD].astype(np.float64)
         wanted: dict[Key, np.dtype] = {}
         if self.float_dtype is not None:
@@ -105,9 +105,15 @@ class Fitter:
                 f"{name} is {array.dtype}, and the store holds {field.dtype}. If the values fit, pass "
                 f"--dtype {name}={field.dtype}; if not, make a new store with --dtype {name}={array.dtype}."
             ) from error
-        if field.dtype.kind == "f" and not np.can_cast(array.dtype, field.dtype) and array.dtype.kind == "f":
+        if field.dtype.kind == "f" and _is_rounded(array, result):
             self.job.assume(f"{name} is rounded from {array.dtype} to the store's {field.dtype}")
         return result
+
+
+def _is_rounded(array: np.ndarray, floats: np.ndarray) -> bool:
+    if array.dtype.kind in "iu":
+        return bool(rounded_integers(array, floats).any())
+    return not np.can_cast(array.dtype, floats.dtype)
 
 
 def _steps_with_nan(block: Block, key: Key) -> int:
