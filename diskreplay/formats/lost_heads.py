@@ -12,10 +12,11 @@ EVICTED_STEPS = "evicted_steps"
 
 def with_lost_heads(view: View, blocks: Iterator[Block]) -> Iterator[Block]:
     """Add that info to what `view.blocks` has just returned."""
-    return _noted(blocks, view.episodes.evicted_steps())
+    return with_evicted_steps(blocks, view.episodes.evicted_steps())
 
 
-def _noted(blocks: Iterator[Block], evicted: np.ndarray) -> Iterator[Block]:
+def with_evicted_steps(blocks: Iterator[Block], evicted: np.ndarray) -> Iterator[Block]:
+    """Add that info to any blocks, given how many first steps each of their episodes lacks."""
     position = 0
     for block in blocks:
         counts = evicted[position : position + len(block.lengths)]

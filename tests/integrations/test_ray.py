@@ -295,6 +295,17 @@ def test_a_dataset_is_the_steps_there_were_when_it_was_made(tmp_path):
             dataset.take_all()
 
 
+def test_a_dataset_says_that_an_episode_has_lost_its_head(tmp_path):
+    with dr.open(tmp_path / "ring.zarr", "a", capacity=23) as ring, dr.open(tmp_path / "new.zarr", "a") as new:
+        for _ in range(3):
+            ring.add_episode(np.zeros(11), np.zeros(10), np.ones(10), truncated=True)
+        write_dataset(read_dataset(ring), new)
+        assert dict(zip(new.episodes["length"], new.episodes["evicted_steps"].tolist(), strict=True)) == {
+            3: 7,
+            10: None,
+        }
+
+
 def test_a_dataset_never_reads_the_store_that_took_its_place(tmp_path):
     datasets = []
     for action in range(2):

@@ -9,6 +9,8 @@ import subprocess
 import sys
 import threading
 import uuid
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -127,7 +129,10 @@ def stopping(after):
 def own_steps(recorder, rank, world):
     steps = recorder.visible()
     ids = dict(zip(sorted({step.episode for step in steps}), recorder.store.episodes["id"], strict=True))
-    return [step for step in steps if ids[step.episode] % world == rank]
+    evicted = Counter(step.episode for step in recorder.steps) - Counter(step.episode for step in steps)
+    noted = {episode: {"evicted_steps": count} for episode, count in evicted.items()}
+    own = [step for step in steps if ids[step.episode] % world == rank]
+    return [replace(step, info=step.info | noted.get(step.episode, {})) for step in own]
 
 
 def test_a_live_store_goes_there_and_back_and_is_kept_up(s3, source, kind, tmp_path):
@@ -542,7 +547,7 @@ def test_every_floor_of_a_ring_gives_the_same_steps(record, tmp_path):
         if n % 3 == 1:
             source.flush()
             dr.copy(source.path, tmp_path / f"{n}.zarr", shard=(0, 1))
-            holds(tmp_path / f"{n}.zarr", source.visible())
+            holds(tmp_path / f"{n}.zarr", own_steps(source, 0, 1))
 
 
 def test_a_merged_store_with_inner_terminations(tmp_path, monkeypatch):
@@ -611,6 +616,7 @@ def test_an_episode_that_goes_on_after_a_pull_is_cut_there(source, tmp_path):
         dr.copy(source.path, tmp_path / "mine.zarr", shard=(0, 1))
     mine = dr.open(tmp_path / "mine.zarr")
     assert (mine.episodes["length"].tolist(), mine.episodes["end"].tolist()) == ([2, 3], ["cut", "terminated"])
+    assert mine.episodes["evicted_steps"].tolist() == [None, 2]
     batch = dr.Sampler(mine, 5, select=dr.Epochs()).sample()
     check_batch(batch | {"id": np.array([source.steps[n - 1].id for n in batch["action"]])}, source.steps)
 

@@ -131,7 +131,10 @@ def by_export(source, out, name):
 
 @pytest.mark.parametrize(
     "write",
-    [dr.merge, dr.convert, dr.resample, dr.import_data, *(partial(by_export, name=name) for name in ("npz", "minari"))],
+    [
+        *(dr.merge, dr.convert, dr.resample, dr.import_data, partial(dr.copy, shard=(0, 1))),
+        *(partial(by_export, name=name) for name in ("npz", "minari")),
+    ],
 )
 def test_a_new_store_remembers_that_an_episode_has_lost_its_head(tmp_path, write, monkeypatch):
     for module in "merge", "resample.resampling":

@@ -9,6 +9,7 @@ import numpy as np
 
 from diskreplay.block import Block, End, ranges
 from diskreplay.errors import InvalidInput, InvalidType, NotEnoughData, StorageError
+from diskreplay.formats.lost_heads import EVICTED_STEPS, with_lost_heads
 from diskreplay.integrations.ray.column_names import INFO, MARKS, column_of, next_of
 from diskreplay.optional import require
 from diskreplay.sampling import checks
@@ -40,7 +41,8 @@ def read_dataset(source: View | str, *, fields: list[str] | None = None, **optio
     `StorageError`.
 
     A dict's entry is the column `observation/pixels`, and a tuple's `action[0]`. In a key, `/`, `[` and `%` are spelled
-    `%2F`, `%5B` and `%25`. An `info/KEY` is null where an episode lacks the key.
+    `%2F`, `%5B` and `%25`. An `info/KEY` is null where an episode lacks the key. An episode that has lost its head to a
+    ring has `info/evicted_steps`.
 
     Args:
         source: A store, a view or a URL. For a cache or other settings, give `dr.open(URL, ...)`.
@@ -78,6 +80,8 @@ class _Source(data.Datasource):
             self._ids = view.episodes["id"]
             self._lengths = view.episodes["length"]
             self._info_keys = dict(handle.rows.manifest.info_keys)
+            if view.episodes.evicted_steps().any():
+                self._info_keys.setdefault(EVICTED_STEPS, "int")
             fields = view.fields
             handle.share()
         if not len(self._ids):
@@ -143,7 +147,7 @@ class _Task:
             # A block may begin inside the episode that the last one ended in.
             first_episode = 0
             first_step = 0
-            for block in view.blocks(self.keys, self.max_bytes):
+            for block in with_lost_heads(view, view.blocks(self.keys, self.max_bytes)):
                 pieces = np.repeat(np.arange(len(block.lengths)), block.lengths)
                 positions = first_episode + pieces
                 first_steps = np.zeros_like(block.lengths)
@@ -171,8 +175,9 @@ class _Task:
         columns["has_next"][np.cumsum(block.lengths) - 1] = block.final
         columns["expert"] = np.full(len(block), block.expert)
         table = data.block.BlockAccessor.batch_to_arrow_block(columns)
+        infos = block.infos or [{}] * len(block.lengths)
         for name, kind in self.info_keys.items():
             cast = _INFO_TYPES[kind]
-            given = [cast(info[name]) if name in info else None for info in block.infos or []]
+            given = [cast(info[name]) if name in info else None for info in infos]
             table = table.append_column(INFO + name, pa.array(given, pa.from_numpy_dtype(cast)).take(pieces))
         return table

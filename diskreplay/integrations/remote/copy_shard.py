@@ -10,6 +10,7 @@ import numpy as np
 from diskreplay.block import Block, End
 from diskreplay.errors import AlreadyExists
 from diskreplay.formats.dtypes import still_true
+from diskreplay.formats.lost_heads import with_evicted_steps
 from diskreplay.integrations.remote import lineage
 from diskreplay.integrations.remote.places import Local, Place, Remote, drafting
 from diskreplay.progress import Progress
@@ -181,4 +182,6 @@ class _Pull:
         keys = list(handle.rows.manifest.fields)
         keeps_packets = handle_of(self.store).backend.has_codecs
         blocks = scan(handle, places[has_steps], keys, BLOCK_BYTES, encoded=keeps_packets, steps=steps)
+        # The rest of an episode that an earlier pull cut lacks its first steps too.
+        blocks = with_evicted_steps(blocks, (firsts - handle.index.origin[places])[has_steps])
         return _Wanted(ids[has_steps], blocks, int((stops - firsts)[has_steps].sum()))
