@@ -23,9 +23,9 @@ def command(sources: tuple[str, ...], out: str, **options: Any) -> None:
     episode info and attributes are kept. Named elements of vectors are put in the first source's order, and other
     names, units or frame rates are refused.
 
-    Observations and actions must have the same keys and shapes everywhere. Other fields read as zeros where they are
-    absent. A field takes the widest of its floats or of its integers, and needs --dtype if it has both. All conflicts
-    are listed before anything is written.
+    Observations, actions and the reward must have the same keys and shapes everywhere. Other fields read as zeros, or
+    as empty text, where they are absent. A field takes the widest of its floats or of its integers, and needs --dtype
+    if it has both. All conflicts are listed before anything is written.
 
     Large Zarr stores on one file system are joined by linking their chunks, and can still be appended to or deleted
     afterwards.
