@@ -8,16 +8,11 @@ import numpy as np
 
 from diskreplay.block import Block
 from diskreplay.errors import InvalidInput
-from diskreplay.store.schema import REWARD, keys_named
+from diskreplay.store.schema import REWARD, STRINGS, dtype_name, holds_strings, keys_named
 from diskreplay.tree import Key, name_of
 
 IMPORTED = "diskreplay_imported"
 """The attribute that has a token for each file imported."""
-
-
-def dtype_name(dtype: np.dtype) -> str:
-    """Spell a field's dtype for users."""
-    return "text" if dtype.kind in "OU" else str(dtype)
 
 
 def named(fields: Collection[Key], names: Iterable[str], where: object) -> set[Key]:
@@ -48,11 +43,12 @@ def cast(block: Block, dtypes: Mapping[Key, np.dtype], where: object) -> Block:
     for key, array in block.data.items():
         if (dtype := dtypes.get(key, array.dtype)) == array.dtype:
             continue
-        if "text" in (dtype_name(dtype), dtype_name(array.dtype)):
-            if dtype_name(dtype) == dtype_name(array.dtype):
-                continue
+        if holds_strings(dtype) and holds_strings(array.dtype):
+            continue
+        if holds_strings(dtype) or holds_strings(array.dtype):
+            given = STRINGS if holds_strings(array.dtype) else array.dtype
             raise InvalidInput(
-                f"{name_of(key)} in {where} is {dtype_name(array.dtype)}, and cannot become {dtype_name(dtype)}. "
+                f"{name_of(key)} in {where} is {dtype_name(given)}, and cannot become {dtype_name(dtype)}. "
                 "Keep its dtype, or leave the field out."
             )
         with np.errstate(all="ignore"):

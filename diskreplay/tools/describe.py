@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from diskreplay.block import End
-from diskreplay.formats.dtypes import dtype_name
 from diskreplay.formats.new_store import PathLike
 from diskreplay.storage.tags import tag_names
 from diskreplay.store.read.versions import held_bytes
+from diskreplay.store.schema import dtype_name
 from diskreplay.store.view import View, field_codecs, handle_of
 from diskreplay.tools.output import fingerprint_of, reading
 from diskreplay.tree import Key, name_of

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.dtypes import IMPORTED, dtype_name, still_true
+from diskreplay.formats.dtypes import IMPORTED, still_true
 from diskreplay.storage.images import is_picture
 from diskreplay.storage.manifest import Field
 from diskreplay.store.meaning import SPACES, Join
-from diskreplay.store.schema import REWARD
+from diskreplay.store.schema import REWARD, dtype_name
 from diskreplay.tools.merge_inputs import Input
 from diskreplay.tree import Key, name_of
 

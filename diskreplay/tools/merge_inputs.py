@@ -15,6 +15,7 @@ from diskreplay.storage.kinds import is_store
 from diskreplay.storage.manifest import CodecSetting, Field
 from diskreplay.storage.url import is_url
 from diskreplay.store.meaning import Meaning
+from diskreplay.store.schema import STRINGS, holds_strings
 from diskreplay.store.store import Store
 from diskreplay.store.view import View, handle_of
 from diskreplay.text import without_credentials
@@ -111,7 +112,10 @@ def _examine_file(path: PathLike) -> Input:
     return Input(
         path,
         name=str(path),
-        fields={key: Field(array.dtype, array.shape[1:]) for key, array in first.data.items()},
+        fields={
+            key: Field(STRINGS if holds_strings(array.dtype) else array.dtype, array.shape[1:])
+            for key, array in first.data.items()
+        },
         info={name: np.asarray(value).dtype for info in first.infos or () for name, value in info.items()},
         attrs=file.attrs,
         file=file,
