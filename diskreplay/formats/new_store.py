@@ -13,7 +13,7 @@ from diskreplay.storage.kinds import backend_for, is_store
 from diskreplay.store.store import Store, open
 
 PathLike = str | os.PathLike[str]
-FOREIGN_SUFFIXES = (".npz", ".npy", ".csv", ".parquet", ".zip")
+_FOREIGN_SUFFIXES = (".npz", ".npy", ".csv", ".parquet", ".zip")
 
 
 def check_target(out: PathLike) -> None:
@@ -22,9 +22,14 @@ def check_target(out: PathLike) -> None:
     path = Path(out).expanduser()
     if os.path.lexists(path):
         raise AlreadyExists(f"{out} already exists and is not overwritten. Choose another name, or remove it first.")
-    if path.suffix.lower() in FOREIGN_SUFFIXES:
+    check_name(str(out), path)
+
+
+def check_name(out: str, path: Path | None) -> None:
+    """Refuse a name that no store, new or old, may be written to. `path` is where it lies, or None for a URL."""
+    if Path(out).suffix.lower() in _FOREIGN_SUFFIXES:
         raise InvalidInput(f"{out} would be a store. Name it .zarr or .h5; `diskreplay export` writes other formats.")
-    for folder in path.resolve().parents:
+    for folder in path.resolve().parents if path else ():
         if is_store(folder):
             raise InvalidInput(f"{out} would lie inside the store {folder}. Choose a path outside it.")
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.errors import InvalidInput, StorageError
-from diskreplay.formats.new_store import FOREIGN_SUFFIXES
+from diskreplay.formats.new_store import check_name
 from diskreplay.integrations.remote.copy_hdf5 import copy_file
 from diskreplay.integrations.remote.copy_shard import copy_share
 from diskreplay.integrations.remote.copy_zarr import copy_folder
@@ -24,7 +24,7 @@ from diskreplay.integrations.remote.places import Local, Place, Remote
 from diskreplay.progress import Progress, silent
 from diskreplay.storage import disk
 from diskreplay.storage.hdf5.commit import Hdf5Commit
-from diskreplay.storage.kinds import backend_class, is_store, latest_commit
+from diskreplay.storage.kinds import backend_class, latest_commit
 from diskreplay.storage.manifest import Manifest
 from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.storage.remote.hub import HubPath
@@ -200,14 +200,7 @@ def _as_share(shard: Any) -> tuple[int, int]:
 def _check_names(source: Place, target: Place, whole: bool) -> None:
     if f"{target.real_name}/".startswith(f"{source.real_name}/"):
         raise InvalidInput(f"{target} is the source, or lies inside it. Choose a target outside {source}.")
-    if isinstance(target, Local):
-        for outer in Path(target.real_name).parents:
-            if is_store(outer):
-                raise InvalidInput(f"{target} would lie inside the store {outer}. Choose a path outside it.")
-    if Path(target.name).suffix.lower() in FOREIGN_SUFFIXES:
-        raise InvalidInput(
-            f"{target} would be a store. Name it .zarr or .h5; `diskreplay export` writes other formats."
-        )
+    check_name(target.name, target.path if isinstance(target, Local) else None)
     if target.name.startswith(("http://", "https://")):
         raise InvalidInput(f"{target} is a web address, which can only be read. Copy to the folder that it serves.")
     if target.name.startswith(("ftp://", "sftp://", "ssh://")):
