@@ -368,6 +368,7 @@ def test_stamps_from_another_clock_give_way_to_the_recorders():
         ({"action": "/joint_states.positions"}, {}, "has no positions. Name one of position"),
         ({"action": "/joint_states"}, {}, "go by joint name"),
         ({"action": "/joint_states.velocity"}, {}, "0 values for the joints"),
+        ({"action": "/joint_states.position[0:9]"}, {}, "no column 0:9. Choose among elbow, wrist"),
         ({"action": "/joint_states.position[knee]"}, {}, "no column knee. Choose among elbow, wrist"),
         ({"action": ["/gripper_command", CAMERA]}, {}, "cannot be joined"),
         ({}, {"clock": -3}, "a rate in Hz"),

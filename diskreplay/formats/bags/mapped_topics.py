@@ -15,10 +15,10 @@ from diskreplay.formats.arrays.lazy import TEXT, Array, Lazy
 from diskreplay.formats.bags import image_messages, message_paths
 from diskreplay.formats.bags.topics import Topic, Track, name_of_topic
 from diskreplay.formats.ingest.blame import blaming
+from diskreplay.formats.ingest.column_choice import column_numbers
 from diskreplay.text import first_few
 
 _SOURCE = re.compile(r"(?P<topic>[^.\[\]]+)(?P<path>(\.\w+)*)(\[(?P<columns>[^\]]+)\])?")
-_RANGE = re.compile(r"(-?\d*):(-?\d*)")
 TRANSFORMS = "tf2_msgs/msg/TFMessage"
 
 Tracks = Callable[[Topic, tuple[int, ...]], Track]
@@ -44,19 +44,13 @@ class TopicPath:
 
     def positions(self, names: Sequence[str]) -> list[int]:
         """Return where the chosen columns are among those with these names."""
-        everything = list(range(len(names)))
         chosen: list[int] = []
         for column in self.columns:
-            if column in names:
-                found = [names.index(column)]
-            elif span := _RANGE.fullmatch(column):
-                found = everything[slice(*(int(end) if end else None for end in span.groups()))]
-            else:
-                found = everything[int(column) :][:1] if column.isdecimal() else []
+            found = column_numbers(column, names, len(names))
             if not found:
                 raise InvalidInput(f"it has no column {column}. Choose among {first_few(names, 40)}.")
             chosen += found
-        return chosen or everything
+        return chosen or list(range(len(names)))
 
 
 @dataclass

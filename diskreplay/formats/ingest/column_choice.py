@@ -1,6 +1,7 @@
 """Columns of an array, which `--map` names by number, as in `pairs[0:3]`, or by name, as in `state[elbow,wrist]`."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -73,18 +74,24 @@ def _member(group: str, column: str, table: Table) -> str:
 
 
 def _numbers(item: str, name: str, array: Array, names: list[str]) -> list[int]:
-    """Return the columns that a name, a number or a range stands for. They lie along the last axis."""
+    """Return the columns that `item` stands for, or refuse it. They lie along the last axis."""
     if len(array.shape) < 2:
         raise InvalidInput(f"{name} {array.shape} has no columns. Name it without brackets.")
     width = array.shape[-1]
+    if numbers := column_numbers(item, names, width):
+        return numbers
+    by_name = f", or names among {first_few(names, 40)}" if names else ", since the file does not name them"
+    raise InvalidInput(f"{name} {array.shape} has no columns {item}. Give numbers from 0 to {width - 1}{by_name}.")
+
+
+def column_numbers(item: str, names: Sequence[str], width: int) -> list[int]:
+    """Return which of `width` columns a name, a number or a range stands for: none, if it reaches beyond them."""
     if item in names:
         return [names.index(item)]
     if _NUMBER.fullmatch(item) and -width <= int(item) < width:
         return [int(item) % width]
     if match := _RANGE.fullmatch(item):
         bounds = [None if bound is None else int(bound) for bound in match.groups()]
-        numbers = list(range(width)[slice(*bounds)])
-        if numbers and all(abs(bound or 0) <= width for bound in bounds):
-            return numbers
-    by_name = f", or names among {first_few(names, 40)}" if names else ", since the file does not name them"
-    raise InvalidInput(f"{name} {array.shape} has no columns {item}. Give numbers from 0 to {width - 1}{by_name}.")
+        if all(abs(bound or 0) <= width for bound in bounds):
+            return list(range(width)[slice(*bounds)])
+    return []
