@@ -2,7 +2,6 @@ import itertools
 import json
 import os
 import pickle
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -433,12 +432,17 @@ dist.destroy_process_group()
 
 def torchrun(folder, store, phase):
     (folder / "rank.py").write_text(RANK)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     subprocess.run(
-        [*launcher, f"--master-port={port}", folder / "rank.py", store.path, folder, phase],
+        [
+            *launcher,
+            "--rdzv-backend=c10d",
+            "--rdzv-endpoint=127.0.0.1:0",
+            folder / "rank.py",
+            store.path,
+            folder,
+            phase,
+        ],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
         check=True,
         timeout=300,
