@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput, NotEnoughData, OutOfRange, UnknownKey
-from diskreplay.formats.lost_heads import EVICTED_STEPS
+from diskreplay.store.lost_heads import EVICTED_STEPS
 from diskreplay.store.view import View, handle_of
 from diskreplay.text import counted
 

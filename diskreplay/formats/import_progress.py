@@ -1,11 +1,12 @@
 """How far each file has been imported, so that one which has grown adds only what is new.
 
-The store's record of imports has a text for each file: its token, and then the words of a `Progress`.
+The store's record of imports has a text for each file: its token, and then the words of a `FileProgress`.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ _NAMESAKES = 3
 
 
 @dataclass
-class Progress:
+class FileProgress:
     name: str
     """A digest of the file's name."""
     place: str
@@ -34,16 +35,19 @@ class Progress:
     """A digest of the steps that were read from it."""
     counts: dict[int, tuple[int, int]]
     """For each of its streams, the steps in all and those in the last episode."""
+    labels: str = ""
+    """A digest of its text and its episodes' info."""
 
     def __str__(self) -> str:
         counts = (f"{stream}:{steps}:{tail}" for stream, (steps, tail) in self.counts.items())
-        return " ".join([self.name, self.place, self.digest, *counts])
+        return " ".join([self.name, self.place, self.digest, *counts, self.labels]).strip()
 
     @classmethod
-    def parse(cls, text: str) -> "Progress":
+    def parse(cls, text: str) -> "FileProgress":
         name, place, digest, *words = text.split()
+        labels = words.pop() if ":" not in words[-1] else ""
         numbers = (map(int, word.split(":")) for word in words)
-        return cls(name, place, digest, {stream: (steps, tail) for stream, steps, tail in numbers})
+        return cls(name, place, digest, {stream: (steps, tail) for stream, steps, tail in numbers}, labels)
 
 
 def _name_and_place(path: Path) -> tuple[str, str]:
@@ -63,12 +67,12 @@ class ImportRecord:
     def __contains__(self, token: object) -> bool:
         return token in self._rests
 
-    def earlier(self, path: Path) -> list[Progress]:
+    def earlier(self, path: Path) -> list[FileProgress]:
         """Return the progress of the file at this path, or else that of a few which had its name."""
         name, place = _name_and_place(path)
         rests = [self._rests[token] for token in reversed(self._by_name.get(name, ()))]
         own = [rest for rest in rests if rest.split(" ", 2)[1] == place]
-        return [Progress.parse(rest) for rest in own[:1] or rests[:_NAMESAKES]]
+        return [FileProgress.parse(rest) for rest in own[:1] or rests[:_NAMESAKES]]
 
     def extended(self, tokens: dict[str, str], others: Iterable[str]) -> list[str]:
         """Return the texts after an import. A path keeps only its latest progress."""
@@ -85,6 +89,8 @@ class Tally:
         self.counts: dict[int, tuple[int, int]] = {}
         self._open: set[int] = set()
         self._digests: dict[tuple[int, Key], xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
+        self._labels: dict[tuple[int, Key], xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
+        """Text and info are kept apart, since what comes later in a file can change them."""
 
     def add(self, stream: int, block: Block) -> None:
         steps, tail = self.counts.get(stream, (0, 0))
@@ -92,18 +98,34 @@ class Tally:
         self.counts[stream] = steps + len(block), int(block.lengths[-1]) + (tail if goes_on else 0)
         (self._open.add if block.ends[-1] == End.OPEN else self._open.discard)(stream)
         self._digests[stream, ("terminated",)].update(block.flags()[0].data)
+        self._add_infos(stream, block)
         for key, array in block.data.items():
             rows = array.digests() if isinstance(array, Encoded) else array
             if rows.dtype.kind not in "biufc":
-                continue  # Whether text is a field depends on what comes later.
+                texts = rows[block.observation_rows] if key[0] == "observation" else rows
+                self._labels[stream, key].update("".join(map(ascii, texts.ravel().tolist())).encode())
+                continue
             if rows.dtype in (np.int64, np.bool_) and rows.ndim <= 2:
                 rows = rows.astype(np.float64)  # A column of a text file may get its first fraction later.
             for part in _without_closing_rows(rows, block) if key[0] == "observation" else [rows]:
                 self._digests[stream, key].update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
 
-    def progress(self, path: Path) -> Progress:
-        digests = sorted((stream, str(key), digest.intdigest()) for (stream, key), digest in self._digests.items())
-        return Progress(*_name_and_place(path), token_of(repr(digests).encode(), 0), self.counts)
+    def progress(self, path: Path) -> FileProgress:
+        return FileProgress(*_name_and_place(path), _token_for(self._digests), self.counts, _token_for(self._labels))
+
+    def _add_infos(self, stream: int, block: Block) -> None:
+        infos = list(compress(block.infos or (), block.ends != End.OPEN))
+        distinct = {id(info): info for info in infos}  # All the episodes of a file may share one.
+        texts = {
+            which: ascii(sorted(item for item in info.items() if item[0] != SOURCE_FILE))
+            for which, info in distinct.items()
+        }
+        self._labels[stream, ("info",)].update("".join(texts[id(info)] for info in infos).encode())
+
+
+def _token_for(digests: dict[tuple[int, Key], xxhash.xxh3_64]) -> str:
+    listed = sorted((stream, str(key), digest.intdigest()) for (stream, key), digest in digests.items())
+    return token_of(repr(listed).encode(), 0)
 
 
 def _without_closing_rows(rows: np.ndarray, block: Block) -> list[np.ndarray]:
@@ -138,7 +160,7 @@ class Resumption:
         return block
 
 
-def resumption(path: Path, progress: Progress, blocks: Iterator[Streamed]) -> Resumption | None:
+def resumption(path: Path, progress: FileProgress, blocks: Iterator[Streamed]) -> Resumption | None:
     """Compare a file's first steps with those imported before. Return None if it is another file of the same name.
 
     Raises:
@@ -147,7 +169,11 @@ def resumption(path: Path, progress: Progress, blocks: Iterator[Streamed]) -> Re
     found = Resumption({stream: steps for stream, (steps, _) in progress.counts.items()})
     left = dict(found.skipped)
     tally = Tally()
+    has_grown = False
     for block, stream, _ in blocks:
+        has_grown |= len(block) > left.get(stream, 0)
+        if has_grown and not left:
+            break
         if stream not in left:
             continue
         known = block.slice(0, min(left[stream], len(block)))
@@ -158,17 +184,16 @@ def resumption(path: Path, progress: Progress, blocks: Iterator[Streamed]) -> Re
             if known.ends[-1] == End.OPEN:
                 tail = progress.counts[stream][1]
                 found.unfinished[stream] = tail, _last_steps(known, min(tail, int(known.lengths[-1]), 16))
-        if not left:
-            break
     now = tally.progress(path)
-    if not left and now.digest == progress.digest:
+    is_relabelled = not has_grown and progress.labels not in ("", now.labels)
+    if not left and now.digest == progress.digest and not is_relabelled:
         return found
     if now.place != progress.place:
         return None
     raise InvalidInput(
         f"{path} no longer starts with the {sum(found.skipped.values()):,} steps that this store imported from it: its "
-        "rows have changed, or it is read with other options. If it is a new recording, pass --again to add all of it. "
-        "If it corrects the old one, import it into a new store."
+        "rows or labels have changed, or it is read with other options. If it is a new recording, pass --again to "
+        "add all of it. If it corrects the old one, import it into a new store."
     )
 
 

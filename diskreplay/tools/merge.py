@@ -9,10 +9,10 @@ import numpy as np
 from diskreplay.block import Block
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.dtypes import cast, wanted_dtypes
-from diskreplay.formats.lost_heads import with_lost_heads
 from diskreplay.formats.new_store import PathLike, check_target, new_stores, takes_settings
 from diskreplay.progress import Progress, silent
 from diskreplay.storage.manifest import Field
+from diskreplay.store.lost_heads import with_lost_heads
 from diskreplay.store.store import Store
 from diskreplay.tools.encoding import Encoding
 from diskreplay.tools.merge_conflicts import all_keys, merged_attrs, merged_dtypes

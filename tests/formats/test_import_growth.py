@@ -120,3 +120,25 @@ def test_the_record_outlasts_compact_and_merge(tmp_path, store):
     dr.merge([store], tmp_path / "merged.zarr")
     dr.import_data(save(tmp_path / "run", "npz", 45), tmp_path / "merged.zarr")
     assert lengths(dr.open(tmp_path / "merged.zarr")) == [20, 5]
+
+
+@pytest.mark.parametrize("differs_in", ["info", "text"])
+def test_the_same_numbers_under_other_labels_are_other_data(tmp_path, differs_in):
+    def export(word, folder):
+        with dr.open(tmp_path / f"{word}.zarr", "a") as source:
+            labels = {"info": {"task": word}} if differs_in == "info" else {"task": [word, "stop"]}
+            source.add_episode(np.arange(3.0), np.arange(2), terminated=True, **labels)
+            dr.export(source, tmp_path / folder / "demos.npz", force=True)
+        return tmp_path / folder / "demos.npz"
+
+    with dr.open(tmp_path / "all.zarr", "a") as store:
+        dr.import_data(export("lift", "a"), store)
+        dr.import_data(export("push", "b"), store)
+        assert store.num_episodes == 2
+        with pytest.raises(dr.InvalidInput, match="labels have changed"):
+            dr.import_data(export("pull", "a"), store)
+
+
+def test_a_file_that_is_only_saved_again_adds_nothing(tmp_path, store):
+    np.savez_compressed(tmp_path / "run/demos.npz", **dict(reversed(recording(30).items())))
+    assert dr.import_data(tmp_path / "run/demos.npz", store).steps == 0

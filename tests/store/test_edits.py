@@ -354,3 +354,14 @@ def test_hdf5_stores_and_readers_refuse_edits(tmp_path, store):
         single.delete([])
     with pytest.raises(dr.ReadOnly):
         dr.open(store.path).compact()
+
+
+def test_an_episode_that_becomes_expert_says_that_it_has_lost_its_head(tmp_path):
+    with dr.open(tmp_path / "ring", "a", capacity=5) as ring:
+        for length in 10, 2:
+            ring.add_episode(np.arange(length + 1), np.arange(length), terminated=True)
+        ring.mark_expert([0, 1])
+        assert ring.expert.episodes["evicted_steps"].tolist() == [7, None]
+        ring.undo()
+        assert ring.episodes["first_step"].tolist() == [7, 0]
+        assert "evicted_steps" not in ring.episodes

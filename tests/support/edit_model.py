@@ -203,7 +203,9 @@ class Editor:
             step_ids = dict(zip(batch["action"].tolist(), batch["id"].tolist(), strict=True))
             steps = [Step(own.number, own.following, step_ids[own.number], dict(own.values)) for own in episode.kept]
             end = "cut" if episode.shown_end == "open" else episode.shown_end
-            self.state.episodes.append(Episode(True, steps, end, episode.shown_info))
+            lost = episode.steps.index(episode.kept[0]) - episode.origin
+            info = episode.shown_info | ({"evicted_steps": lost} if lost else {})
+            self.state.episodes.append(Episode(True, steps, end, info))
             episode.origin = len(episode.steps)
             for step in episode.steps:
                 step.trimmed = True

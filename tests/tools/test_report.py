@@ -11,7 +11,7 @@ from PIL import Image
 import diskreplay as dr
 from diskreplay.tools.flags import find, reading
 from diskreplay.tools.report import ranges
-from diskreplay.tools.report.pictures import pictures
+from diskreplay.tools.report.thumbnails import pictures
 
 
 class Page(HTMLParser):

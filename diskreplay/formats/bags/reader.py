@@ -12,8 +12,8 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.align import check_tolerance, checked_rate, latest
 from diskreplay.formats.arrays.lazy import Array, Lazy
 from diskreplay.formats.bags import bag_files
+from diskreplay.formats.bags.contents import listing
 from diskreplay.formats.bags.events import event_array, is_event
-from diskreplay.formats.bags.listing import listing
 from diskreplay.formats.bags.mapped_topics import BagField, TopicPath, field_of
 from diskreplay.formats.bags.timeline import Timeline
 from diskreplay.formats.bags.topics import SECOND, Recording, Topic, Track, record

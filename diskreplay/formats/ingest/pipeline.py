@@ -28,12 +28,12 @@ from diskreplay.formats.ingest import (
 )
 from diskreplay.formats.ingest.blame import blaming
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.formats.lost_heads import with_lost_heads
 from diskreplay.formats.readers import registry
 from diskreplay.formats.sidecar import codec
 from diskreplay.formats.sidecar.export_files import npz_sidecar_fingerprint
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.kinds import is_store
+from diskreplay.store.lost_heads import with_lost_heads
 from diskreplay.store.store import open
 
 SOURCE_FILE = "source_file"

@@ -13,13 +13,13 @@ import numpy as np
 
 from diskreplay.block import Block, Info
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.lost_heads import with_lost_heads
 from diskreplay.formats.next_block import read_ahead
 from diskreplay.formats.sidecar.codec import Recorder
 from diskreplay.formats.writers.columns import PREFIX, ExportBlock, ExportColumn, Role
 from diskreplay.formats.writers.survey import survey
 from diskreplay.progress import Progress
 from diskreplay.storage.manifest import Field
+from diskreplay.store.lost_heads import with_lost_heads
 from diskreplay.store.meaning import Meaning
 from diskreplay.store.schema import REWARD, STRINGS
 from diskreplay.store.view import View, handle_of

@@ -9,12 +9,12 @@ import numpy as np
 
 from diskreplay.block import Block, End, ranges
 from diskreplay.errors import InvalidInput, InvalidType, NotEnoughData, StorageError
-from diskreplay.formats.lost_heads import EVICTED_STEPS, with_lost_heads
 from diskreplay.integrations.ray.column_names import INFO, MARKS, column_of, next_of
 from diskreplay.optional import require
 from diskreplay.sampling import checks
 from diskreplay.storage.url import is_url
 from diskreplay.store.handle import reopen
+from diskreplay.store.lost_heads import EVICTED_STEPS, with_lost_heads
 from diskreplay.store.schema import keys_named
 from diskreplay.store.selection import Selection
 from diskreplay.store.store import open

@@ -10,7 +10,6 @@ import numpy as np
 from diskreplay.block import Block, End
 from diskreplay.errors import AlreadyExists
 from diskreplay.formats.dtypes import still_true
-from diskreplay.formats.lost_heads import with_evicted_steps
 from diskreplay.integrations.remote import lineage
 from diskreplay.integrations.remote.places import Local, Place, Remote, drafting
 from diskreplay.progress import Progress
@@ -20,6 +19,7 @@ from diskreplay.storage.descent import Marks, continues, marks_of
 from diskreplay.storage.kinds import backend_class, backend_for
 from diskreplay.storage.read.stored_commit import StoredCommit
 from diskreplay.storage.remote.backend import RemoteStore
+from diskreplay.store.lost_heads import with_evicted_steps
 from diskreplay.store.read.scan import scan
 from diskreplay.store.store import Store, open
 from diskreplay.store.view import View, handle_of, selection_of

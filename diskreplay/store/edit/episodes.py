@@ -17,6 +17,7 @@ from diskreplay.store.edit.actions import one_action
 from diskreplay.store.edit.differences import difference
 from diskreplay.store.edit.preconditions import editing
 from diskreplay.store.handle import Handle
+from diskreplay.store.lost_heads import with_lost_heads
 from diskreplay.store.read.edits import StagedEntries
 from diskreplay.store.read.episode_info import read_infos
 from diskreplay.store.schema import enter_info_key
@@ -158,7 +159,7 @@ def mark_expert(store: View, which: Any) -> np.ndarray:
             firsts = handle.read(lambda: handle.index.stored_first[handle.index.places_of(ids)[0]].tolist())
             with one_action(writer, "mark_expert", layers.described(line)[1]) as action:
                 action.undo = {"moved": {"episodes": line["episodes"], "firsts": firsts}}
-                for block in chosen.blocks(encoded=True):
+                for block in with_lost_heads(chosen, chosen.blocks(encoded=True)):
                     add_block(writer, replace(block, expert=True))
                 writer.stage_entries([line])
             new_ids = np.setdiff1d(handle.read(lambda: _own_experts(handle, writer)), experts_before)

@@ -13,8 +13,8 @@ from diskreplay.text import counted
 from diskreplay.tools.flags.reading import blocks_of, spaced_steps, step_bytes
 from diskreplay.tools.pictures import is_camera
 from diskreplay.tools.report import charts
-from diskreplay.tools.report.pictures import pictures
 from diskreplay.tools.report.ranges import MAX_DIMENSIONS
+from diskreplay.tools.report.thumbnails import pictures
 from diskreplay.tree import Key, name_of
 
 FIELDS_DRAWN = 8

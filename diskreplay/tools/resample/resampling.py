@@ -8,13 +8,13 @@ from typing import Any
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.dtypes import cast, named, still_true, wanted_dtypes
 from diskreplay.formats.filters import Filters, check_whole_number
-from diskreplay.formats.lost_heads import with_lost_heads
 from diskreplay.formats.new_store import PathLike, new_stores, takes_settings
 from diskreplay.progress import Progress, silent
 from diskreplay.storage.codecs.by_name import is_lossy
 from diskreplay.storage.codecs.settings import named_codec
 from diskreplay.storage.manifest import Field
 from diskreplay.store.image_sizes import as_image_size, resized_fields
+from diskreplay.store.lost_heads import with_lost_heads
 from diskreplay.store.meaning import SPACES, Meaning, as_distances
 from diskreplay.store.view import View, field_codecs
 from diskreplay.tools.encoding import Encoding
