@@ -87,11 +87,11 @@ def peak_memory(command, first_task):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     ["info {}.zarr --episodes", "resample {0}.zarr -o {0}.h5 --where task=7", "merge {0}.zarr {0}.zarr -o out{0}.zarr"],
 )
-@pytest.mark.many_cases
 def test_one_long_text_does_not_widen_every_episodes_info(command):
     usual = peak_memory(command, "x")
     assert peak_memory(command, "x" * 10_000) < usual + (20 << 20)  # a column as wide as that text would take 80 MB

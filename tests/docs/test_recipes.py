@@ -77,6 +77,7 @@ def test_pixels_and_symbols():
             assert np.array_equal(batch[name][leaf], [names["see"](step[position])[leaf] for step in steps])
 
 
+@pytest.mark.slow
 def test_an_advice_bonus():
     names = run("Pixels and symbols", "An advice bonus")
     rewards = [

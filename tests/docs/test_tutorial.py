@@ -20,6 +20,7 @@ def commands():
             yield shlex.split(command), shown
 
 
+@pytest.mark.slow
 def test_the_tutorial_trains_a_policy(tmp_path):
     pytest.importorskip("gymnasium")
     for name, code in re.findall(r'^```python title="(.*?)"\n(.*?)^```', PAGE, re.DOTALL | re.MULTILINE):

@@ -85,6 +85,7 @@ def test_episodes_that_take_turns_are_regrouped_and_the_user_is_told(write):
     assert "episodes took turns" in notes(report)
 
 
+@pytest.mark.slow
 def test_a_float_far_down_makes_the_whole_column_float(write):
     (found,), _ = imported(write("obs,act,task\n" + "1,2,é\n" * 100_000 + "1.5,2,é\n"))
     assert (found["observation"][-2:], len(found["action"]), found["info"]) == ([1, 1.5], 100_001, {"task": "é"})

@@ -135,6 +135,7 @@ def own_steps(recorder, rank, world):
     return [replace(step, info=step.info | noted.get(step.episode, {})) for step in own]
 
 
+@pytest.mark.slow
 def test_a_live_store_goes_there_and_back_and_is_kept_up(s3, source, kind, tmp_path):
     url, back = f"{s3.bucket}/runs/a{kind.suffix}", tmp_path / "new" / f"back{kind.suffix}"
     assert dr.copy(source.path, url).steps == dr.copy(url, back).steps == 0

@@ -138,8 +138,8 @@ def hub_bucket(hub):
     return Service("hf://buckets/me/robots", {"HF_ENDPOINT": hub.url}, hub.folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SERVICES)
-@pytest.mark.many_cases
 def test_a_store_goes_up_is_sampled_in_a_forked_worker_and_comes_back(name, request, run):
     service = request.getfixturevalue(name)
     program = f"""
@@ -167,6 +167,7 @@ def test_a_store_goes_up_is_sampled_in_a_forked_worker_and_comes_back(name, requ
     run(program, service)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.zarr", "a.h5"])
 def test_the_hub_gets_one_commit_for_a_copy_and_resolves_a_file_once(hub, hub_dataset, run, name):
     program = f"""

@@ -95,6 +95,7 @@ def test_without_workers_the_batches_are_the_samplers(store):
     assert rows(loader_of(dataset, 0), 5) == rows(dr.Sampler(store, 8, seed=1), 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 def test_no_two_batches_are_equal_and_the_seed_repeats_the_run(make_store, persistent):
     store = fill(make_store(), 1000)
@@ -243,10 +244,10 @@ def test_workers_that_were_started_before_a_state_was_loaded_refuse_to_go_on(sto
     assert rows(loader_of(dataset, 1)) == first
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*set_vital.*")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("select", [dr.Epochs(), dr.Uniform()], ids=["epochs", "uniform"])
-@pytest.mark.many_cases
 def test_a_stateful_loader_resumes_with_the_batches_of_an_uninterrupted_run(store, select, workers):
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
     fill(store, 100)
@@ -341,6 +342,7 @@ def test_an_epoch_stays_whole_when_a_setting_is_assigned(store, persistent):
     assert list(map(len, rows(loader))) == [50, 50]
 
 
+@pytest.mark.slow
 def test_workers_refuse_to_go_on_without_a_function_that_was_assigned(store):
     goals = {"achieved_goal": np.arange(11.0), "desired_goal": np.zeros(11)}
     store.add_episode(goals, np.arange(10), np.zeros(10))
@@ -352,6 +354,7 @@ def test_workers_refuse_to_go_on_without_a_function_that_was_assigned(store):
         rows(batches, 4)
 
 
+@pytest.mark.slow
 def test_priorities_of_steps_that_only_workers_had_seen_are_kept(store):
     fill(store, 2)
     dataset = SamplerDataset(dr.Sampler(dr.open(store.path), 200, seed=0, select=dr.Prioritized(eps=0)))

@@ -177,6 +177,7 @@ def test_a_sampler_that_has_decoded_goes_on_in_a_forked_child_and_in_a_pickle(pa
     check(pickle.loads(pickle.dumps(sampler)))
 
 
+@pytest.mark.slow
 def test_dataloader_workers_decode_an_epoch_between_them(video):
     torch = pytest.importorskip("torch")
     from diskreplay.integrations.torch import SamplerDataset

@@ -113,6 +113,7 @@ def constant():
 """
 
 
+@pytest.mark.slow
 def test_machine_code_follows_every_source_and_a_broken_cache_stops_nothing(tmp_path):
     package = shutil.copytree(ROOT / "diskreplay", tmp_path / "diskreplay", ignore=lambda *_: ["__pycache__"])
     (package / "caller.py").write_text(CALLER)

@@ -424,6 +424,7 @@ def _first_batch(sampler, queue):
     queue.put(sampler.sample()["action"].tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_child_processes_draw_their_own_noise(tmp_path, method):

@@ -44,6 +44,7 @@ def sorted_rows(sampler):
     return {key: values[order] for key, values in whole.items()}
 
 
+@pytest.mark.slow
 def test_every_item_is_equally_likely_whatever_its_episode_its_age_or_its_place_in_a_stretch(store):
     """Items of one stretch come together, so this counts one item in many."""
     sampler = dr.Sampler(fill(store), 64, seed=0, working_set=THIRD)
@@ -149,6 +150,7 @@ def test_it_resumes_exactly(store, select, batches):
     np.testing.assert_equal(drawn(unpickled, 150), expected)
 
 
+@pytest.mark.slow
 def test_it_follows_a_ring_that_is_written_to_and_edited(tmp_path):
     def batches(name, flushes):
         with dr.open(tmp_path / name, "a", capacity=2000) as store:
@@ -251,8 +253,8 @@ def test_a_tag_gives_the_same_batches_after_edits_and_a_compact(tmp_path):
     assert pickle.loads(pickle.dumps(dr.Dataset(tagged)))[[0, 10, STEPS - 1]]["action"].tolist() == [0, 10, STEPS - 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("select", [dr.Uniform(), dr.Epochs()])
-@pytest.mark.many_cases
 def test_workers_draw_different_items(store, select):
     torch = pytest.importorskip("torch")
     from diskreplay.integrations.torch import SamplerDataset

@@ -227,6 +227,7 @@ def follow(store, steps, started):
         store.refresh()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_workers_follow_a_live_store(path, method):
     context = multiprocessing.get_context(method)
@@ -265,6 +266,7 @@ while True:
     assert actions_in_h5py(path) == (list(range(steps)), True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lasting", [False, True])
 def test_a_write_that_is_torn_by_a_full_disk_loses_nothing(path, monkeypatch, lasting):
     """With `lasting` no later write works either, which leaves the file as a kill would."""

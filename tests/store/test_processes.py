@@ -190,8 +190,8 @@ def test_1000_writers_that_are_never_closed_leave_no_threads_descriptors_or_work
     assert sorted(actions(dr.open(tmp_path / "store.zarr"))) == list(range(0, 1000, 10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [None, 300])
-@pytest.mark.many_cases
 def test_three_writers_and_a_reader_that_sees_whole_commits(tmp_path, capacity):
     dr.open(path := tmp_path / "store.zarr", "a", capacity=capacity).close()
     code = """
@@ -366,6 +366,7 @@ store.close()
     assert actions(dr.open(path)) == list(range(12)) and not dr.verify(path).problems
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 def test_an_import_that_is_stopped_half_way_leaves_nothing_and_can_be_run_again(path, tmp_path, number):
     rows = np.arange(200_000)[:, None] + np.zeros(64, np.int64)

@@ -130,6 +130,7 @@ def test_stats_of_a_ring_that_another_thread_turns(tmp_path):
             writer.join()
 
 
+@pytest.mark.slow
 def test_stats_of_a_ring_that_another_process_turns(tmp_path):
     dr.open(path := tmp_path / "ring.zarr", "a", capacity=1000).close()
     script = f"{CHURN}\nimport diskreplay\nchurn(diskreplay.open({str(path)!r}, 'a'), bool)"

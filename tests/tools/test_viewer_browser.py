@@ -219,6 +219,7 @@ def test_on_a_slow_server_keys_act_only_on_the_take_on_screen(browser, expect, t
     assert infos(path) == {0: {"success": False}, 1: {"success": True, "note": "fix grasp"}, 3: {}, 4: {}, 5: {}}
 
 
+@pytest.mark.slow
 def test_dropped_requests_lose_nothing_and_stop_nothing(browser, expect, tmp_path):
     path = takes(tmp_path / "takes.zarr", 3, length=80)
     with viewer(path, "--edit") as link, opened(browser, link, viewport={"width": 400, "height": 700}) as page:
@@ -249,6 +250,7 @@ def test_dropped_requests_lose_nothing_and_stop_nothing(browser, expect, tmp_pat
     assert infos(path) == {0: {"note": "cable snagged"}, 1: {}, 2: {}}
 
 
+@pytest.mark.slow
 def test_a_second_tab_is_neither_overwritten_nor_undone_by_surprise(browser, expect, tmp_path):
     path = takes(tmp_path / "takes.zarr", 5)
     with viewer(path, "--edit") as link, opened(browser, link) as page, opened(browser, link) as other:
@@ -315,6 +317,7 @@ def test_a_review_under_a_search_skips_nothing_through_a_tunnel(browser, expect,
         assert not page.locator("header .error").count()
 
 
+@pytest.mark.slow
 def test_a_trim_says_what_it_drops_and_every_edit_is_undone_latest_first(browser, expect, tmp_path):
     with dr.open(tmp_path / "takes.zarr", "a") as store:
         store.add_episode(np.arange(13.0), np.arange(12), np.eye(12)[-1], terminated=True, info={"take": 0})
@@ -365,6 +368,7 @@ def test_a_trim_says_what_it_drops_and_every_edit_is_undone_latest_first(browser
         assert dr.open(store.path).fingerprint() == before
 
 
+@pytest.mark.slow
 def test_a_long_episode_is_exact_at_the_playhead_and_the_address_keeps_the_place(browser, expect, tmp_path):
     steps = np.arange(50_000)
     with dr.open(tmp_path / "long.zarr", "a") as store:
@@ -405,6 +409,7 @@ def test_a_long_episode_is_exact_at_the_playhead_and_the_address_keeps_the_place
             page.reload()
 
 
+@pytest.mark.slow
 def test_everything_shows_one_step_while_a_ring_evicts_the_episode(browser, expect, tmp_path):
     def observe(step):
         return {"cam": np.full((16, 16, 3), 50 + step % 200, np.uint8), "step": step}
