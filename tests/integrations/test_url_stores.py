@@ -23,6 +23,7 @@ from mounts import wait_until
 from web_server import serving_folder
 
 import diskreplay as dr
+from diskreplay.sampling.sampler import stream_of
 from diskreplay.storage.remote import cached_source, url_source
 from diskreplay.storage.remote.disk_cache import CachedChunk, DiskCache, on_disk
 from diskreplay.storage.remote.network import network
@@ -493,3 +494,13 @@ def test_the_commands_that_only_read(web, recorded, tmp_path, monkeypatch):
     for name in "converted.h5", "resampled.zarr", "copied.zarr", "share.zarr":
         np.testing.assert_equal(dr.open(name).episode(1), dr.open(recorded.path).episode(1))
     assert len(dr.open("merged.zarr")) == 2 * len(recorded.visible())
+
+
+def test_reads_that_a_sum_which_stops_early_has_no_use_for_do_not_pile_up(web):
+    with dr.open(web.folder / "a.zarr", "a") as store:
+        store.add_episode(np.arange(41.0), np.arange(40), np.ones(40), terminated=np.arange(40) % 2 == 1)
+    sampler = dr.Sampler(dr.open(f"{web.url}/a.zarr", cache_size=0), 8, shape=dr.Transitions(n_step=3), seed=0)
+    for _ in range(10):
+        batch = sampler.sample()
+        assert (batch["next_observation"] == batch["action"] // 2 * 2 + 2).all()
+    assert len(stream_of(sampler).sources.readers[0].ahead.started) <= 1

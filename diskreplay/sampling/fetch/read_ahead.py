@@ -52,6 +52,10 @@ class ReadAhead:
             return None
         return future.result()
 
+    def drop(self, column: Column, addresses: np.ndarray) -> None:
+        """Forget a read, if nobody has claimed it."""
+        self.started.pop((column, addresses.tobytes()), None)
+
     def keep_newest(self, count: int) -> None:
         """Drop the reads of batches that were called off."""
         self._forget_if_forked()

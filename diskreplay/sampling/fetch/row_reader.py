@@ -57,6 +57,7 @@ class RowReader:
         self.ahead = ReadAhead(rows.backend.is_remote)
         self._pointers: dict[Key | str, np.ndarray] = {}
         self._layout = -1
+        self._requested: list[tuple[Column, np.ndarray]] = []
 
     def want(self, keys: Iterable[Key]) -> None:
         """Set `wanted` and `step_bytes`, for these fields."""
@@ -125,10 +126,14 @@ class RowReader:
     def request(self, reads: Reads) -> None:
         """For the batch at hand: ask for the rows of all its arrays, so that they do not wait for one another."""
         columns = self.rows.snapshot.columns
+        for column, addresses in self._requested:  # a sum that stopped early has led its batch to other rows
+            self.ahead.drop(column, addresses)
+        self._requested = []
         mapped = []
         for key, addresses in reads:
             if columns[key].is_remote:
                 self._start(key, addresses)
+                self._requested.append((columns[key], addresses))
             elif self.maps_miss and self.is_copied(key):
                 mapped.append((columns[key], addresses))
         threads.share(Column.prefetch_pages, mapped, sum(len(addresses) for _, addresses in mapped) * _PREFETCH_BYTES)
