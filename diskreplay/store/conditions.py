@@ -1,22 +1,20 @@
 """The conditions of `where`: what they name in a store, and whether an episode or a step meets them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.block import Block, End, Info, ranges
+from diskreplay.block import Block, End, Info
 from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.storage.manifest import TEXT, Manifest
 from diskreplay.storage.records import WORDS
 from diskreplay.storage.run_text import hash_of
-from diskreplay.store.read.episode_index import EpisodeIndex
 from diskreplay.store.read.rows import ReadRows
 from diskreplay.store.schema import INDEX_COLUMNS, holds_strings
 from diskreplay.tree import Key, covers, name_of
 
-_STEPS_AT_ONCE = 1 << 18
 _FLAG_BITS = {"terminated": int(End.TERMINATED), "truncated": int(End.TRUNCATED)}
 
 
@@ -96,23 +94,6 @@ def sort_conditions(conditions: tuple[Condition, ...], manifest: Manifest) -> Te
         else:
             unknown.append(name)
     return Tests(tuple(of_info), tuple(of_steps), tuple(unknown))
-
-
-def matching_steps(
-    index: EpisodeIndex, tests: Tests, places: np.ndarray, starts: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Test episodes' steps from `starts` on. Yield, in order, each match's position in `places` and its number."""
-    counts = np.maximum(index.stop[places] - starts, 0)
-    ends = counts.cumsum()
-    for low in range(0, int(counts.sum()), _STEPS_AT_ONCE):
-        skipped = np.clip(low - (ends - counts), 0, counts)
-        taken = np.clip(low + _STEPS_AT_ONCE - (ends - counts), 0, counts) - skipped
-        owners = np.flatnonzero(taken)
-        firsts = (starts + skipped)[owners]
-        stretches = index.stretches(places[owners], firsts, firsts + taken[owners])
-        addresses = ranges(stretches.addresses, stretches.lengths)
-        matches = tests.steps_match(index.rows.scan, addresses, ranges(stretches.observations, stretches.lengths))
-        yield owners.repeat(taken[owners])[matches], ranges(firsts, taken[owners])[matches]
 
 
 def _is_any_of(found: np.ndarray, values: tuple[Any, ...]) -> np.ndarray:

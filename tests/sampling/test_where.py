@@ -125,3 +125,15 @@ def test_bad_conditions(store):
     for conditions in {"observation": 1}, {"length": 3}, {"action": None}:
         with pytest.raises(dr.InvalidInput):
             store.where(**conditions)
+
+
+@pytest.mark.parametrize("stride", [1, 3])
+def test_steps_are_tested_in_portions_that_end_anywhere(store, monkeypatch, stride):
+    monkeypatch.setattr("diskreplay.store.read.matches._STEPS_AT_ONCE", 4)
+    wanted = []
+    for length in 11, 1, 8, 4, 13:
+        good = np.arange(length) % 5 != 1
+        ids = store.add_episode(np.zeros(length + 1), np.zeros(length), terminated=True, good=good)
+        wanted += ids[::stride][good[::stride]].tolist()
+    (batch,) = dr.Sampler(store.where(good=True), 99, shape=dr.Windows(1, stride=stride), select=dr.Epochs())
+    assert sorted(batch["id"].tolist()) == wanted

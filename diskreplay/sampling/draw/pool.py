@@ -1,5 +1,6 @@
 """A pool: the items that one view, or one segment of it, offers to a selector."""
 
+from operator import is_not
 from typing import Any
 
 import numpy as np
@@ -63,9 +64,12 @@ class Pool:
         self._matches = selection.matches(1 if rule.stride == WHOLE_EPISODES else rule.stride)
         self._has_followers = self._matches is not None or rule.across
         self._segments = sum(1 << expert for expert in selection.segments)
+        self._tests_steps = False
+        self._followed = (*self.matching, self.links, self._tests_steps)
         self._generation = -1
         self._room = -1
         self._episodes: np.ndarray | None = None
+        """The index's array that the kernels were given, or None if they need new arguments."""
 
     def sync(self) -> None:
         """Count again the items of the episodes that have changed."""
@@ -75,22 +79,29 @@ class Pool:
             self._matches.sync()
         if self.changes == index.numbers[CHANGES]:
             return
-        if self._has_followers or self._episodes is not index.episodes or index.numbers[SIZE] > self._room:
+        if self._has_followers:
+            self._take_followers_arrays()
+        if self._episodes is not index.episodes or index.numbers[SIZE] > self._room:
             self._gather_arrays()
         self.count = self._recount(self.changes)
         self.changes = index.numbers[CHANGES]
 
-    def _gather_arrays(self) -> None:
-        """The kernels' arguments stay the same from one add to the next, unless one of their arrays has to grow."""
-        index = self.index
-        tests_steps = False
+    def _take_followers_arrays(self) -> None:
         if self._matches is not None:
             self.matching = (self._matches.table, self._matches.steps)
-            tests_steps = bool(self._matches.tests.of_steps)
-        if tests_steps and self.rule.lag < 0:  # an anchor past the end is no step to test
+            self._tests_steps = bool(self._matches.tests.of_steps)
+        if self._tests_steps and self.rule.lag < 0:  # an anchor past the end is no step to test
             self.rule = self.rule._replace(lag=0)
         if self.chains is not None:
             self.links = self.chains.sync(self.matching[0])
+        followed = (*self.matching, self.links, self._tests_steps)
+        if any(map(is_not, followed, self._followed)):
+            self._episodes = None
+            self._followed = followed
+
+    def _gather_arrays(self) -> None:
+        """The kernels' arguments stay the same from one add to the next, unless one of their arrays has to grow."""
+        index = self.index
         if self._generation != index.generation or index.size > self._room:
             self.changes = LONG_AGO
             blocks = (index.size + index.size // 4) // BLOCK + 1
@@ -100,7 +111,7 @@ class Pool:
 
         self.testing: tuple[Any, ...] = (index.episodes, self.table, *self.matching, *self.rule[:3])
         """The first arguments of the kernels that tell which steps are items."""
-        counting = (*self.testing, self._segments, tests_steps, self.links, index.counters, *self._totals)
+        counting = (*self.testing, self._segments, self._tests_steps, self.links, index.counters, *self._totals)
         self._recount = bound(item_table.recount, *counting, like=(self.changes,))
         self.picking: tuple[Any, ...] = (self.table, self.matching[1], self.rule.stride, index.ids, *self._totals)
         """The same for those that go by items' numbers."""

@@ -6,12 +6,12 @@ import numpy as np
 
 from diskreplay.compiling import inlined, kernel
 from diskreplay.searching import last_at_most
-from diskreplay.store.conditions import Condition, Tests, matching_steps, sort_conditions
+from diskreplay.store.conditions import Condition, Tests, sort_conditions
 from diskreplay.store.read import spill
-from diskreplay.store.read.compiled_table import note_change
+from diskreplay.store.read.compiled_table import entry_of, note_change
 from diskreplay.store.read.episode_index import EpisodeIndex
 from diskreplay.store.read.episode_info import read_infos
-from diskreplay.store.read.episode_table import CHANGES, FIRST, STOP
+from diskreplay.store.read.episode_table import CHANGES, FIRST, ORIGIN, STOP, TO_ADDRESS, TO_OBSERVATION
 from diskreplay.store.read.follower import Follower
 from diskreplay.store.read.journal import Journal
 from diskreplay.store.read.steps import find_steps
@@ -27,6 +27,7 @@ _INFO_TESTED = 6  # the same for its info
 COLUMNS = 7
 
 _EPISODES_AT_ONCE = 1 << 14
+_STEPS_AT_ONCE = 1 << 18
 
 
 class Matches:
@@ -79,7 +80,7 @@ class Matches:
         if news != self._news:
             self._test_episodes(np.unique(places))
         if self.tests.of_steps:
-            self._test_steps(np.unique(places))
+            self._test_steps(places)
         self._follower.caught_up()
         self._news = news
         self._version = rows.version
@@ -152,12 +153,13 @@ class Matches:
     def _test_steps(self, places: np.ndarray) -> None:
         """Only the steps that were not tested before are read."""
         index = self._index
-        places, starts = _untested(index.episodes, self.table, places, self._revision)
-        for owners, steps in matching_steps(index, self.tests, places, starts):
-            owners = places[owners]
-            if self._stride > 1:
-                is_on_stride = (steps - index.origin[owners]) % self._stride == 0
-                owners, steps = owners[is_on_stride], steps[is_on_stride]
+        while len(places):
+            places, found = _untested(
+                index.episodes, index.entries, self.table, places, self._revision, self._stride, _STEPS_AT_ONCE
+            )
+            if not found.size:
+                continue
+            owners, steps, _, _ = found.compress(self.tests.steps_match(index.rows.scan, found[2], found[3]), axis=1)
             done = 0
             while done < len(steps):
                 done, self._used, needed = _list_steps(self.table, self.steps, self._used, owners, steps, done)
@@ -197,20 +199,42 @@ def _forget(table: np.ndarray, counters: np.ndarray, places: np.ndarray, revisio
 
 
 @kernel
-def _untested(episodes: np.ndarray, table: np.ndarray, places: np.ndarray, revision: int) -> np.ndarray:
-    """The chosen episodes that have new steps, which count as tested from now on, and the first of those steps."""
-    found = np.empty((2, len(places)), np.int64)
-    count = 0
+def _untested(
+    episodes: np.ndarray,
+    entries: np.ndarray,
+    table: np.ndarray,
+    places: np.ndarray,
+    revision: int,
+    stride: int,
+    most: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """List up to `most` new steps of the chosen episodes, which count as tested from now on.
+
+    Returns:
+        The places that may have more. Then rows with each step's place, number, address and observation's address.
+    """
+    room = 0
     for place in places:
+        room += max(episodes[place, STOP] - max(episodes[place, FIRST], table[place, _STEPS_TESTED]), 0)
+        if room >= most:
+            break
+    found = np.empty((4, min(room, most)), np.int64)
+    count = 0
+    for done, place in enumerate(places):
         start = max(episodes[place, FIRST], table[place, _STEPS_TESTED])
-        if table[place, IS_CHOSEN] and start < episodes[place, STOP]:
+        for step in range(start, episodes[place, STOP] if table[place, IS_CHOSEN] else 0):
+            if count == found.shape[1]:
+                return places[done:], found[:, :count]
             if not table[place, _STEPS_TESTED]:
                 table[place, REVISION] = revision
-            table[place, _STEPS_TESTED] = episodes[place, STOP]
+            table[place, _STEPS_TESTED] = step + 1
+            entry = entry_of(episodes, entries, place, step)
             found[0, count] = place
-            found[1, count] = start
-            count += 1
-    return found[:, :count]
+            found[1, count] = step
+            found[2, count] = step + entries[entry, TO_ADDRESS]
+            found[3, count] = step + entries[entry, TO_OBSERVATION]
+            count += stride == 1 or (step - episodes[place, ORIGIN]) % stride == 0
+    return places[:0], found[:, :count]
 
 
 @kernel

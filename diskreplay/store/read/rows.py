@@ -190,8 +190,10 @@ class Rows:
         return values.reshape(addresses.shape + values.shape[1:])
 
     def _scan_stored(self, key: Key | str, addresses: np.ndarray) -> np.ndarray:
-        rows = self.snapshot.columns[key].scan(addresses)
         staged = np.flatnonzero(addresses < 0)
+        if len(staged) == len(addresses) and key in self.staged_arrays:  # as when a view tests a step just added
+            return self.staged_arrays[key].take(addresses, 0)
+        rows = self.snapshot.columns[key].scan(addresses)
         if len(staged) and key in self.staged_arrays:
             rows[staged] = self.staged_arrays[key].take(addresses[staged], 0)
         return rows
