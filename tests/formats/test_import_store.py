@@ -126,7 +126,7 @@ def test_a_growing_folder_adds_only_its_new_files(tmp_path, make_store):
         assert len(store) == 4 * count
     assert (report.datasets, report.repeats) == (1, 2)
     assert "progress.csv" in notes(report)
-    assert len(json.dumps(store.attrs["diskreplay_imported"])) <= 3 * 52  # a token, and how far its file was read
+    assert len(json.dumps(store.attrs["diskreplay_imported"])) <= 3 * 64  # a token, how far it was read, and its labels
 
 
 def test_a_store_inside_its_source_folder_is_not_a_source(demos, tmp_path):

@@ -268,7 +268,7 @@ def test_a_download_follows_a_source_that_evicts_meanwhile(s3, record, tmp_path,
     s3.before = hold
     threading.Thread(target=replace).start()
     dr.copy(url, tmp_path / "back.zarr", shard=shard)
-    holds(tmp_path / "back.zarr", source.visible())
+    holds(tmp_path / "back.zarr", own_steps(source, *shard) if shard else source.visible())
 
 
 def test_clearing_reaches_the_copies(s3, record, tmp_path):
