@@ -202,6 +202,20 @@ class TestJson:
         (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, dicts()))[:-9])
         refused(tmp_path / "a.jsonl", "line 5")
 
+    @pytest.mark.parametrize("flaw", [None, "n/a"])
+    @pytest.mark.parametrize("column", ["obs_0", "obs_1", "obs_3", "action_0", "action_3"])
+    def test_a_flaw_in_one_column_of_a_vector_does_not_narrow_it(self, column, flaw, tmp_path):
+        names = [f"{field}_{number}" for field in ("obs", "action") for number in range(4)]
+        rows = [dict.fromkeys(names, step / 2) | {"done": step == 3} for step in range(4)]
+        rows[1][column] = flaw
+        (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        refused(tmp_path / "a.jsonl", f"{column} in row 1", f"--map skip={column}")
+
+    def test_a_column_of_a_vector_that_is_all_text(self, tmp_path):
+        rows = [{"obs_0": str(step), "obs_1": step, "action": step, "done": step == 3} for step in range(4)]
+        (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        refused(tmp_path / "a.jsonl", "obs_0 holds text")
+
     def test_settings_beside_the_data_are_not_read(self, tmp_path):
         (tmp_path / "run").mkdir()
         pickled(tmp_path / "run/buffer.pkl", tuples())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.formats.arrays.lazy import Array, check_depth, is_real, row_bytes, side_by_side
+from diskreplay.formats.arrays.lazy import Array, check_depth, is_real, is_text, row_bytes, side_by_side
 from diskreplay.formats.ingest import column_choice, suggestions
 from diskreplay.formats.ingest.field_choices import Arrays, Choice, ambiguous, choose_fields, from_mapping
 from diskreplay.formats.ingest.key_roles import (
@@ -229,6 +229,9 @@ def _check_required(named: Named, arrays: Arrays, job: Job) -> None:
             )
     if not job.allow_pickle and any(array.dtype.kind == "O" for array in arrays.values()):
         raise InvalidInput(f"its arrays are pickled: it has {listing(arrays)}. {PICKLE_ADVICE}")
+    for name, array in arrays.items():
+        if is_text(array) and (role := role_of(numbered(name)[0])) in missing and not job.mentions(name):
+            raise InvalidInput(f"{name} holds text, so it cannot be a column of the {role}. Save it as numbers.")
     spare = {name: array for name, array in named.extras().items() if not job.mentions(name)}
     chosen = suggestions.for_missing_roles(spare, list(arrays), [role for role in SPELLINGS if not named.under(role)])
     advice = suggestions.options(chosen, missing)

@@ -9,9 +9,10 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import media
 from diskreplay.formats.arrays.lazy import Array, text_array
 from diskreplay.formats.ingest import key_roles
-from diskreplay.formats.ingest.key_roles import map_option, usual_field
+from diskreplay.formats.ingest.key_roles import map_option, mapped_role, numbered, usual_field
 from diskreplay.formats.ingest.table import Job
 from diskreplay.formats.objects.nested_values import why_not_numbers
+from diskreplay.store.schema import REQUIRED
 
 
 def role_of(name: str, job: Job) -> str:
@@ -37,16 +38,17 @@ def without_objects(arrays: dict[str, Array], job: Job, where: str = "") -> dict
     """Leave out the extras that are not numbers or text, with a note. Refuse if any other array is not."""
     kept = {}
     for name, array in arrays.items():
-        role = role_of(name, job) if array.dtype.kind == "O" else None
-        if role is None or media.holds_files(array):
+        if array.dtype.kind != "O" or media.holds_files(array):
             kept[name] = array
-        elif role == "action" and (labels := _tuples_of_words(array)):
+            continue
+        role = mapped_role(name, job)
+        if role == "action" and (labels := _tuples_of_words(array)):
             kept[name] = text_array(labels)
-        elif role in ("", "skip", "episode"):
+        elif role in (None, "episode"):
             job.skip(f"{name}: missing in some rows, or not numbers of one shape")
         else:
             # Without a flag, the episodes that it parts would run together.
-            can_go = role in ("reward", "next_observation")
+            can_go = role in ("reward", "next_observation") or (role in REQUIRED and numbered(name)[1] is not None)
             advice = f", or leave it out: {map_option('skip', name)}" if can_go else ""
             raise InvalidInput(
                 f"{where}{why_not_numbers(name, array)}. Give it numbers of one shape in every row{advice}."
