@@ -26,13 +26,16 @@ settings.load_profile("quick")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Outside the tests of storage, `make test` tries one kind of store, and the sweep tries the others."""
+    """`make test` tries a third of each test's cases, and the sweep tries the others.
+
+    Outside the tests of storage, it takes them from one kind of store.
+    """
     cases = defaultdict(list)
     for item in items:
         kind = item.callspec.params.get("kind") if hasattr(item, "callspec") else None
         if kind in KINDS[1:] and item.path.parent.name != "storage":
             item.add_marker(pytest.mark.sweep)
-        if item.get_closest_marker("many_cases") and not item.get_closest_marker("sweep"):
+        if not item.get_closest_marker("sweep") and not item.get_closest_marker("slow"):
             cases[item.function].append(item)
     for own in cases.values():
         own.sort(key=lambda item: zlib.crc32(item.name.encode()))  # every third could be just one value of a parameter

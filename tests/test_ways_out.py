@@ -232,7 +232,6 @@ def test_the_linked_ways_do_link(source, tmp_path):
 @each_way()
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("compacted", [False, pytest.param(True, marks=pytest.mark.sweep)], ids=["edited", "compacted"])
-@pytest.mark.many_cases
 def test_what_an_edit_has_hidden_stays_behind(source, way, edit, compacted):
     marks, hide = EDITS[edit]
     add(source, **marks)
@@ -516,7 +515,6 @@ DAMAGE = {
 
 @each_way()
 @pytest.mark.parametrize("array", DAMAGE)
-@pytest.mark.many_cases
 def test_a_damaged_row_never_arrives_as_a_sound_one(store, way, array):
     add(store, label="x" * len(TEXT))
     store.close()
@@ -539,7 +537,6 @@ def test_a_damaged_row_never_arrives_as_a_sound_one(store, way, array):
 
 @each_way(lambda way: way.reports_progress)
 @pytest.mark.parametrize("edit", ["derive", "drop"])
-@pytest.mark.many_cases
 def test_an_edit_on_the_way_is_no_part_of_the_output(source, way, edit, monkeypatch):
     for module in "formats.writers.job", "formats.writers.frames", "tools.merge", "tools.resample.resampling":
         monkeypatch.setattr(f"diskreplay.{module}.BLOCK_BYTES", 20_000)

@@ -114,7 +114,6 @@ def test_an_interrupted_export_leaves_the_target_as_it_was(format, path, tmp_pat
 
 @every_format
 @one_kind_is_quick
-@pytest.mark.many_cases
 def test_a_refused_write_gives_one_message_and_leaves_nothing(format, make_store, tmp_path):
     def limit_file_size():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

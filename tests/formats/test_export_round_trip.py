@@ -53,7 +53,6 @@ def add_nested(store, rng, length, end, final, expert, inner, info):
 
 @every_format
 @pytest.mark.parametrize("examples", [4, pytest.param(20, marks=pytest.mark.sweep)])
-@pytest.mark.many_cases
 def test_any_episodes_in_any_blocks(format, examples, tmp_path, monkeypatch):
     numbers = itertools.count()
 
@@ -98,7 +97,6 @@ def test_a_view_exports_only_its_episodes(format, make_store, tmp_path):
 
 
 @every_format
-@pytest.mark.many_cases
 def test_a_long_episode_of_wide_rows(format, make_store, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "BLOCK_BYTES", 1 << 20)
     store, rng = make_store(), np.random.default_rng(0)
@@ -121,7 +119,6 @@ def test_no_reward_is_invented_on_the_way_back(format, make_store, tmp_path):
 
 @every_format
 @one_kind_is_quick
-@pytest.mark.many_cases
 def test_extras_named_like_the_formats_own_arrays(format, kind, make_store, tmp_path):
     names = ["state", "done", "dones", "timeouts", "obs", "observations", "diskreplay", "diskreplay_0", "größe x.y"]
     with dr.open(tmp_path / "store.zarr", "a", **kind.options) as store:

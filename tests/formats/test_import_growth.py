@@ -42,7 +42,6 @@ def in_order(store):
 
 
 @pytest.mark.parametrize("kind", ["npz", "bare", "h5", "csv", "envs", "episodes"])
-@pytest.mark.many_cases
 def test_the_store_is_as_if_only_the_last_version_was_imported(tmp_path, kind, monkeypatch):
     monkeypatch.setattr(episode_ends, "BLOCK_BYTES", 700)
     for steps in (7, 13, 40, 50, 50, 95):

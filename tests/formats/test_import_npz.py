@@ -513,7 +513,6 @@ class TestAxes:
 
     @pytest.mark.parametrize("shape", [(24, 64), (24, 24), (64, 24)])
     @pytest.mark.parametrize("flagged", [True, False])
-    @pytest.mark.many_cases
     def test_the_longer_axis_is_no_sign(self, file, shape, flagged):
         arrays = rollout(*shape)
         arrays["dones"] &= flagged
@@ -524,7 +523,6 @@ class TestAxes:
     @pytest.mark.parametrize("shape", [(24, 64), (64, 4)])
     @pytest.mark.parametrize("time_major", [True, False])
     @pytest.mark.parametrize("sign", ["resets", "next", "starts", "lockstep"])
-    @pytest.mark.many_cases
     def test_signs_of_the_order(self, file, shape, time_major, sign):
         arrays = rollout(*shape, resets=sign == "resets")
         if sign == "next":

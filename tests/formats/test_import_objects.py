@@ -78,7 +78,6 @@ def pickled(path, value, **options):
 
 
 @pytest.mark.parametrize("name", ARRANGEMENTS)
-@pytest.mark.many_cases
 def test_memory_pickles_and_json_give_the_same_steps(name, tmp_path):
     data = ARRANGEMENTS[name]()
     dr.import_data(data, tmp_path / "memory.zarr")

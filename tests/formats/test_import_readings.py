@@ -104,7 +104,6 @@ def check(source, truth, *options, final=True):
 @pytest.mark.parametrize(
     "container", ["h5", *(pytest.param(each, marks=pytest.mark.sweep) for each in ("npz", "pkl", "json", "npy"))]
 )
-@pytest.mark.many_cases
 def test_every_layout_is_right_or_is_refused_with_the_right_option(tmp_path, container, axes, alignment, dummy):
     truth = simulate(LENGTHS if axes == "flat" else [12] * 5)
     parts = [with_spare_row(each, alignment, dummy) for each in truth]

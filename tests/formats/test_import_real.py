@@ -29,7 +29,6 @@ ANSWERS = {
 
 
 @pytest.mark.parametrize("name", ANSWERS)
-@pytest.mark.many_cases
 def test_counts(real, make_store, name):
     store = make_store()
     report = dr.import_data(real / name, store, partial=name.endswith("partial"))

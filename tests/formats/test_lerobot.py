@@ -249,7 +249,6 @@ class TestExport:
             ("zstd", SHAPE, "image", "raw"),
         ],
     )
-    @pytest.mark.many_cases
     def test_no_pixel_changes(self, tmp_path, out, codec, shape, dtype, codec_back):
         with dr.open(out, "a", codecs=codec) as store:
             film(store, 0, 6, shape, info={"task": "lift", "seed": 4})

@@ -95,7 +95,6 @@ HARMLESS = {
 
 
 @pytest.mark.parametrize("phrase", HIDING)
-@pytest.mark.many_cases
 def test_hidden_data_is_refused_until_it_is_compacted_away_or_asked_for(phrase, tmp_path):
     with dr.open("a.zarr", "a") as store:
         add(store, 0)
@@ -257,7 +256,6 @@ def bucket(monkeypatch):
 
 @pytest.mark.parametrize("how", LOSING_THE_EVIDENCE)
 @pytest.mark.parametrize("second", ["a download", "a duplicate of the first", "the original"])
-@pytest.mark.many_cases
 def test_another_person_s_upload_is_never_overwritten(bucket, how, second):
     dr.copy(bucket, "first.zarr")
     if second == "the original":
@@ -276,7 +274,6 @@ def test_another_person_s_upload_is_never_overwritten(bucket, how, second):
 
 
 @pytest.mark.parametrize("how", LOSING_THE_EVIDENCE)
-@pytest.mark.many_cases
 def test_one_line_of_work_goes_on_through_any_number_of_places(bucket, how):
     dr.copy(bucket, "mirror.zarr")
     shutil.move("start.zarr", "renamed.zarr")

@@ -141,7 +141,6 @@ def test_the_step_that_resets_is_not_a_transition(make_store):
     [SyncVectorEnv, partial(SyncVectorEnv, copy=False), AsyncVectorEnv, partial(AsyncVectorEnv, shared_memory=False)],
     ids=["sync", "reused", "async", "unshared"],
 )
-@pytest.mark.many_cases
 def test_every_mode_gives_the_episodes_and_extras_of_single_envs(tmp_path, store, vector, mode):
     makers = [partial(Counter, 1000 * n, length) for n, length in enumerate((1, 2, 5))]
     extras = ["time", "hand", "won", "pair", "fresh"]

@@ -519,7 +519,6 @@ def test_a_manifest_cannot_name_files_outside_the_target(record, tmp_path):
 
 
 @pytest.mark.parametrize("capacity", [None, 23])
-@pytest.mark.many_cases
 def test_shares_and_info_agree_with_the_store(s3, record, kind, capacity, tmp_path, monkeypatch):
     if capacity and kind.name == "hdf5":
         pytest.skip("HDF5 stores have no capacity")
@@ -716,7 +715,6 @@ def everything(view):
     return [(view.episode(n), view.episode_info(n)) for n in range(view.num_episodes)]
 
 
-@pytest.mark.many_cases
 def test_copies_go_to_a_mount_where_deleted_files_linger(record, mounts):
     source, back = record(capacity=14), mounts[0] / "back.zarr"
     fill(source)

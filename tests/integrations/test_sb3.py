@@ -127,7 +127,6 @@ def add_demonstration(store, observation=None, action=None):
 
 @pytest.mark.parametrize("envs", [1, 3])
 @pytest.mark.parametrize("observations", OBSERVATIONS)
-@pytest.mark.many_cases
 def test_samples_equal_those_of_the_ram_buffer(path, observations, envs):
     model = make_model(path, DummyVecEnv([lambda: Noise(OBSERVATIONS[observations])] * envs))
     ram = shadow(model, DictReplayBuffer if observations == "dict" else ReplayBuffer)

@@ -68,7 +68,6 @@ def source_by_steps(model, shape, items):
 
 @pytest.mark.filterwarnings("ignore:.*never drawn")
 @pytest.mark.parametrize(("kind", "lost", "edited", "shape", "fields"), list(cases()))
-@pytest.mark.many_cases
 def test_every_option_works_with_every_other(tmp_path, kind, lost, edited, shape, fields):
     suffix, settings = STORES[kind]
     with (
@@ -143,7 +142,6 @@ def check_every_option(model, other, shape, fields, lossy):
     ],
 )
 @pytest.mark.parametrize(("shape", "fields"), [*SHAPES.values(), (dr.Episodes(1), None)], ids=[*SHAPES, "episodes"])
-@pytest.mark.many_cases
 def test_samplers_follow_every_add_and_eviction(make_store, capacity, shape, fields):
     model = Model(make_store(capacity=capacity), seed=2)
     wants_next = "next_observation" in fields if fields else isinstance(shape, dr.Transitions)

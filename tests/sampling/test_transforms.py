@@ -148,7 +148,6 @@ def same(one, other):
 )
 @pytest.mark.parametrize(("shape", "fields"), SHAPES.values(), ids=SHAPES)
 @pytest.mark.filterwarnings("ignore:.*never drawn")
-@pytest.mark.many_cases
 def test_transforms_work_with_every_option(make_store, goals, capacity, shape, fields):
     model, other = Model(make_store(capacity=capacity)).fill(), Model(make_store("other"), seed=1).fill()
     episodes, following = model.visible() + other.visible(), wants_next(shape, fields)

@@ -68,7 +68,6 @@ def test_batches_keep_to_about_the_working_set_and_draw_an_item_once_in_a_stay(s
 
 @pytest.mark.parametrize("world", [1, 2, 3])
 @pytest.mark.parametrize("share", [0.05, 0.4, 0.99])
-@pytest.mark.many_cases
 def test_an_epoch_gives_each_item_once_whatever_the_ranks_seeds(store, world, share):
     fill(store)
     options = {"select": dr.Epochs(), "working_set": share * STEPS * STEP_BYTES}
@@ -91,7 +90,6 @@ def test_ranks_draw_disjoint_shares_that_make_up_the_store(store):
 )
 @pytest.mark.parametrize("view", [lambda store: store, lambda store: store.where(action=list(range(0, STEPS, 3)))])
 @pytest.mark.filterwarnings("ignore:.*never drawn")
-@pytest.mark.many_cases
 def test_no_window_or_sum_is_cut_at_a_stretch_s_edge(make_store, shape, view):
     source = view(fill(make_store()))
     options = {"shape": shape, "select": dr.Epochs()}
@@ -136,7 +134,6 @@ def test_a_batch_without_repeats_has_none(store):
 
 @pytest.mark.parametrize("select", [dr.Uniform(), dr.Epochs()])
 @pytest.mark.parametrize("batches", [0, 1, 70])
-@pytest.mark.many_cases
 def test_it_resumes_exactly(store, select, batches):
     options = {"select": select, "working_set": THIRD, "prefetch": 2}
     sampler = dr.Sampler(fill(store), 32, seed=0, **options)

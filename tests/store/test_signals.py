@@ -114,7 +114,6 @@ def check_at_the_end(model):
     [(".zarr", name) for name in CALLS] + [(".h5", name) for name in ("add", "transaction", "sample")],
     indirect=["model"],
 )
-@pytest.mark.many_cases
 def test_a_handler_saves_every_completed_add_and_the_call_goes_on(model, name, saving, tries):
     def handler(completed):
         getattr(model.store, saving)()

@@ -303,7 +303,6 @@ def test_a_lost_index_never_gives_wrong_steps(model):
 
 @pytest.mark.parametrize("name", ["observation.image", "observation.state", "action", r.WORDS, r.COMMITS])
 @pytest.mark.parametrize("harm", ["missing", "short"])
-@pytest.mark.many_cases
 def test_a_missing_or_short_chunk(model, name, harm):
     if model.path.suffix == ".h5":
         pytest.skip("an HDF5 store is one file")
