@@ -144,7 +144,7 @@ def _is_telling(spelling: str) -> bool:
     return len(spelling) > 2 and _ROLE_OF.get(spelling) not in (None, "episode")
 
 
-def mapped_role(name: str, job: Job) -> str | None:
+def column_role(name: str, job: Job) -> str | None:
     """Return the role that a column will get, or the vector or group that it is part of, as far as names tell."""
     spellings = [name, numbered(name)[0], re.split("[/.]", name)[0]]
     pairs = [pair for pair in job.mapping if set(pair).intersection(spellings)]
@@ -157,7 +157,7 @@ def mapped_role(name: str, job: Job) -> str | None:
 
 def is_wanted(name: str, job: Job) -> bool:
     """Whether a column is, or is a numbered part of, one that has a role. Its flaws then stop the import."""
-    role = mapped_role(name, job)
+    role = column_role(name, job)
     return role is not None and (role != "episode" or job.mentions(name))
 
 

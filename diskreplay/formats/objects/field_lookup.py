@@ -8,30 +8,29 @@ import numpy as np
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import media
 from diskreplay.formats.arrays.lazy import Array, text_array
-from diskreplay.formats.ingest import key_roles
-from diskreplay.formats.ingest.key_roles import map_option, mapped_role, numbered, usual_field
+from diskreplay.formats.ingest.key_roles import column_role, map_option, numbered, role_of, usual_field
 from diskreplay.formats.ingest.table import Job
 from diskreplay.formats.objects.nested_values import why_not_numbers
 from diskreplay.store.schema import REQUIRED
 
 
-def role_of(name: str, job: Job) -> str:
+def mapped_role(name: str, job: Job) -> str:
     """Return the role that `--map` or the usual spellings give to an array or its group, or "" if there is none."""
     group = re.split("[/.]", name)[0]
     for pair in job.mapping:
         for side, other in (pair[::-1], pair):
             if side in (name, group) and (side == pair[1] or not usual_field(side)):
-                return "skip" if other == "skip" else key_roles.role_of(other) or ""
-    return key_roles.role_of(name) or ""
+                return "skip" if other == "skip" else role_of(other) or ""
+    return role_of(name) or ""
 
 
 def has_data(names: Collection[str], job: Job) -> bool:
     """Whether any of the names is that of an observation or an action."""
-    return any(role_of(name, job) in ("observation", "action") for name in names)
+    return any(mapped_role(name, job) in ("observation", "action") for name in names)
 
 
 def with_role(arrays: Mapping[str, Array], roles: Collection[str], job: Job) -> dict[str, Array]:
-    return {name: array for name, array in arrays.items() if role_of(name, job) in roles}
+    return {name: array for name, array in arrays.items() if mapped_role(name, job) in roles}
 
 
 def without_objects(arrays: dict[str, Array], job: Job, where: str = "") -> dict[str, Array]:
@@ -41,7 +40,7 @@ def without_objects(arrays: dict[str, Array], job: Job, where: str = "") -> dict
         if array.dtype.kind != "O" or media.holds_files(array):
             kept[name] = array
             continue
-        role = mapped_role(name, job)
+        role = column_role(name, job)
         if role == "action" and (labels := _tuples_of_words(array)):
             kept[name] = text_array(labels)
         elif role in (None, "episode"):

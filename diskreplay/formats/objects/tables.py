@@ -16,7 +16,7 @@ from diskreplay.formats.ingest.key_roles import END_FLAGS
 from diskreplay.formats.ingest.table import ORDERS, Job, Table
 from diskreplay.formats.objects import buffers, tuples
 from diskreplay.formats.objects.episode_lists import episode_tables, has_inner_ends
-from diskreplay.formats.objects.field_lookup import has_data, role_of, without_objects
+from diskreplay.formats.objects.field_lookup import has_data, mapped_role, without_objects
 from diskreplay.formats.objects.nested_values import (
     attributes_of,
     columns_of,
@@ -87,7 +87,7 @@ def _inner_datasets(entries: dict[str, Any], job: Job) -> dict[str, Any]:
     candidates = {
         name: entry
         for name, entry in entries.items()
-        if name not in mapped_groups and role_of(name, job) != "skip" and _may_be_dataset(entry)
+        if name not in mapped_groups and mapped_role(name, job) != "skip" and _may_be_dataset(entry)
     }
     recognised = {name: entry for name, entry in candidates.items() if _names_data(entry, job, depth=0)}
     if recognised:
@@ -171,10 +171,10 @@ def _from_columns(entries: dict[str, Any], template: Table, job: Job, is_object:
 
 def _episodes_in_columns(entries: dict[str, Any], job: Job) -> list[dict[str, Any]] | None:
     """Split {"obs": [first, second], "act": [first, second]} if its episodes differ in length."""
-    actions = next((simplified(entry) for name, entry in entries.items() if role_of(name, job) == "action"), None)
+    actions = next((simplified(entry) for name, entry in entries.items() if mapped_role(name, job) == "action"), None)
     if not isinstance(actions, list | tuple) or not actions or not shape_of(simplified(actions[0])):
         return None
-    if any(role_of(name, job) == "reward" and _holds_scalars(entry) for name, entry in entries.items()):
+    if any(mapped_role(name, job) == "reward" and _holds_scalars(entry) for name, entry in entries.items()):
         return None
     if len({shape_of(simplified(episode))[:1] for episode in actions}) == 1:
         return None
@@ -291,7 +291,7 @@ def _from_steps(steps: Sequence[dict[Any, Any]], template: Table, job: Job) -> T
     for name in _TIME_LIMIT_KEYS:
         if name in arrays:  # Gym adds it to the last step's info only
             arrays[name] = arrays[name][:].astype(bool)
-            if not any(role_of(other, job) == "truncated" for other in arrays if other != name):
+            if not any(mapped_role(other, job) == "truncated" for other in arrays if other != name):
                 roles[name] = "truncated"
     return replace(template, arrays=without_objects(arrays, job), roles=roles)
 
@@ -315,7 +315,7 @@ def _opened(episode: dict[Any, Any], steps_key: Any, job: Job) -> dict[str, Arra
 
 def _are_episodes(items: Sequence[dict[Any, Any]], job: Job) -> bool:
     """Whether the dicts are episodes or steps. A step has one reward and one flag, and its action has one shape."""
-    roles = {key: role_of(name_of_key(key), job) for key in items[0]}
+    roles = {key: mapped_role(name_of_key(key), job) for key in items[0]}
 
     def shapes(item: dict[Any, Any], *wanted: str) -> list[tuple[int, ...]]:
         return [_leaf_shape(item.get(key)) for key, role in roles.items() if role in wanted]
@@ -362,7 +362,7 @@ def _may_be_vector_steps(episodes: list[dict[str, Array]], job: Job) -> bool:
         return False
     if job.axes in ORDERS:
         return True
-    by_role = {role_of(name, job): name for name in sorted(shapes, reverse=True)}
+    by_role = {mapped_role(name, job): name for name in sorted(shapes, reverse=True)}
     observation = by_role.get("observation")
     following = by_role.get("next_observation")
     if len(episodes) < 2 or observation is None or shapes[observation][:1] != shapes[by_role["action"]][:1]:

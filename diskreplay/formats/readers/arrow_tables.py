@@ -13,7 +13,7 @@ from diskreplay.formats.arrays.lazy import Array
 from diskreplay.formats.ingest.key_roles import is_wanted
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.objects.episode_lists import episode_tables
-from diskreplay.formats.objects.field_lookup import has_data, role_of
+from diskreplay.formats.objects.field_lookup import has_data, mapped_role
 from diskreplay.optional import require
 
 _ROLES = {"__index_level_0__": "skip"}
@@ -79,7 +79,7 @@ def _column_of_steps(schema: Any, job: Job) -> str | None:
 
 def _has_episode_rows(source: ArrowSource, job: Job) -> bool:
     """Lists of actions that differ in length are episodes. Those of one length are left to the pipeline."""
-    fields = {role_of(field.name, job): field for field in source.schema}
+    fields = {mapped_role(field.name, job): field for field in source.schema}
     if not all(is_list(fields[role].type) for role in ("action", "reward") if role in fields):
         return False
     if {"obs", "acts", "terminal"} <= set(source.schema.names):  # the imitation library's columns
