@@ -69,17 +69,6 @@ def abandon_forgotten_writers():
                 handle.writer.abandon()
 
 
-@pytest.fixture(autouse=True)
-def no_waiting_for_the_disk(request, monkeypatch):
-    """A sync changes nothing that a test can see, unless it empties the page cache or mounts a file system.
-
-    Those tests are in the modules below. The simulated power losses have a disk of their own.
-    """
-    modules = "test_scale", "test_shared_mounts", "test_two_hosts", "test_without_maps", "test_remote"
-    if request.module.__name__ not in modules:
-        monkeypatch.setattr(os, "fsync", os.fstat)
-
-
 @pytest.fixture(params=KINDS, ids=lambda kind: kind.name)
 def kind(request):
     return request.param
