@@ -83,7 +83,7 @@ def in_place(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def bound(function: Any, *arguments: Any, like: tuple[Any, ...] = ()) -> partial[Any]:
-    """`functools.partial` for a kernel that is called for every batch, which saves a twentieth of a small one's time.
+    """`functools.partial` for a kernel that is called for every batch, which saves up to a tenth of a small one's time.
 
     Numba does not look at the types again. The remaining arguments must have the very types of those in `like`.
     """
