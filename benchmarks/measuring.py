@@ -142,6 +142,8 @@ def held_in_cache(path: Path) -> Iterator[None]:
     maps = [np.memmap(file, mode="r") for file in files_in(path) if file.stat().st_size]
     if any(libc.mlock(ctypes.c_void_p(each.ctypes.data), ctypes.c_size_t(len(each))) for each in maps):
         click.echo(f"The store may not stay cached: {os.strerror(ctypes.get_errno())}. Raise `ulimit -l`.", err=True)
+    for each in maps:
+        each[:: mmap.PAGESIZE].sum()  # in a virtual machine, the first touch of a page that was read in is slow
     yield
 
 
