@@ -9,6 +9,8 @@ Steps a second count the time inside `learn`, and leave out start-up, checkpoint
 
 import argparse
 import multiprocessing
+import os
+import signal
 import tempfile
 import time
 from pathlib import Path
@@ -87,24 +89,24 @@ def new_model(name, folder, env, seed):
 
 
 def save_checkpoint(model, name, folder):
-    model.save_replay_buffer(folder / "buffer.pkl")  # for a disk buffer, just a flush
-    # Write to another name first, so that a kill cannot leave half a checkpoint.
-    draft = folder / "draft.zip"
-    model.save(draft)
-    draft.replace(folder / f"{name}.zip")
+    """Write each file under another name first, so that a kill cannot leave half of one."""
+    model.save_replay_buffer(folder / "draft.pkl")  # for a disk buffer, just a flush
+    model.save(folder / "draft.zip")
+    for suffix in "pkl", "zip":
+        (folder / f"draft.{suffix}").replace(folder / f"{name}.{suffix}")
 
 
 def load_checkpoint(name, folder, env):
     model = SAC.load(folder / f"{name}.zip", env, device="cpu")  # a disk buffer needs nothing more
     if name == "ram":
-        model.load_replay_buffer(folder / "buffer.pkl")
+        model.load_replay_buffer(folder / "ram.pkl")
     held = model.replay_buffer.size()
     print(f"{name}: resumed at step {model.num_timesteps} with {held} steps in the buffer", flush=True)
     return model
 
 
-def train(name, folder, steps, seed, parent):
-    """Go on from the last checkpoint if there is one. Send the step count after each episode, then the results."""
+def train(name, folder, steps, seed, kill_after, parent):
+    """Go on from the last checkpoint if there is one. Send the results, or the step at which this process is killed."""
     torch.set_num_threads(1)
     env = gym.make("Pendulum-v1")
     resuming = (folder / f"{name}.zip").exists()
@@ -119,7 +121,9 @@ def train(name, folder, steps, seed, parent):
         episodes = model.num_timesteps // EPISODE
         if episodes % episodes_per_checkpoint == 0:
             save_checkpoint(model, name, folder)
-        parent.send(model.num_timesteps)
+        if kill_after is not None and model.num_timesteps > kill_after:
+            parent.send(model.num_timesteps)
+            os.kill(os.getpid(), signal.SIGKILL)
 
     def policy(observation):
         action, _ = model.predict(observation, deterministic=True)
@@ -133,19 +137,15 @@ def run(name, folder, steps, seed, kill_after=None):
     """Train in a process of its own. Return its results, unless it is killed with SIGKILL first."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=train, args=(name, folder, steps, seed, sender))
+    process = context.Process(target=train, args=(name, folder, steps, seed, kill_after, sender))
     process.start()
     sender.close()  # so that `recv` raises, and does not wait for ever, if the process dies
-    while True:
-        message = receiver.recv()
-        if isinstance(message, tuple):
-            process.join()
-            return message
-        if kill_after is not None and message > kill_after:
-            process.kill()
-            process.join()
-            print(f"{name}: killed by signal {-process.exitcode} after step {message}", flush=True)
-            return None
+    message = receiver.recv()
+    process.join()
+    if process.exitcode < 0:
+        print(f"{name}: killed by signal {-process.exitcode} after step {message}", flush=True)
+        return None
+    return message
 
 
 def main():
