@@ -194,6 +194,7 @@ def test_a_cache_with_room_comes_to_hold_it_all_and_is_then_read_like_a_local_st
     same_batches(later, dr.open(path), shape=dr.Windows(4))
     assert not web.log
 
+    wait_for_downloads()
     shutil.rmtree(tmp_path / "cache")
     np.testing.assert_equal(later.episode(2), dr.open(path).episode(2))
     same_batches(later, dr.open(path))
@@ -389,6 +390,7 @@ def test_credentials_reach_the_server_and_nothing_else(web, recorded, how, tmp_p
         with pytest.raises(dr.DiskReplayError) as caught:
             dr.open(url, storage_options=options, **arguments)
         shown += traceback.format_exception(caught.value)
+    wait_for_downloads()
     for file in (tmp_path / "cache").iterdir():
         shown += [file.name, file.read_bytes()]
     assert "hunter2" not in f"{shown} {caplog.text}"
