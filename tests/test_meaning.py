@@ -343,3 +343,37 @@ def test_an_episode_of_encoded_images_keeps_its_bytes(store, observations):
     ids = store.add_episode({"camera": images}, np.zeros(4), truncated=True)
     stored = next(store.blocks(encoded=True)).data["observation", "camera"]
     assert len(ids) == 4 and stored.frames[:observations].tolist() == images.frames.tolist()
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_transforms_line_up_the_elements_of_fields_that_the_batch_leaves_out(tmp_path, pad):
+    """Both stores hold the same steps. The second has its elements the other way round and, to be padded, one more."""
+    values = np.arange(STEPS + 1)[:, None] * np.array([1.0, 10.0, 100.0])
+    stores = []
+    for names, columns in ("ab", [0, 1]), ("cba", [2, 1, 0]) if pad else ("ba", [1, 0]):
+        store = dr.open(tmp_path / names, "a")
+        own = values[:, columns]
+        store.add_episode({"state": own, "target": own}, 3 * own[:-1], own[:-1], truncated=True)
+        fields = "action", "reward", "observation/state", "observation/target"
+        store.update_attrs({"names": {field: list(names) for field in fields}})
+        stores.append(store)
+
+    def sample(transform, *fields):
+        mix = dr.Mix([(store, 1) for store in stores], pad=pad)
+        batch = dr.Sampler(mix, 16, fields=["step", *fields], transforms=[transform]).sample()
+        return batch, values[batch["step"], :2]
+
+    batch, now = sample(dr.Relative(), "action")
+    assert np.array_equal(batch["action"][:, :2], 2 * now)
+    batch, now = sample(dr.Goals(current=1))
+    assert np.array_equal(batch["goal"]["state"][:, :2], now)
+    batch, now = sample(dr.Returns(0))
+    assert np.array_equal(batch["return"][:, :2], now)
+    hindsight = dr.Hindsight(np.subtract, "final", probability=1, achieved="observation/state", desired=fields[-1])
+    batch, _ = sample(hindsight, "observation/target")
+    assert (batch["observation"]["target"][:, :2] == values[-1, :2]).all()
+
+    stores[1].update_attrs({"units": {"observation/state": "deg"}})
+    stores[0].update_attrs({"units": {"observation/state": "rad"}})
+    with pytest.raises(dr.InvalidInput, match="deg"):
+        sample(dr.Relative(), "action")

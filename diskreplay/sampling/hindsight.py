@@ -11,7 +11,6 @@ from diskreplay.errors import FixedSetting, InvalidInput, InvalidType, UnknownKe
 from diskreplay.sampling import checks
 from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.fill.kernels import NEXT_OBSERVATION, OBSERVATION, PLACE, STEP
-from diskreplay.sampling.fill.mixed_fields import padded
 from diskreplay.sampling.fill.plan import NewRewards, Plan
 from diskreplay.sampling.shapes import Episodes, Transitions
 from diskreplay.sampling.transform import Batch, Found, Setup, Transform, absent, arrays_named, replaced, with_next
@@ -126,12 +125,8 @@ class _Relabelling(Transform):
 
     def _achieved(self, pool: Pool, addresses: np.ndarray) -> np.ndarray:
         """The goals that are achieved in the observations at these (items, rows) addresses."""
-        stores = self._fields()
-        key = _achieved_key(self._options, stores[pool.source])
-        reached = pool.reader.fetch(pool.reader.stored_keys[key], addresses)
-        if len(stores) > 1 and reached.ndim == 3:  # a Mix may pad vectors to the longest of its stores
-            reached = padded(reached, max(fields[key].shape[-1] for fields in stores if key in fields))
-        return reached.take(pool.reader.orders[key], -1) if key in pool.reader.orders else reached
+        key = _achieved_key(self._options, self._fields()[pool.source])
+        return pool.reader.lined_up(key, pool.reader.fetch(pool.reader.stored_keys[key], addresses))
 
     def _rewards_at(self, pool: Pool, goals: np.ndarray, items: np.ndarray, addresses: np.ndarray) -> np.ndarray:
         reward_shape = max(fields.get(REWARD, NO_REWARD).shape for fields in self._fields())

@@ -128,13 +128,13 @@ class Mix:
         fields = common_fields([view.fields for view, _ in used], partial(covers, name), self.pad)
         keys = keys_named({REWARD: NO_REWARD} | fields, name)
         stores = [(view.path, Meaning(view.attrs, view.fields)) for view in self.sources]
-        orders = element_orders(stores, partial(covers, name), self.pad)
+        orders = element_orders(stores, self.pad, keys)
         summaries = []
         for view, weight, own_orders in zip(self.sources, self.weights, orders, strict=True):
             if (view, weight) in used and (name == "reward" or view.fields.keys() & keys):
                 own = summarise(view, name, quantiles is not None)
-                for key, order in own_orders.items():
-                    own[key].order = order
+                for key, summary in own.items():
+                    summary.order = own_orders.get(key)
                 summaries.append((own, weight))
         return statistics(name, summaries, quantiles)
 

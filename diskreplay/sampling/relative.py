@@ -9,7 +9,6 @@ import numpy as np
 from diskreplay.errors import InvalidInput, InvalidType, UnknownKey
 from diskreplay.sampling import checks
 from diskreplay.sampling.fill.kernels import ADDRESS, OBSERVATION
-from diskreplay.sampling.fill.mixed_fields import padded
 from diskreplay.sampling.fill.plan import Plan
 from diskreplay.sampling.transform import Batch, Found, Setup, Transform, absent, arrays_named, replaced
 from diskreplay.store.schema import keys_named
@@ -90,14 +89,11 @@ class _Subtracting(Transform):
     def gather(self, plan: Plan, rng: np.random.Generator) -> Found:
         if self._now is not None and plan.reads(self._options.to):
             return {}
-        stores = self._setup.fields()
-        (key,) = keys_named(stores[plan.pool.source], self._options.to)
+        reader = plan.reader
+        (key,) = keys_named(reader.stored_keys, self._options.to)
         addresses = plan.found[OBSERVATION if key[0] == "observation" else ADDRESS, :, plan.shape.own_column]
-        states = plan.reader.fetch(plan.reader.stored_keys[key], addresses)
-        if not self._setup.is_for_one_source:
-            states = padded(states, max(fields[key].shape[0] for fields in stores if key in fields))
-            states = states.take(plan.reader.orders[key], -1) if key in plan.reader.orders else states
-        return {"state": states}
+        states = reader.fetch(reader.stored_keys[key], addresses)
+        return {"state": states if self._setup.is_for_one_source else reader.lined_up(key, states)}
 
     def apply(self, batch: Batch, found: Found, rng: np.random.Generator) -> Batch:
         options = self._options

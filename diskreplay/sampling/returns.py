@@ -91,9 +91,7 @@ class _Summing(Transform):
                     self._go_back(own_returns, steps, is_step, plan.reader, addresses[:, :-1])
 
         returns = returns.take(columns, axis=1) if is_window else returns
-        returns = returns.reshape(len(plan.counts), *columns.shape, *element_shape)
-        if REWARD in plan.reader.orders:
-            returns = returns.take(plan.reader.orders[REWARD], -1)
+        returns = plan.reader.lined_up(REWARD, returns.reshape(len(plan.counts), *columns.shape, *element_shape))
         if plan.new_rewards is not None:
             places, steps = plan.found[[PLACE, STEP]].take(columns.ravel(), axis=2)
             is_new = plan.new_rewards.chosen[:, None] & (steps < plan.index.stop[places])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -139,10 +139,10 @@ class Sources:
             self._labels = list(map(label_of, self.spec.keys))
             if len(self.readers) > 1:
                 stores = [(reader.rows.backend.path, own) for reader, own in zip(self.readers, meanings, strict=True)]
-                wanted = set(map(name_of, self.spec.stored))
-                orders = element_orders(stores, wanted.__contains__, self.spec.pad)
-                for reader, own_orders in zip(self.readers, orders, strict=True):
-                    reader.orders = own_orders
+                orders_of = cache(partial(element_orders, stores, self.spec.pad))
+                orders_of(tuple(self.spec.reads))  # this refuses stores that do not fit together
+                for source, reader in enumerate(self.readers):
+                    reader.orders_of = partial(lambda source, keys: orders_of(keys)[source], source)
             self._declared = declared
         for reader in self.readers:
             reader.want(self.spec.reads)

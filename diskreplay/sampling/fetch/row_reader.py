@@ -1,6 +1,6 @@
 """From addresses to values: the one way that a sampler reads a field or an index array."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -21,6 +21,7 @@ from diskreplay.storage.manifest import Field
 from diskreplay.storage.read.column import Column
 from diskreplay.storage.records import INDEX, PLACE, WORDS
 from diskreplay.store.read.rows import Rows
+from diskreplay.store.schema import holds_strings
 from diskreplay.tree import Key
 
 Reads = Iterable[tuple[Key | str, np.ndarray]]
@@ -44,8 +45,8 @@ class RowReader:
         """The same for mapped arrays alone, which tend to stay cached when big images no longer do."""
         self.stored_keys: dict[Key, Key] = {}
         """For each field, under the key that batches know it by, the key that the store has for it."""
-        self.orders: dict[Key, np.ndarray] = {}
-        """In a mix: the vectors whose elements are in another order than the first store's. See `Join`."""
+        self.orders_of: Callable[[tuple[Key, ...]], dict[Key, np.ndarray]] = lambda keys: {}
+        """In a mix: gives this store's `element_orders` for some fields."""
         self.resized: dict[Key | str, Field] = {}
         """The images that are read at another size than they are stored at."""
         self.wanted: list[Key | str] = []
@@ -101,6 +102,11 @@ class RowReader:
             self.rows.snapshot.columns[key].prefetch_pages(flat)
         values = self.take(key, flat)
         return values if addresses.ndim == 1 else values.reshape(addresses.shape + values.shape[1:])
+
+    def lined_up(self, key: Key, values: np.ndarray) -> np.ndarray:
+        """A field's values with their elements where a mix has them, whether or not its batches have that field."""
+        order = self.orders_of((key,)).get(key)
+        return values if order is None else lined_up(values, order)
 
     def ids_at(self, addresses: np.ndarray) -> np.ndarray:
         """`Rows.ids_at`, in a kernel."""
@@ -175,6 +181,13 @@ class RowReader:
             else:
                 resize_rows(staged, values, positions)
         return values
+
+
+def lined_up(values: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Pad the vectors on the last axis to the length of `order`, and take their elements in that order."""
+    padded = np.full((*values.shape[:-1], len(order)), "" if holds_strings(values.dtype) else 0, values.dtype)
+    padded[..., : values.shape[-1]] = values
+    return padded.take(order, -1)
 
 
 def pointers_to(column: Column, staged: np.ndarray | None) -> np.ndarray:

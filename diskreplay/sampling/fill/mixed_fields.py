@@ -1,7 +1,7 @@
-"""The fields of a `Mix`: what its stores have in common, and how one store's rows are brought to that."""
+"""The fields of a `Mix`: what its stores have in common, and how each one's differ from that."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -35,12 +35,20 @@ def common_fields(stores: Sequence[Fields], is_wanted: Callable[[str], bool], pa
 
 
 def element_orders(
-    stores: Sequence[tuple[object, Meaning]], is_wanted: Callable[[str], bool], pad: bool
+    stores: Sequence[tuple[object, Meaning]], pad: bool, keys: Collection[Key]
 ) -> list[dict[Key, np.ndarray]]:
-    """Return `Join.orders` for stores, each given with its path. Refuse those whose numbers mean different things."""
-    join = Join([(str(path), meaning) for path, meaning in stores], is_wanted, pad)
+    """For stores, each given with its path: those of these vectors that `lined_up` must move or pad, with their orders.
+
+    Stores whose numbers mean different things are refused.
+    """
+    join = Join([(str(path), meaning) for path, meaning in stores], set(map(name_of, keys)).__contains__, pad)
     if join.conflicts:
         raise _misfit(" ".join(join.conflicts))
+    for key in keys:
+        shapes = [meaning.fields[key].shape if key in meaning.fields else () for _, meaning in stores]
+        for orders, shape in zip(join.orders, shapes, strict=True):
+            if len(shape) == 1 and shape < max(shapes):
+                orders.setdefault(key, np.arange(max(shapes)[0]))
     return join.orders
 
 
@@ -59,22 +67,6 @@ def common_info(
             except InvalidInput as error:
                 raise _misfit(str(error)) from None
     return common
-
-
-def padded(values: np.ndarray, length: int) -> np.ndarray:
-    """Lengthen the vectors on the last axis with zeros."""
-    longer = np.zeros((*values.shape[:-1], length), values.dtype)
-    longer[..., : values.shape[-1]] = values
-    return longer
-
-
-def valid_mask(leading_axes: tuple[int, ...], own: Field | None, common: Field) -> np.ndarray:
-    """Which elements of a vector a store really has, or whether it has any other array at all."""
-    if len(common.shape) != 1:
-        return np.full(leading_axes, own is not None)
-    mask = np.zeros(leading_axes + common.shape, bool)
-    mask[..., : own.shape[0] if own else 0] = True
-    return mask
 
 
 def _common_dtype(key: Key, rows: list[Field]) -> np.dtype:

@@ -12,7 +12,7 @@ from diskreplay.errors import CorruptStore
 from diskreplay.sampling.draw.items import NO_ITEMS, Items
 from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.fetch.copying import COMMITTED_ROWS, LEAVE_STAGED, POINTERS, STAGED_ROWS
-from diskreplay.sampling.fetch.row_reader import pointers_to
+from diskreplay.sampling.fetch.row_reader import lined_up, pointers_to
 from diskreplay.sampling.fill import kernels
 from diskreplay.sampling.fill.batch_spec import BatchSpec
 from diskreplay.sampling.fill.kernels import (
@@ -25,7 +25,6 @@ from diskreplay.sampling.fill.kernels import (
     PLACE,
     STEP,
 )
-from diskreplay.sampling.fill.mixed_fields import padded, valid_mask
 from diskreplay.sampling.fill.shape import Columns, Shape
 from diskreplay.storage import records as r
 from diskreplay.storage.layout import WIDE
@@ -102,6 +101,7 @@ class Plan:
         self.found = np.empty((kernels.TRACKS, size, len(shape.offsets)), np.int64)
         self.counts = np.empty(size, np.int64)
         self._spec = spec
+        self._orders = reader.orders_of(tuple(spec.reads))
         self._bytes = 0
         self._views: dict[Key, tuple[tuple[np.dtype, tuple[int, ...]], int]] = {}
         """The type and the start of each array that lies in a batch's bytes."""
@@ -272,8 +272,8 @@ class Plan:
             self._stages.append(self._mark_padding)
         for stage, is_needed in (
             (self._add_source, ("source",) in spec.keys),
-            (self._pad, spec.pad),
-            (self._reorder, self.reader.orders),
+            (self._line_up, self._orders),
+            (self._mark_valid, spec.pad),
             (self._widen, spec.widened),
             (self._stack_last, spec.stacked_last),
         ):
@@ -372,24 +372,22 @@ class Plan:
     def _add_source(self, batch: Arrays) -> None:
         batch["source"] = np.full(self.rows(PLACE, ("source",)).shape, self.pool.source)
 
-    def _pad(self, batch: Arrays) -> None:
+    def _line_up(self, batch: Arrays) -> None:
+        for key, order in self._orders.items():
+            for label in map(label_of, self._spec.reads[key]):
+                batch[label] = lined_up(batch[label], order)
+
+    def _mark_valid(self, batch: Arrays) -> None:
+        """Say which elements of a vector the store really has, or whether it has any other array at all."""
         for key, names in self._spec.reads.items():
             own = self.reader.field(key)
-            common = self._spec.stored[key]
+            common = self._spec.stored[key].shape
+            is_real = np.array(own is not None)
+            if len(common) == 1:
+                is_real = self._orders.get(key, np.arange(common[0])) < (own.shape[0] if own else 0)
             for name in names:
-                if own and len(own.shape) == 1 and own.shape != common.shape:
-                    batch[label_of(name)] = padded(batch[label_of(name)], common.shape[0])
-                mask = valid_mask((len(self.counts), *self._columns_of(name).shape), own, common)
-                batch[("valid", *name)] = np.moveaxis(mask, 1, -1).copy() if name in self._spec.stacked_last else mask
-
-    def _reorder(self, batch: Arrays) -> None:
-        spec = self._spec
-        for key, order in self.reader.orders.items():
-            for name in spec.reads.get(key, ()):
-                batch[label_of(name)] = batch[label_of(name)].take(order, -1)
-                if spec.pad:
-                    valid = ("valid", *name)
-                    batch[valid] = batch[valid].take(order, -2 if name in spec.stacked_last else -1)
+                mask = np.broadcast_to(is_real, (len(self.counts), *self._columns_of(name).shape, *is_real.shape))
+                batch[("valid", *name)] = (np.moveaxis(mask, 1, -1) if name in self._spec.stacked_last else mask).copy()
 
     def _widen(self, batch: Arrays) -> None:
         for key, dtype in self._spec.widened.items():
