@@ -1,1 +1,1 @@
-"""Samplers. The modules here hold what users name; `draw` chooses a batch's items, and `fill` reads them."""
+"""Samplers. The modules here hold what users name, and the folders hold the engine and its stages."""

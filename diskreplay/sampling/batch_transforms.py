@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay.errors import InvalidType, UnknownKey
 from diskreplay.sampling import checks
 from diskreplay.sampling.transform import Batch, Found, Transform, absent, arrays_named, replaced
-from diskreplay.sampling.workers.assignments import announce
+from diskreplay.sampling.workers.assignments import Assignable
 from diskreplay.store.schema import as_array
 from diskreplay.tree import Key
 
@@ -37,7 +37,7 @@ class ScaleReward(Transform):
         return self(batch)
 
 
-class GaussianNoise(Transform):
+class GaussianNoise(Assignable, Transform):
     """Add independent noise to every element of the float arrays in `fields`, padding included. Dtypes are kept.
 
     Integers and booleans, such as discrete actions and uint8 images, are never changed.
@@ -54,15 +54,12 @@ class GaussianNoise(Transform):
         self.relative = relative
         self.fields = fields
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def _checked(self, name: str, value: Any) -> Any:
         if name == "std":
-            value = checks.real(name, value, 0)
-        elif name == "relative":
-            value = checks.instance(name, value, bool, "True")
-        elif name == "fields":
-            value = checks.names(name, value)
-        super().__setattr__(name, value)
-        announce(self, name, value)
+            return checks.real(name, value, 0)
+        if name == "relative":
+            return checks.instance(name, value, bool, "True")
+        return checks.names(name, value) if name == "fields" else value
 
     def __call__(self, batch: Batch, rng: np.random.Generator | int | None = None) -> Batch:
         """`rng` is a generator or a seed."""

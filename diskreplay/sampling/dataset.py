@@ -9,9 +9,10 @@ import numpy as np
 
 from diskreplay.errors import InvalidType, NotEnoughData, OutOfRange, UnknownKey
 from diskreplay.sampling import checks
-from diskreplay.sampling.batches import BatchStream, Settings
 from diskreplay.sampling.draw.items import FrozenItems, Items
 from diskreplay.sampling.draw.state import pack, unpack
+from diskreplay.sampling.engine.batches import BatchStream
+from diskreplay.sampling.engine.settings import Settings, entropy_of
 from diskreplay.sampling.fill.shape import Shape
 from diskreplay.sampling.shapes import Offsets
 from diskreplay.sampling.transform import Batch, Transform, arrays_named
@@ -19,7 +20,6 @@ from diskreplay.sampling.uniform import Uniform
 from diskreplay.storage.images import channels_last, is_picture
 from diskreplay.storage.layout import WIDE
 from diskreplay.storage.manifest import Field
-from diskreplay.store.image_sizes import as_image_size
 from diskreplay.store.schema import holds_strings
 from diskreplay.store.stats import Summary, as_quantiles, measurable, statistics
 from diskreplay.store.view import View
@@ -63,20 +63,9 @@ class Dataset:
     ):
         if not isinstance(source, View):
             raise InvalidType(f"the source is {type(source).__name__}. Give a store or a view; a Mix needs a Sampler.")
-        self._settings = Settings(
-            source=source,
-            batch_size=1,
-            expert_ratio=None,
-            select=Uniform(),
-            shape=checks.instance("shape", Offsets({}) if shape is None else shape, Shape, "dr.Windows(16)"),
-            fields=checks.names("fields", fields),
-            transforms=checks.transforms(transforms),
-            shard=None,
-            prefetch=0,
-            image_size=as_image_size(image_size),
-        )
-        entropy: Any = np.random.SeedSequence(None if seed is None else checks.whole("seed", seed, 0)).entropy
-        self._entropy = int(entropy)
+        shape = Offsets({}) if shape is None else shape
+        self._settings = Settings(source, 1, Uniform(), shape, fields, transforms, image_size)
+        self._entropy = entropy_of(seed)
         self._stream = BatchStream(self._settings, self._entropy, seeded=True)
         pool = self._stream.sources.pools[0]
         self._items = _in_order(self._stream.sources.hold(pool.freeze), pool.selection.ids)
@@ -130,11 +119,12 @@ class Dataset:
     def __getstate__(self) -> dict[str, Any]:
         """Episodes mostly differ little from one to the next, so their differences pack into a few bytes."""
         items = [pack(np.diff(column, prepend=0)) for column in self._items if column is not None]
-        own = {name: value for name, value in vars(self).items() if name not in ("_stream", "_items")}
-        return {"attributes": own, "items": items, "pid": self._stream.pid}
+        own = {name: value for name, value in vars(self).items() if name not in ("_settings", "_stream", "_items")}
+        return {"attributes": own, "settings": vars(self._settings), "items": items, "pid": self._stream.pid}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         vars(self).update(pickled["attributes"])
+        self._settings = Settings(**pickled["settings"])
         self._items = FrozenItems(*(unpack(column).cumsum() for column in pickled["items"]))
         self._stream = BatchStream(self._settings, self._entropy, seeded=True)
         self._stream.pid = pickled["pid"]

@@ -24,6 +24,8 @@ class Epochs(Selector):
     of batches.
     """
 
+    keeps_to_working_set = True
+
     def start(self, context: SamplerContext) -> SelectorState:
         return EpochState(context)
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import FixedSetting, InvalidInput, InvalidType, UnknownKey
+from diskreplay.errors import InvalidInput, InvalidType, UnknownKey
 from diskreplay.sampling import checks
 from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.fill.kernels import NEXT_OBSERVATION, OBSERVATION, PLACE, STEP
 from diskreplay.sampling.fill.plan import NewRewards, Plan
 from diskreplay.sampling.shapes import Episodes, Transitions
 from diskreplay.sampling.transform import Batch, Found, Setup, Transform, absent, arrays_named, replaced, with_next
-from diskreplay.sampling.workers.assignments import announce
+from diskreplay.sampling.workers.assignments import Assignable
 from diskreplay.storage import records as r
 from diskreplay.storage.manifest import Field
 from diskreplay.store.schema import NO_REWARD, REWARD, keys_named
@@ -25,7 +25,7 @@ _STEP_BYTES = 128
 """What summing a step takes, besides its goal."""
 
 
-class Hindsight(Transform):
+class Hindsight(Assignable, Transform):
     """Give some items a goal that their own episode achieved, and the rewards that they would have had for it.
 
     An item gets one goal, in every frame and row of both observations. It was achieved by the item's last step or a
@@ -44,6 +44,7 @@ class Hindsight(Transform):
     """
 
     reads_stored_values = True
+    fixed = ("achieved", "desired")
 
     def __init__(
         self,
@@ -62,17 +63,12 @@ class Hindsight(Transform):
         if not covers("observation", achieved) or achieved == desired:
             raise InvalidInput(f"achieved is {achieved!r}. Name a part of the observation, other than desired.")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def _checked(self, name: str, value: Any) -> Any:
         if name == "reward" and not callable(value):
             raise InvalidType(f"reward is {value!r}. Give a function from achieved and desired goals to rewards.")
         if name == "strategy" and value not in ("future", "final"):
             raise InvalidInput(f'strategy is {value!r}. Give "future" or "final".')
-        if name in ("achieved", "desired") and name in vars(self):
-            raise FixedSetting(f"{name} is fixed. Make another Hindsight, and a sampler with it.")
-        if name == "probability":
-            value = checks.real(name, value, 0, 1)
-        super().__setattr__(name, value)
-        announce(self, name, value)
+        return checks.real(name, value, 0, 1) if name == "probability" else value
 
     def start(self, setup: Setup) -> Transform:
         return _Relabelling(self, setup)

@@ -6,11 +6,11 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
 
-from diskreplay.errors import FixedSetting, InvalidInput, InvalidType, NotEnoughData
+from diskreplay.errors import InvalidInput, InvalidType, NotEnoughData
 from diskreplay.sampling import checks
 from diskreplay.sampling.fill.mixed_fields import common_fields, element_orders
 from diskreplay.sampling.transform import Transform
-from diskreplay.sampling.workers.assignments import announce
+from diskreplay.sampling.workers.assignments import Assignable, announce
 from diskreplay.store.meaning import Meaning
 from diskreplay.store.schema import NO_REWARD, RESERVED, REWARD, keys_named
 from diskreplay.store.stats import as_quantiles, statistics
@@ -60,7 +60,7 @@ class Source:
                 raise InvalidInput(f"{transform.title} works on a whole batch. Give it to the sampler instead.")
 
 
-class Mix:
+class Mix(Assignable):
     """Several stores or views, each with a weight, as one source.
 
     The weights become counts of rows in every batch. Where they do not divide the batch, the remainders carry over to
@@ -91,6 +91,7 @@ class Mix:
     weights: list[float]
     pad = False
     parts: Sequence[Source] = ()
+    fixed = ("sources", "parts", "pad")
 
     def __init__(self, sources: Iterable[tuple[View, float] | Source], *, pad: bool = False):
         given: list[Any] = list(sources) if isinstance(sources, Iterable) else [sources]
@@ -138,15 +139,8 @@ class Mix:
                 summaries.append((own, weight))
         return statistics(name, summaries, quantiles)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "pad" and "pad" in vars(self):
-            raise FixedSetting("whether a Mix pads is fixed. Make another Mix and sampler.")
-        if name == "sources" and "sources" in vars(self):
-            raise FixedSetting("the sources of a Mix are fixed. Set a weight to 0, or make another Mix and sampler.")
-        if name == "weights":
-            value = _Weights(self, checks.weights(value, len(self.sources)))
-        super().__setattr__(name, value)
-        announce(self, name, value)
+    def _checked(self, name: str, value: Any) -> Any:
+        return _Weights(self, checks.weights(value, len(self.sources))) if name == "weights" else value
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

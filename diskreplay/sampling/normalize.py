@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import FixedSetting, InvalidInput, InvalidType, UnknownKey
+from diskreplay.errors import InvalidInput, InvalidType, UnknownKey
 from diskreplay.sampling import checks
 from diskreplay.sampling.shapes import Transitions
 from diskreplay.sampling.transform import Batch, Found, Setup, Transform, absent, arrays_named, replaced
+from diskreplay.sampling.workers.assignments import Assignable
 from diskreplay.store.schema import as_array
 from diskreplay.tree import Key, covers, flatten, name_of
 
@@ -20,7 +21,7 @@ Numbers = dict[str, np.ndarray]
 """One statistic for each array of a field, by the array's name."""
 
 
-class Normalize(Transform):
+class Normalize(Assignable, Transform):
     """Bring a field to a standard range.
 
     An observation's statistics serve `next_observation` and goals too,
@@ -43,6 +44,7 @@ class Normalize(Transform):
         ```
     """
 
+    fixed = ("field", "eps", "method")
     method = "mean_std"
     _observation_keys = ("observation", "next_observation")
     _fields: Any = None
@@ -60,11 +62,6 @@ class Normalize(Transform):
             rounding = 1e-10 * np.abs(centre)  # what summing leaves as the std of a large constant
             self._numbers[name] = centre, np.where(spread > self.eps + rounding, spread, 1.0)
         self._shape = Transitions()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("field", "eps", "method") and name in vars(self):
-            raise FixedSetting(f"the {name} of Normalize is fixed. Make another Normalize, and a sampler with it.")
-        super().__setattr__(name, value)
 
     def __call__(self, batch: Batch, *, stack_axis: int = 1) -> Batch:
         """Give `stack_axis=-1` for observations that are stacked last. In a sampler that is known."""

@@ -8,14 +8,14 @@ from weakref import WeakSet, finalize
 import numpy as np
 
 from diskreplay.compiling import in_place
-from diskreplay.errors import FixedSetting, InvalidInput, NotEnoughData
+from diskreplay.errors import InvalidInput, NotEnoughData
 from diskreplay.sampling import checks
 from diskreplay.sampling.draw.items import ANCHOR, CHANCE, Draw, Items, chances
 from diskreplay.sampling.draw.new_items import first_then
 from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.draw.priorities import LARGEST, Priorities
 from diskreplay.sampling.draw.selector import SamplerContext, Selector, SelectorState, too_few
-from diskreplay.sampling.workers.assignments import announce
+from diskreplay.sampling.workers.assignments import Assignable
 from diskreplay.sampling.workers.relay import Relay
 from diskreplay.store.schema import keys_named
 
@@ -24,7 +24,7 @@ _LARGEST = 1e250
 
 
 @dataclass
-class Prioritized(Selector):
+class Prioritized(Assignable, Selector):
     """Draw items in proportion to `(|error| + eps) ** alpha`. Report errors with `Sampler.update_priorities`.
 
     Batches gain `weight`: the row's probability to the power `-beta`, over the batch's largest. The sampler holds the
@@ -57,27 +57,21 @@ class Prioritized(Selector):
     within_segments: bool = field(default=True, kw_only=True)
     new_first: bool = field(default=False, kw_only=True)
 
-    adds = ("weight", "id")
+    gives_weights = True
+    fixed = ("new_first",)
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if name == "initial" and value is not None:
+            return checks.instance(name, value, str, '"priority"')
+        return checks.real(name, value, 0) if name in ("alpha", "beta", "eps") else value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("alpha", "beta", "eps"):
-            value = checks.real(name, value, 0)
-        elif name == "initial" and value is not None:
-            value = checks.instance(name, value, str, '"priority"')
-        elif name == "new_first" and name in vars(self):
-            raise FixedSetting("new_first is fixed. Make another Prioritized, and a sampler with it.")
         super().__setattr__(name, value)
-        announce(self, name, value)
         for state in _users.get(id(self), ()):
             if state.options is not self:
                 setattr(state.options, name, value)
 
     def start(self, context: SamplerContext) -> SelectorState:
-        if context.working_set:
-            raise InvalidInput(
-                "Prioritized draws from all of its source at every batch, so it cannot keep to a working set. "
-                "Leave working_set out, or use Uniform or Epochs."
-            )
         if id(self) not in _users:
             _users[id(self)] = WeakSet()
             finalize(self, _users.pop, id(self))

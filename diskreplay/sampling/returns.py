@@ -70,7 +70,7 @@ class _Summing(Transform):
     def gather(self, plan: Plan, rng: np.random.Generator) -> Found:
         columns = plan.shape.columns_of("return")
         places, steps, addresses = plan.found[[PLACE, STEP, ADDRESS]]
-        is_window = isinstance(plan.shape.usual_columns, slice)
+        is_window = isinstance(plan.shape.usual_columns, slice) and (np.diff(plan.shape.offsets) == 1).all()
         if not is_window:  # its rows need not be neighbours, so each is summed alone
             places, steps = places[:, columns].reshape(-1, 1), steps[:, columns].reshape(-1, 1)
         stores = self._setup.fields()

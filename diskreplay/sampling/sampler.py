@@ -10,20 +10,19 @@ import numpy as np
 
 from diskreplay.errors import FixedSetting, InvalidInput, InvalidType, NotEnoughData, UnknownKey
 from diskreplay.sampling import checks
-from diskreplay.sampling.batch_transforms import ScaleReward
-from diskreplay.sampling.batches import BatchStream, Settings
 from diskreplay.sampling.draw.pacing import wait_until
 from diskreplay.sampling.draw.selector import Selector
+from diskreplay.sampling.engine.batches import BatchStream
+from diskreplay.sampling.engine.settings import Settings, entropy_of
 from diskreplay.sampling.fill.shape import Shape
 from diskreplay.sampling.mix import Mix
-from diskreplay.sampling.normalize import Normalize
 from diskreplay.sampling.prioritized import PriorityState
 from diskreplay.sampling.shapes import Transitions
 from diskreplay.sampling.transform import Batch, Transform
 from diskreplay.sampling.uniform import Uniform
 from diskreplay.sampling.workers.assignments import announce
 from diskreplay.store.ids import as_ids
-from diskreplay.store.image_sizes import ImageSize, as_image_size
+from diskreplay.store.image_sizes import ImageSize
 from diskreplay.store.schema import holds_strings
 from diskreplay.store.view import View, handle_of
 from diskreplay.tree import label_of, nest
@@ -103,24 +102,21 @@ class Sampler:
         image_size: tuple[int, int] | Mapping[str, Any] | None = None,
         working_set: float | None = None,
     ):
-        if not isinstance(source, View | Mix):
-            raise InvalidType(f"the source is {type(source).__name__}. Give a store from `open`, a view or a Mix.")
         settings = Settings(
             source=source,
-            batch_size=_checked("batch_size", batch_size),
-            expert_ratio=_checked("expert_ratio", expert_ratio),
-            select=checks.instance("select", Uniform() if select is None else select, Selector, "dr.Uniform()"),
-            shape=checks.instance("shape", Transitions() if shape is None else shape, Shape, "dr.Windows(16)"),
-            fields=checks.names("fields", fields),
-            transforms=checks.transforms(transforms),
-            shard=checks.shard(shard),
-            prefetch=_checked("prefetch", prefetch),
-            replay_ratio=_checked("replay_ratio", replay_ratio),
-            image_size=as_image_size(image_size),
-            working_set=None if working_set is None else checks.real("working_set", working_set, 1),
+            batch_size=batch_size,
+            expert_ratio=expert_ratio,
+            select=Uniform() if select is None else select,
+            shape=Transitions() if shape is None else shape,
+            fields=fields,
+            transforms=transforms,
+            shard=shard,
+            prefetch=prefetch,
+            replay_ratio=replay_ratio,
+            image_size=image_size,
+            working_set=working_set,
         )
-        entropy: Any = np.random.SeedSequence(None if seed is None else checks.whole("seed", seed, 0)).entropy
-        self._start(settings, int(entropy), seeded=seed is not None)
+        self._start(settings, entropy_of(seed), seeded=seed is not None)
 
     def sample(self, batch_size: int | None = None, *, batches: int | None = None) -> Batch:
         """Return the next batch. With `Epochs`, one epoch follows another.
@@ -203,7 +199,7 @@ class Sampler:
         wait_until(shortfall, None if timeout is None else checks.real("timeout", timeout, 0))
 
     def get(self, ids: Any, offset: Any = 0, *, missing: str = "raise") -> Batch:
-        """Return these steps in this sampler's shape, with no transforms and no `weight`.
+        """Return these steps in this sampler's shape, with no `weight`, and no transforms but those of a `Source`.
 
         Args:
             ids: Those of a batch, or of an add.
@@ -213,15 +209,15 @@ class Sampler:
 
         Raises:
             UnknownKey: A step was evicted, is not in this sampler's source, or has no next observation.
-            InvalidInput: The sampler has `Normalize` or `ScaleReward`, so that its batches are on another scale.
+            InvalidInput: The sampler has `Normalize`, `ScaleReward` or `Relative`, so its batches are on another scale.
             InvalidType: The ids have been narrowed to 32 bits, as JAX does, and may name other steps.
         """
         sources = self._stream.sources
         for transform in self.transforms:
-            if isinstance(transform, Normalize | ScaleReward):
+            if isinstance(transform, Transform) and transform.changes:
                 raise InvalidInput(
                     f"get gives stored values, which {transform.title} would not have changed as it does this "
-                    "sampler's batches. Get them from a sampler with no transforms, and call it on the result."
+                    "sampler's batches. Get them from a sampler with no transforms, and change the result likewise."
                 )
         ids = as_ids(ids, partial(sources.hold, sources.highest_id)).reshape(-1)
         offsets = checks.integers("offset", offset)
@@ -331,14 +327,13 @@ class Sampler:
         stream = self._stream
         if name not in ("batch_size", "prefetch", "expert_ratio", "replay_ratio"):
             raise FixedSetting(f"a sampler's {name} is fixed once it is made. Make another sampler.")
-        value = _checked(name, value)
         old = getattr(self, name)
-        if (value is None) != (old is None):
+        if name.endswith("ratio") and (value is None) != (old is None):
             raise FixedSetting(
                 f"{name} cannot change from {old} to {value}, only between numbers. Make another sampler."
             )
-        vars(self)[name] = value
         setattr(stream.settings, name, value)
+        value = vars(self)[name] = getattr(stream.settings, name)
         announce(self, name, value)
         if name == "expert_ratio" and value != old:
             stream.context.expert_ratio = value
@@ -354,19 +349,6 @@ class Sampler:
 def stream_of(sampler: Sampler) -> BatchStream:
     """The working side of a sampler. This is for the package's own layers, and not for users."""
     return sampler._stream
-
-
-def _checked(name: str, value: Any) -> Any:
-    """Check one of the settings that can be assigned."""
-    if name in ("batch_size", "prefetch"):
-        return checks.whole(name, value, 1 if name == "batch_size" else 0)
-    if value is None:
-        return None
-    if name == "expert_ratio":
-        return checks.real(name, value, 0, 1)
-    if checks.real(name, value, 0) == 0:
-        raise InvalidInput("replay_ratio is 0, which would allow no batch. Give a positive number, or None.")
-    return float(value)
 
 
 def _placed(values: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:

@@ -78,7 +78,7 @@ class Transitions(Shape):
 
     @cached_property
     def offsets(self) -> np.ndarray:
-        return np.arange(1 - max(self.stacks.values(), default=1), self.n_step)
+        return np.arange(1 - int(max(self.stacks.values(), default=1)), int(self.n_step))
 
     @property
     def usual_columns(self) -> Columns:
@@ -87,7 +87,7 @@ class Transitions(Shape):
     def columns(self) -> dict[str, Columns]:
         own = self.own_column
         stacks = self.stacks.items() if own else ()
-        return {name: own if depth == 1 else slice(own + 1 - depth, own + 1) for name, depth in stacks}
+        return {name: own if depth == 1 else slice(own + 1 - int(depth), own + 1) for name, depth in stacks}
 
     @property
     def discounts(self) -> np.ndarray:
@@ -176,7 +176,7 @@ class Windows(Shape):
 
     @property
     def rule(self) -> ItemRule:
-        lag = int(self.length - 1 - self.pad_before - self.pad_after)
+        lag = int(self.length) - 1 - int(self.pad_before) - int(self.pad_after)
         if self.across:
             lag = max(lag, 0)
         return ItemRule(lag, int(self.stride), length=int(self.length), across=self.across)
@@ -191,7 +191,7 @@ class Windows(Shape):
 
     @cached_property
     def offsets(self) -> np.ndarray:
-        return np.arange(-self.pad_before, self.length - self.pad_before)
+        return np.arange(int(self.length)) - int(self.pad_before)
 
 
 @dataclass(frozen=True)
@@ -222,7 +222,7 @@ class Episodes(Shape):
 
     @property
     def offsets(self) -> np.ndarray:
-        return np.arange(min(self.max_length or 2, 2))  # each batch is read in the shape that `fitted` gives
+        return np.arange(1 if self.max_length == 1 else 2)  # each batch is read in the shape that `fitted` gives
 
     def fitted(self, longest: int) -> Shape:
         return Windows(min(longest, self.max_length or longest))

@@ -51,7 +51,7 @@ class Transform:
     reads_neighbours = False
     """Whether it looks at other steps of an item's episode."""
     changes: tuple[str, ...] | None = None
-    """The only names whose values it changes, if it can say."""
+    """The names whose values it puts on another scale, if it changes nothing else."""
     needs: tuple[str, ...] = ()
     """Other names, whose values those depend on."""
 

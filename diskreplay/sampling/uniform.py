@@ -26,6 +26,8 @@ class Uniform(Selector):
     replace: bool = True
     new_first: bool = field(default=False, kw_only=True)
 
+    keeps_to_working_set = True
+
     def start(self, context: SamplerContext) -> SelectorState:
         return _UniformState(context, self)
 

@@ -7,10 +7,10 @@ import pytest
 from counting import numbered
 
 import diskreplay as dr
-from diskreplay.sampling import sources
 from diskreplay.sampling.draw import item_table
 from diskreplay.sampling.draw.items import ItemRule
 from diskreplay.sampling.draw.selector import Selector, SelectorState
+from diskreplay.sampling.engine import sources
 from diskreplay.sampling.fill import kernels
 from diskreplay.sampling.fill.plan import Plan
 from diskreplay.sampling.fill.shape import Shape
@@ -98,6 +98,20 @@ def test_a_new_shape_only_says_which_rows_it_holds(store):
     assert rows == [([0, 0, 2], [False, True, True]), ([0, 1, 3], [False, True, True])]
 
 
+def test_returns_of_a_new_shape_sum_the_steps_between_its_rows(store):
+    store.add_episode(np.arange(9), np.arange(8), np.ones(8), truncated=True)
+    batch = dr.Sampler(store, 32, shape=EveryOther(), transforms=[dr.Returns(1)]).sample()
+    assert np.array_equal(batch["return"], 8 - batch["action"])
+
+
+@pytest.mark.parametrize("offsets", [np.array([0, -3]), np.array([-6, -3]), np.array([0, 0]), np.arange(2.0), [0, 1]])
+def test_a_new_shape_with_unfit_offsets_is_refused(store, offsets):
+    shape = EveryOther()
+    shape.offsets = offsets
+    with pytest.raises(dr.InvalidInput, match="rising array"):
+        dr.Sampler(store, 8, shape=shape)
+
+
 class Backwards(Selector):
     """Its items are a strided view, which the kernels are not compiled for."""
 
@@ -113,6 +127,14 @@ class BackwardsState(SelectorState):
 def test_a_new_selector_may_give_its_items_in_any_layout(store):
     numbered(store, 8)
     assert dr.Sampler(store, 4, select=Backwards()).sample()["action"].tolist() == [7, 5, 3, 1]
+
+
+def test_a_new_selector_is_told_of_its_mistakes(store):
+    numbered(store, 7)
+    with pytest.raises(AssertionError, match="no item has such a number"):
+        dr.Sampler(store, 4, select=Backwards()).sample()
+    with pytest.raises(dr.InvalidInput, match="cannot keep to a working set"):
+        dr.Sampler(store, 2, select=Backwards(), working_set=1e6)
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])

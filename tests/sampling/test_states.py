@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import pickletools
 import shutil
 
 import numpy as np
@@ -114,3 +115,25 @@ def test_loading_a_state_leaves_the_beta_of_a_sampler_that_shares_the_selector(s
     assert (first.select.beta, second.select.beta) == (0.9, 0.4)
     select.beta = 1.0
     assert first.select.beta == second.select.beta == 1.0
+
+
+@pytest.mark.parametrize("whole", [np.uint8, np.uint64, np.int8])
+def test_a_shape_takes_numpys_integers_as_pythons(store, whole):
+    def batches(whole):
+        windows = dr.Windows(whole(4), pad_before=whole(2), pad_after=whole(3), stride=whole(2))
+        shapes = windows, dr.Transitions(n_step=whole(2), frame_stack=whole(3)), dr.Episodes(whole(4))
+        return [dr.Sampler(store, 16, shape=shape, seed=0).sample() for shape in shapes]
+
+    numbered(store, 9)
+    np.testing.assert_equal(batches(whole), batches(int))
+
+
+def test_pickles_name_no_private_class_that_an_earlier_release_has_not_named(store):
+    """Whatever a released pickle names can never move."""
+    store.add_episode({"state": np.ones((3, 2))}, np.ones((2, 2)), np.ones(2), truncated=True, info={"task": "lift"})
+    transforms = [dr.Goals(current=1), dr.Returns(1), dr.Relative(), dr.Normalize(store.stats("action"), "action")]
+    mix = dr.Mix([dr.Source(store.where(task="lift"), transforms=[dr.GaussianNoise(1)])])
+    saved = [dr.Dataset(store, transforms=transforms), dr.Sampler(mix, 1, select=dr.Prioritized())]
+    opcodes = pickletools.genops(pickle.dumps(saved, 0))
+    named = {name.split()[1] for code, name, _ in opcodes if code.name == "GLOBAL" and name.startswith("diskreplay")}
+    assert named - set(dr.__all__) == {"Selection", "Condition", "reopen"}

@@ -455,6 +455,12 @@ def test_transforms_run_in_order_and_get_skips_them(make_store):
         sampler.get(ids)
 
 
+def test_get_refuses_a_sampler_whose_actions_are_relative(store):
+    ids = store.add_episode({"state": np.ones((3, 2))}, np.ones((2, 2)), truncated=True)
+    with pytest.raises(dr.InvalidInput, match="Relative would not have changed"):
+        dr.Sampler(store, 1, transforms=[dr.Relative()]).get(ids)
+
+
 def test_normalize_standardises_by_the_stores_statistics(make_store):
     store, rng = make_store(), np.random.default_rng(0)
     state = (rng.normal(size=(201, 3)) * [1, 50, 0] + [0, 1000, 0.1]).astype(np.float32)

@@ -13,7 +13,7 @@ from list_model import crash
 
 import diskreplay as dr
 from diskreplay.block import Block, End
-from diskreplay.sampling import sources
+from diskreplay.sampling.engine import sources
 from diskreplay.storage import backend, disk
 from diskreplay.storage.read import mapping, page_cache
 from diskreplay.storage.read.column import Column

@@ -19,7 +19,7 @@ ITEM_COLUMNS = 4
 NO_ITEMS = np.zeros((0, ITEM_COLUMNS), np.int64)
 
 Draw = dict[int, Items]
-"""One batch's items, under their pool's position."""
+"""One batch's items, under their pools' positions, which rise."""
 
 
 class ItemRule(NamedTuple):
@@ -33,7 +33,7 @@ class ItemRule(NamedTuple):
     needs_next: bool = False
     """Whether a last step with no next observation is left out."""
     length: int = 1
-    """The rows of a window."""
+    """How many steps an item spans, from its first row to its last."""
     across: bool = False
     """Whether the rows that follow may be those of the env's next episodes."""
 

@@ -37,7 +37,7 @@ _NO_MATCHES = (np.zeros((0, matches.COLUMNS), np.int64), np.zeros(0, np.int64))
 class Pool:
     """Numbers its items from 0 to `count`, episode by episode and step by step. Use inside `handle.read`, after `sync`.
 
-    The numbers do not depend on when commits happened.
+    The numbers do not depend on when commits happened. They do not give an item's age, since envs take turns.
 
     Attributes:
         source: The position of its view in a `Mix`.
@@ -128,6 +128,8 @@ class Pool:
         return items
 
     def pick(self, numbers: np.ndarray) -> Items:
+        """The items with these numbers. The kernel checks none, so that is done here."""
+        assert not len(numbers) or 0 <= numbers.min() <= numbers.max() < self.count, "no item has such a number"
         items = np.empty((len(numbers), ITEM_COLUMNS), np.int64)
         items[:, ANCHOR] = numbers
         item_table.pick_items(*self.picking, items)

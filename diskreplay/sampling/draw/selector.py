@@ -71,7 +71,7 @@ class SelectorState(ABC):
         return self.new_items[position].take(count, (context.rank, context.world), (context.worker, context.workers))
 
     def available(self) -> list[int]:
-        """How many items of each pool are this rank's."""
+        """How many items of each pool this rank can draw. Override it in a selector that draws from only some."""
         context = self.context
         return [(pool.count - context.rank + context.world - 1) // context.world for pool in self.pools]
 
@@ -85,13 +85,13 @@ class SelectorState(ABC):
 
     @abstractmethod
     def draw(self, size: int) -> Draw | None:
-        """Choose a batch, with `counts` rows from each pool. None means that the epoch is over."""
+        """Choose a batch, with `counts` rows from each pool, in that order. None means that the epoch is over."""
 
     def part_ways(self) -> None:  # noqa: B027
         """This copy has been reseeded, and is to draw other batches than the sampler that it was copied from."""
 
     def weights(self, draw: Draw) -> np.ndarray:
-        """The importance weight of each item. Only a selector that adds `weight` is asked."""
+        """One importance weight for each item, in the draw's order. Only a selector that `gives_weights` is asked."""
         raise NotImplementedError
 
     def state(self) -> dict[str, Any]:
@@ -107,8 +107,10 @@ class SelectorState(ABC):
 class Selector(ABC):
     """The settings of a way of choosing. It holds no state, so samplers may share one."""
 
-    adds: tuple[str, ...] = ()
-    """The keys that batches have with it, whatever `fields` says."""
+    gives_weights = False
+    """Whether its state has `weights`. Batches then have `weight` and `id`, whatever `fields` says."""
+    keeps_to_working_set = False
+    """Whether its state heeds `context.working_set`. If not, a sampler with one is refused."""
 
     @abstractmethod
     def start(self, context: SamplerContext) -> SelectorState:

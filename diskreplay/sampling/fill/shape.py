@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from diskreplay.errors import InvalidInput
 from diskreplay.sampling.draw.items import ItemRule
 from diskreplay.tree import covers
 
@@ -14,7 +15,11 @@ Columns = slice | int | np.ndarray
 
 
 class Shape(ABC):
-    """Only `offsets` is required. A batch then has `(items, rows, ...)` for each field."""
+    """Only `offsets` is required. A batch then has `(items, rows, ...)` for each field.
+
+    Rows outside the anchor's episode repeat its edge. So list `mask` in `required_keys`, which says where that is so.
+    A `rule` with a `lag` of the last offset keeps the rows that are drawn from running past the end.
+    """
 
     default_keys: ClassVar[tuple[str, ...]] = ()
     """The keys that a batch has by default besides the stored fields, the flags and where its rows are from."""
@@ -30,6 +35,15 @@ class Shape(ABC):
     @abstractmethod
     def offsets(self) -> np.ndarray:
         """How far from the anchor each of an item's rows lies. They rise, and one of them is 0."""
+
+    def check_offsets(self) -> None:
+        """The kernels rely on what `offsets` promises, and would otherwise read other episodes' rows."""
+        offsets = self.offsets
+        is_array = isinstance(offsets, np.ndarray) and offsets.dtype == np.int64 and offsets.ndim == 1
+        if not (is_array and 0 in offsets and (np.diff(offsets) > 0).all()):
+            raise InvalidInput(
+                f"the offsets of {type(self).__name__} are {offsets!r}. Give a rising array of int64 that includes 0."
+            )
 
     @property
     def own_column(self) -> int:

@@ -3,10 +3,10 @@
 import json
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
-from diskreplay.errors import InvalidInput
+from diskreplay.errors import FixedSetting, InvalidInput
 from diskreplay.sampling.workers.shared_file import SharedFile
 
 
@@ -47,6 +47,24 @@ class Assignments:
 
 ASSIGNMENTS: WeakKeyDictionary[Any, Assignments] = WeakKeyDictionary()
 """For each sampler that may have workers."""
+
+
+class Assignable:
+    """A part of a sampler whose settings can be assigned during training. Each is checked, and passed on to workers."""
+
+    fixed: ClassVar[tuple[str, ...]] = ()
+    """The settings that cannot."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.fixed and name in vars(self):
+            kind = type(self).__name__
+            raise FixedSetting(f"the {name} of {kind} is fixed. Make another {kind}, and a sampler with it.")
+        value = self._checked(name, value)
+        super().__setattr__(name, value)
+        announce(self, name, value)
+
+    def _checked(self, name: str, value: Any) -> Any:
+        return value
 
 
 def announce(part: object, name: str, value: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput
-from diskreplay.sampling.batches import BatchStream
+from diskreplay.sampling.engine.batches import BatchStream
 from diskreplay.sampling.workers.shared_file import SharedFile, trainer_pid
 
 _ARRIVAL = np.dtype([("trainer", "i8"), ("launch", "u8"), ("worker", "i8"), ("turn", "i8")])

@@ -6,7 +6,7 @@ import os
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -16,20 +16,18 @@ from diskreplay.errors import InvalidInput, NotEnoughData
 from diskreplay.sampling.draw.data_watch import BATCHES_BETWEEN_LOOKS, DataWatch
 from diskreplay.sampling.draw.items import Draw, Items
 from diskreplay.sampling.draw.pacing import Ledger, wait_until
-from diskreplay.sampling.draw.selector import SamplerContext, Selector
+from diskreplay.sampling.draw.selector import SamplerContext
 from diskreplay.sampling.draw.shares import Dealer
 from diskreplay.sampling.draw.state import STATE_VERSION, check_state, pack_draw, unpack_draw
 from diskreplay.sampling.draw.working_set import WorkingSet
+from diskreplay.sampling.engine.settings import Settings
+from diskreplay.sampling.engine.sources import Sources
 from diskreplay.sampling.epochs import EpochState
 from diskreplay.sampling.fill.plan import Arrays
-from diskreplay.sampling.fill.shape import Shape
 from diskreplay.sampling.mix import Mix
 from diskreplay.sampling.shapes import Transitions
-from diskreplay.sampling.sources import Sources
 from diskreplay.sampling.transform import Batch, Found, Pipeline, Setup, check_all
 from diskreplay.storage.read.page_cache import MissDetector
-from diskreplay.store.image_sizes import ImageSize
-from diskreplay.store.view import View
 from diskreplay.tree import flatten, nest
 
 _arrivals = itertools.count()
@@ -37,28 +35,6 @@ _arrivals = itertools.count()
 _own_pid = cache(os.getpid)
 """The system call would be a fiftieth of a small batch's time."""
 os.register_at_fork(after_in_child=_own_pid.cache_clear)
-
-
-@dataclass
-class Settings:
-    """The arguments of `Sampler`, checked."""
-
-    source: View | Mix
-    batch_size: int
-    expert_ratio: float | None
-    select: Selector
-    shape: Shape
-    fields: tuple[str, ...] | None
-    transforms: tuple[Any, ...]
-    shard: tuple[int, int] | None
-    prefetch: int
-    replay_ratio: float | None = None
-    image_size: ImageSize = None
-    working_set: float | None = None
-
-    @property
-    def views(self) -> list[View]:
-        return list(self.source.sources) if isinstance(self.source, Mix) else [self.source]
 
 
 class BatchStream:
@@ -81,7 +57,7 @@ class BatchStream:
         built_in = self._pipeline.built_in
 
         split = settings.expert_ratio is not None
-        added = (("source",) if mix else ()) + settings.select.adds
+        added = (("source",) if mix else ()) + (("weight", "id") if settings.select.gives_weights else ())
         later = {name for transform in built_in for name in transform.adds}
         rule = part_of.sources.pools[0].rule if part_of else None
         self.sources = Sources(
@@ -108,6 +84,11 @@ class BatchStream:
             self.sources.pools, mix, settings.expert_ratio, Dealer(split), rng, seed, rank, world
         )
         if settings.working_set is not None:
+            if not settings.select.keeps_to_working_set:
+                raise InvalidInput(
+                    f"{type(settings.select).__name__} draws from all of its source at every batch, so it cannot keep "
+                    "to a working set. Leave working_set out, or use Uniform or Epochs."
+                )
             self.context.working_set = WorkingSet(settings.working_set, self.sources.pools, settings.shape)
             self.sources.misses = MissDetector(this_thread_only=True)
         self.selector = settings.select.start(self.context)
@@ -161,9 +142,7 @@ class BatchStream:
         """Read and transform the items of the only pool that `pick` gives. It is called with the store held still."""
 
         def read() -> tuple[Arrays, list[Found]]:
-            self.sources.begin_batch()
-            if not self._batches_until_look:
-                self._look_at_the_data()
+            self._begin_batch()
             return self.sources.read([{0: pick()}], self._pipeline, self.transform_rng)
 
         self._get_ready(0)
@@ -251,9 +230,7 @@ class BatchStream:
             wait_until(partial(self.lacking_credit, items), None)
 
     def _take(self, size: int) -> tuple[Arrays, list[Found]] | None:
-        self.sources.begin_batch()
-        if not self._batches_until_look:
-            self._look_at_the_data()
+        self._begin_batch()
         if self.queue:
             self._drop_stale(size, 1, keep_short=self.epochs is not None)
         draw = self.queue.pop(0) if self.queue else self.selector.draw(size)
@@ -280,9 +257,7 @@ class BatchStream:
 
     def _take_full(self, size: int, count: int) -> tuple[Arrays, list[Found]]:
         """One epoch follows another here, and a short batch is passed over."""
-        self.sources.begin_batch()
-        if not self._batches_until_look:
-            self._look_at_the_data()
+        self._begin_batch()
         self._drop_stale(size, count, keep_short=False)
         queued_at_restart = -1
         while len(self.queue) < count:
@@ -312,17 +287,20 @@ class BatchStream:
 
     def _read(self, draws: list[Draw]) -> tuple[Arrays, list[Found]]:
         arrays, found = self.sources.read(draws, self._pipeline, self.transform_rng)
-        if "weight" in self.settings.select.adds:
+        if self.settings.select.gives_weights:
             weights = list(map(self.selector.weights, draws))
             arrays["weight"] = weights[0] if len(draws) == 1 else np.concatenate(weights)
+            assert len(arrays["weight"]) == len(arrays["id"]), "a selector must give one weight for each item"
         self._batches_until_look -= 1
         if self.settings.replay_ratio is not None:
             self._ledger.credit -= sum(map(_size_of, draws))
         return arrays, found
 
-    def _look_at_the_data(self) -> None:
-        self._watch.look()
-        self._batches_until_look = BATCHES_BETWEEN_LOOKS if any(pool.count for pool in self.sources.pools) else 0
+    def _begin_batch(self) -> None:
+        self.sources.begin_batch()
+        if not self._batches_until_look:
+            self._watch.look()
+            self._batches_until_look = BATCHES_BETWEEN_LOOKS if any(pool.count for pool in self.sources.pools) else 0
 
     def _transformed(self, arrays: Arrays, found: list[Found]) -> Batch:
         return self._pipeline.apply(self.sources.nested(arrays), found, self.transform_rng)

@@ -259,6 +259,7 @@ class Sources:
         """The items of a source's two pools, and of all the draws, are read together."""
         by_source: dict[int, Items] = {}
         for draw in draws:
+            assert [*draw] == sorted(draw), "a selector must give its pools in rising order"
             for position, items in draw.items():
                 source = position >> self._split
                 by_source[source] = np.concatenate([by_source[source], items]) if source in by_source else items

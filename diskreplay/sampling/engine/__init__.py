@@ -1,0 +1,1 @@
+"""What takes a batch through its stages, for one store or several."""
