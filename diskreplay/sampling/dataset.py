@@ -12,16 +12,16 @@ from diskreplay.sampling import checks
 from diskreplay.sampling.draw.items import FrozenItems, Items
 from diskreplay.sampling.draw.state import pack, unpack
 from diskreplay.sampling.engine.batches import BatchStream
+from diskreplay.sampling.engine.real_rows import REAL_ROWS, RealRows
 from diskreplay.sampling.engine.settings import Settings, entropy_of
 from diskreplay.sampling.fill.shape import Shape
+from diskreplay.sampling.goals import Goals
 from diskreplay.sampling.shapes import Offsets
-from diskreplay.sampling.transform import Batch, Transform, arrays_named
+from diskreplay.sampling.transform import Batch, Transform
 from diskreplay.sampling.uniform import Uniform
-from diskreplay.storage.images import channels_last, is_picture
 from diskreplay.storage.layout import WIDE
-from diskreplay.storage.manifest import Field
 from diskreplay.store.schema import holds_strings
-from diskreplay.store.stats import Summary, as_quantiles, measurable, statistics
+from diskreplay.store.stats import Summary, as_quantiles, statistics
 from diskreplay.store.view import View
 from diskreplay.tree import Key, covers, flatten, name_of, nest, spelled_out
 
@@ -106,9 +106,10 @@ class Dataset:
         size = 1
         while done < len(self):
             batch = self._read(stream, np.arange(done, min(done + size, len(self))))
-            for key, rows in self._real_rows(batch, name).items():
+            for key, rows in batch[REAL_ROWS].items():
                 if len(rows):
                     summaries.setdefault(key, Summary(quantiles is not None)).add(rows)
+            del batch[REAL_ROWS]
             item_bytes = sum(np.asarray(values).nbytes for values in flatten(batch).values()) / size
             done += size
             size = int(np.clip(_STATS_BYTES // item_bytes, 1, _MOST_STATS_ITEMS))
@@ -150,59 +151,33 @@ class Dataset:
         return items
 
     def _stream_for(self, name: str) -> BatchStream:
-        """One that gives the same values for this name, and reads as little else as it can."""
+        """One that gives the `RealRows` of this name, and reads as little else as it can."""
         settings = self._settings
-        needed = [name]
+        goals = [own.name for own in settings.transforms if isinstance(own, Goals)]
+        needed = [name, *("observation" + name.removeprefix(goal) for goal in goals if covers(goal, name))]
         transforms: list[Any] = []
+        is_known = True
         for transform in reversed(settings.transforms):
             changes = transform.changes if isinstance(transform, Transform) else None
-            if changes is None or any(covers(a, b) or covers(b, a) for a in changes for b in needed):
+            is_known &= changes is not None
+            if not is_known or any(covers(a, b) or covers(b, a) for a in changes or () for b in needed):
                 transforms.insert(0, transform)
                 needed += getattr(transform, "needs", ())
 
         spec = self._stream.sources.lock(self._stream.sources.follow_fields, True)
         wide = {own for key, names in spec.reads.items() if spec.stored[key].nbytes >= WIDE for own in names}
-        is_known = all(isinstance(own, Transform) and own.changes for own in transforms)
         keys = [key for key in spec.keys if key[0] != "is_pad" or len(key) == 1]
         kept = [
             key for key in keys if any(covers(own, name_of(key)) for own in needed) or not (is_known or key in wide)
         ]
         try:
-            lean = replace(settings, fields=tuple(map(name_of, kept)), transforms=tuple(transforms))
+            lean = replace(settings, fields=tuple(map(name_of, kept)), transforms=(*transforms, RealRows(name)))
             stream = BatchStream(lean, self._entropy, seeded=True, part_of=self._stream)
-            self._real_rows(self._read(stream, [0]), name)
+            self._read(stream, [0])
         except KeyError:
-            stream = BatchStream(settings, self._entropy, seeded=True)
+            whole = replace(settings, transforms=(*settings.transforms, RealRows(name)))
+            stream = BatchStream(whole, self._entropy, seeded=True)
         return stream
-
-    def _real_rows(self, batch: Batch, name: str) -> dict[Key, np.ndarray]:
-        """For each array of a field, the rows of all items that are no padding. Those of an image are its pixels."""
-        shape = self._settings.shape
-        arrays = arrays_named(batch, name)
-        if not arrays:
-            raise UnknownKey(f"the items have no {name}, only: {', '.join(map(str, batch))}. Name one of those.")
-        padding = flatten(batch.get("is_pad", {}))
-        rows_of = {}
-        for key in measurable(name, {key: np.asarray(rows).dtype for key, rows in arrays.items()}):
-            values = np.asarray(arrays[key])
-            own_name = name_of(key).removeprefix("next_") if shape.is_transition else name_of(key)
-            if key in padding:
-                values = values[~padding[key]] if padding[key].any() else values.reshape(-1, *values.shape[2:])
-            elif "mask" in shape.required_keys and key != ("id",):
-                is_real = (
-                    batch["mask"] & ~batch["is_last"]
-                    if "is_last" in batch and key[0] != "observation"
-                    else batch["mask"]
-                )
-                values = values[is_real[:, shape.columns_of(own_name)] if shape.columns() else is_real]
-            elif shape.columns_of(own_name).ndim:
-                values = np.moveaxis(values, -1, 1) if shape.stacks_last(own_name) else values
-                values = values.reshape(-1, *values.shape[2:])
-            if is_picture(Field(values.dtype, values.shape[1:])):
-                values = channels_last(values, values.shape[1:])
-                values = values.reshape(-1, values.shape[-1])
-            rows_of[key] = values
-        return rows_of
 
 
 def _in_order(items: FrozenItems, episode_ids: np.ndarray | None) -> FrozenItems:

@@ -60,7 +60,7 @@ class Goals(Transform):
         checks.instance("name", self.name, str, '"goal"')
 
     def start(self, setup: Setup) -> Transform:
-        setup.observation_keys.append(self.name)
+        setup.goals.append(self.name)
         return _ChoosingGoals(self, setup)
 
 
@@ -105,10 +105,14 @@ class _ChoosingGoals(Transform):
             distances[elsewhere] = np.where(is_own_step, 0, -1)
 
         found = self._setup.read_observations(pool, goals, self._frames)
-        return {(self.adds[1],): distances, **flatten(found["observation"], self.adds[:1])}
+        arrays = {(self.adds[1],): distances, **flatten(found["observation"], self.adds[:1])}
+        return arrays | (flatten(found["valid"]["observation"], ("valid", options.name)) if self._setup.pad else {})
 
     def apply(self, batch: Batch, found: Found, rng: np.random.Generator) -> Batch:
-        return {**batch, **nest(found)}
+        added = nest(found)
+        if self._setup.pad:
+            added["valid"] = batch.get("valid", {}) | added["valid"]
+        return {**batch, **added}
 
     def _distances(self, farthest: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """How far ahead each item's future goal would lie."""

@@ -157,7 +157,7 @@ class _Relabelling(Transform):
         return replaced(batch, arrays)
 
     def _desired_in(self, batch: Batch) -> dict[Key, Any]:
-        names = with_next(self._options.desired)
+        names = with_next(self._options.desired, batch, self._fields)
         arrays = {key: rows for name in names for key, rows in arrays_named(batch, name).items()}
         if not arrays:
             raise UnknownKey(absent(self._options, self._options.desired, batch))

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,17 @@ import numpy as np
 from diskreplay.errors import InvalidInput, InvalidType, UnknownKey
 from diskreplay.sampling import checks
 from diskreplay.sampling.shapes import Transitions
-from diskreplay.sampling.transform import Batch, Found, Setup, Transform, absent, arrays_named, replaced
+from diskreplay.sampling.transform import (
+    Batch,
+    Found,
+    Setup,
+    Transform,
+    absent,
+    arrays_named,
+    in_goals,
+    replaced,
+    with_next,
+)
 from diskreplay.sampling.workers.assignments import Assignable
 from diskreplay.store.schema import as_array
 from diskreplay.tree import Key, covers, flatten, name_of
@@ -46,7 +57,7 @@ class Normalize(Assignable, Transform):
 
     fixed = ("field", "eps", "method")
     method = "mean_std"
-    _observation_keys = ("observation", "next_observation")
+    _goals: tuple[str, ...] = ()
     _fields: Any = None
 
     def __init__(
@@ -70,10 +81,9 @@ class Normalize(Assignable, Transform):
     def start(self, setup: Setup) -> "Normalize":
         started = copy.copy(self)
         started._shape = setup.shape if isinstance(setup.shape, Transitions) else Transitions()
-        started._observation_keys = tuple(setup.observation_keys)  # type: ignore[assignment]
+        started._goals = tuple(setup.goals)
         started._fields = setup.fields
-        if setup.renamed:  # the statistics may have been taken under the stored names
-            started._numbers = {_renamed(name, setup.renamed): numbers for name, numbers in self._numbers.items()}
+        started._numbers = {self._renamed(name, setup.renamed): own for name, own in self._numbers.items()}
         return started
 
     @property
@@ -91,8 +101,7 @@ class Normalize(Assignable, Transform):
         arrays = {}
         for name, (centre, spread) in self._numbers.items():
             is_observation = covers("observation", name)
-            copies = [root + name.removeprefix("observation") for root in self._observation_keys]
-            for own_name in copies if is_observation else self._with_next_value(name, batch):
+            for own_name in with_next(name, batch, partial(self._stored_fields, batch)) + in_goals(name, self._goals):
                 for key, rows in arrays_named(batch, own_name).items():
                     stored_name = name_of(("observation", *key[1:]) if is_observation else key).removeprefix("next_")
                     is_stacked_last = shape.stack_axis == -1 and shape.is_stacked(stored_name)
@@ -104,17 +113,28 @@ class Normalize(Assignable, Transform):
             raise UnknownKey(absent(self, " or ".join(self._numbers), batch))
         return replaced(batch, arrays)
 
-    def _with_next_value(self, name: str, batch: Batch) -> list[str]:
-        """A sampler's `next_action` is on the scale of its `action`, unless a store has an extra of that name."""
-        root = f"next_{name.split('/')[0]}"
-        if root not in batch or not self._fields or any(key[0] == root for own in self._fields() for key in own):
-            return [name]
-        return [name, f"next_{name}"]
+    def _stored_fields(self, batch: Batch) -> list[Any]:
+        """Outside a sampler, only `has_next` shows that a `next_action` is no stored extra of that name."""
+        if self._fields is None and "has_next" not in batch:
+            raise InvalidInput(
+                f"Normalize cannot tell whether the batch's next_{self.field} is on the scale of its {self.field}. "
+                "If it is, put has_next in the sampler's `fields`. If not, take it out of the batch first."
+            )
+        return self._fields() if self._fields else []
 
-
-def _renamed(name: str, rename: Mapping[str, str]) -> str:
-    old = max((old for old in rename if covers(old, name)), key=len, default=None)
-    return name if old is None else rename[old] + name.removeprefix(old)
+    def _renamed(self, name: str, rename: Mapping[str, str]) -> str:
+        """The statistics of a group of fields may have been taken under the stored names."""
+        old = max((old for old in rename if covers(old, name)), key=len, default=None)
+        if old is None or rename[old] == old:
+            return name
+        if not any(covers(new, name) for new in rename.values()):
+            return rename[old] + name.removeprefix(old)
+        if covers(old, self.field):
+            return name
+        raise InvalidInput(
+            f"the statistics have {name}, which is one field's stored name and another's new one. "
+            "Give each of the two a Normalize of its own, which names it by its new name."
+        )
 
 
 def _centres_and_spreads(stats: Mapping[str, Any], field: str, method: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:

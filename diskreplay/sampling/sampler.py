@@ -199,7 +199,7 @@ class Sampler:
         wait_until(shortfall, None if timeout is None else checks.real("timeout", timeout, 0))
 
     def get(self, ids: Any, offset: Any = 0, *, missing: str = "raise") -> Batch:
-        """Return these steps in this sampler's shape, with no `weight`, and no transforms but those of a `Source`.
+        """Return these steps in this sampler's shape, with no transforms and no `weight`.
 
         Args:
             ids: Those of a batch, or of an add.
@@ -209,11 +209,11 @@ class Sampler:
 
         Raises:
             UnknownKey: A step was evicted, is not in this sampler's source, or has no next observation.
-            InvalidInput: The sampler has `Normalize`, `ScaleReward` or `Relative`, so its batches are on another scale.
+            InvalidInput: `Normalize`, `ScaleReward` or `Relative` puts the batches on another scale.
             InvalidType: The ids have been narrowed to 32 bits, as JAX does, and may name other steps.
         """
         sources = self._stream.sources
-        for transform in self.transforms:
+        for transform in [*self.transforms, *(own for each in sources.pipelines.values() for own in each.transforms)]:
             if isinstance(transform, Transform) and transform.changes:
                 raise InvalidInput(
                     f"get gives stored values, which {transform.title} would not have changed as it does this "

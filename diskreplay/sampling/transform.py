@@ -33,8 +33,10 @@ class Setup:
     pad: bool
     shape: Shape
     read_observations: Callable[[Pool, Items, Shape], Batch]
-    observation_keys: list[str] = field(default_factory=lambda: ["observation", "next_observation"])
-    """The keys that hold observations, with those that the transforms so far have added."""
+    asked: tuple[str, ...] | None
+    """The sampler's `fields`."""
+    goals: list[str] = field(default_factory=list)
+    """The keys under which the transforms so far have added observations."""
     is_for_one_source: bool = False
     """Whether it is among the transforms of a `Source`, whose rows are not yet padded."""
     renamed: Mapping[str, str] = field(default_factory=dict)
@@ -127,7 +129,7 @@ def check_all(transforms: Iterable[Any], spec: BatchSpec | None) -> None:
             raise InvalidInput(
                 f"{name} comes after {changed_by}, and would mix stored values with changed ones. Put it first."
             )
-        if not (transform.adds or transform.reads_stored_values):
+        if transform.changes or not (transform.adds or transform.reads_stored_values):
             changed_by = name
         if blank is not None:
             blank = transform.check(blank)
@@ -151,9 +153,17 @@ def arrays_named(batch: Batch, name: str) -> dict[Key, Any]:
     return {key: values for key, values in flatten(batch[root], (root,)).items() if covers(name, name_of(key))}
 
 
-def with_next(name: str) -> list[str]:
-    """A name, and if it is an observation's, that of the next observation too."""
-    return [name, f"next_{name}"] if covers("observation", name) else [name]
+def with_next(name: str, batch: Batch, fields: Callable[[], list[Mapping[Key, Field]]]) -> list[str]:
+    """A field's name, and that of its next values if the batch has them. An extra stored as `next_NAME` is none."""
+    root = f"next_{name.split('/')[0]}"
+    if root not in batch or (root != "next_observation" and any(key[0] == root for own in fields() for key in own)):
+        return [name]
+    return [name, f"next_{name}"]
+
+
+def in_goals(name: str, goals: Iterable[str]) -> list[str]:
+    """The names that a part of the observation has in these goals. Any other field has none."""
+    return [goal + name.removeprefix("observation") for goal in goals if covers("observation", name)]
 
 
 def replaced(batch: Batch, arrays: Mapping[Key, Any]) -> Batch:

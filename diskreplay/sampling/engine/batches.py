@@ -21,7 +21,7 @@ from diskreplay.sampling.draw.shares import Dealer
 from diskreplay.sampling.draw.state import STATE_VERSION, check_state, pack_draw, unpack_draw
 from diskreplay.sampling.draw.working_set import WorkingSet
 from diskreplay.sampling.engine.settings import Settings
-from diskreplay.sampling.engine.sources import Sources
+from diskreplay.sampling.engine.sources import Sources, only
 from diskreplay.sampling.epochs import EpochState
 from diskreplay.sampling.fill.plan import Arrays
 from diskreplay.sampling.mix import Mix
@@ -52,6 +52,7 @@ class BatchStream:
             pad,
             settings.shape,
             lambda *arguments: self.sources.read_observations(*arguments),
+            settings.fields,
         )
         self._pipeline = Pipeline(settings.transforms, setup)
         built_in = self._pipeline.built_in
@@ -63,10 +64,11 @@ class BatchStream:
         self.sources = Sources(
             views, settings.shape, settings.fields, added, later, split, pad, settings.image_size, rule
         )
-        if mix and any(part.transforms for part in mix.parts) and any(own.reads_stored_values for own in built_in):
+        reading = [own.title for own in built_in if own.reads_stored_values]
+        if mix and reading and any(part.transforms for part in mix.parts):
             raise InvalidInput(
-                "Goals and Hindsight would mix stored values with those that a Source's transforms have changed. "
-                "Give the transforms to the sampler, after them."
+                f"{reading[0]} would mix stored values with those that a Source's transforms have changed. "
+                "Give the transforms to the sampler, after it."
             )
         for position, part in enumerate(mix.parts if mix else ()):
             self.sources.renames[position] = part.rename
@@ -74,8 +76,9 @@ class BatchStream:
                 shape = settings.shape
                 if isinstance(shape, Transitions):  # frames move to the last axis only after a source's own transforms
                     shape = replace(shape, stack_axis=1)
-                own_setup = replace(setup, shape=shape, is_for_one_source=True, renamed=part.rename)
+                own_setup = replace(setup, shape=shape, goals=[], is_for_one_source=True, renamed=part.rename)
                 self.sources.pipelines[position] = Pipeline(part.transforms, own_setup)
+                check_all(self.sources.pipelines[position].transforms, None)
 
         rank, world = settings.shard or (0, 1)
         rng, self.transform_rng = np.random.default_rng([entropy, rank]).spawn(2)
@@ -135,7 +138,7 @@ class BatchStream:
         batches = []
         for start in range(0, size * count, size):
             rows = slice(start, start + size)
-            batches.append(flatten(self._transformed(_only(arrays, rows), [_only(own, rows) for own in found])))
+            batches.append(flatten(self._transformed(only(arrays, rows), [only(own, rows) for own in found])))
         return nest({key: np.stack([batch[key] for batch in batches]) for key in batches[0]})
 
     def batch_of(self, pick: Callable[[], Items]) -> Batch:
@@ -339,7 +342,3 @@ class BatchStream:
 
 def _size_of(draw: Draw) -> int:
     return sum(map(len, draw.values()))
-
-
-def _only(arrays: dict[Any, np.ndarray], rows: slice) -> dict[Any, np.ndarray]:
-    return {key: values[rows] for key, values in arrays.items()}

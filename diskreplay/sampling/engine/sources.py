@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import accumulate, pairwise, starmap
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -129,7 +130,8 @@ class Sources:
                 reader.stored_keys = {new: old for old, new in moved.items()}
                 meaning = Meaning(manifest.attrs, manifest.fields)
                 fields = {new: manifest.fields[old] for old, new in moved.items()}
-                meanings.append(meaning.changed(fields, moved) if rename else meaning)
+                reader.meaning = meaning.changed(fields, moved) if rename else meaning
+                meanings.append(reader.meaning)
             resized = resized_fields(meanings, self._image_size)
             self._resized_manifests = []
             for reader, manifest, meaning, images in zip(self.readers, manifests, meanings, resized, strict=True):
@@ -165,7 +167,10 @@ class Sources:
     def read(
         self, draws: Sequence[Draw], pipeline: Pipeline | None, rng: np.random.Generator
     ) -> tuple[Arrays, list[Found]]:
-        """Return the items of all the draws, one draw after another, and what each transform found for them."""
+        """Return the items of all the draws, one draw after another, and what each transform found for them.
+
+        With no `pipeline`, the transforms of the sources are left out too.
+        """
         began = perf_counter()
         by_source = self._by_source(draws) if self._split or len(draws) > 1 else draws[0]
         longest = self._longest_episode(by_source) if self._has_whole_episodes else 0
@@ -173,8 +178,8 @@ class Sources:
         for source, items in by_source.items():
             plan = self._plans.get((source, len(items), longest)) or self._plan(source, len(items), longest)
             arrays = plan.read(items)
-            if self.pipelines:
-                self._transform_source(plan, arrays, rng)
+            if pipeline and source in self.pipelines:
+                arrays = self._transformed_by_source(plan, arrays, draws, rng)
             for stage in plan.conforming:
                 stage(arrays)
             found = pipeline.gather(plan, rng) if pipeline and pipeline.built_in else []
@@ -217,6 +222,12 @@ class Sources:
 
         With `clamp`, a shift stops at the episode's edge.
         """
+        renames = dict(zip(self.id_offsets, self.renames, strict=True))
+        if self.renames != [renames[offset] for offset in self.id_offsets]:
+            raise InvalidInput(
+                "a store is in this Mix twice under different names, so its ids do not say which is meant. "
+                "Get the steps from a sampler that has it once."
+            )
         draw = {}
         found = []
         is_left = np.ones(len(ids), bool)
@@ -246,14 +257,26 @@ class Sources:
             arrays = {label: arrays[label] for label in self._labels}
         return nest(arrays) if self.spec.is_nested else arrays  # type: ignore[return-value]
 
-    def _transform_source(self, plan: Plan, arrays: Arrays, rng: np.random.Generator) -> None:
-        pipeline = self.pipelines.get(plan.pool.source)
-        if pipeline:
-            changed = flatten(pipeline.apply(nest(arrays), pipeline.gather(plan, rng), rng))
-            if added_or_removed := changed.keys() ^ set(map(key_of, arrays)):
-                names = ", ".join(sorted(map(name_of, added_or_removed)))
-                raise InvalidInput(f"a Source's transforms added or removed {names}. Do that in the sampler's instead.")
-            arrays.update((label_of(key), values) for key, values in changed.items())
+    def _transformed_by_source(
+        self, plan: Plan, arrays: Arrays, draws: Sequence[Draw], rng: np.random.Generator
+    ) -> Arrays:
+        """Run a source's own transforms on its rows of each draw alone."""
+        source = plan.pool.source
+        pipeline = self.pipelines[source]
+        found = pipeline.gather(plan, rng)
+        sizes = [len(self._by_source([draw]).get(source, ())) for draw in draws]
+        pieces = []
+        for rows in starmap(slice, pairwise(np.unique([0, *accumulate(sizes)]))):
+            given = only(arrays, rows)
+            changed = flatten(pipeline.apply(nest(given), [only(own, rows) for own in found], rng))
+            shapes = {(key_of(label), values.shape) for label, values in given.items()}
+            if misfits := shapes ^ {(key, np.shape(values)) for key, values in changed.items()}:
+                names = ", ".join(sorted({name_of(key) for key, _ in misfits}))
+                raise InvalidInput(
+                    f"a Source's transforms added, removed or reshaped {names}. Do that in the sampler's instead."
+                )
+            pieces.append({label_of(key): values for key, values in changed.items()})
+        return pieces[0] if len(pieces) == 1 else _joined(pieces, None)
 
     def _by_source(self, draws: Sequence[Draw]) -> dict[int, Items]:
         """The items of a source's two pools, and of all the draws, are read together."""
@@ -286,6 +309,10 @@ class Sources:
         turn_of = {source: turn for turn, source in enumerate(dict.fromkeys(sources))}
         turns = np.repeat([turn_of[source] for source in sources], sizes)
         return turns.argsort(kind="stable").argsort()
+
+
+def only(arrays: dict[Any, np.ndarray], rows: slice) -> dict[Any, np.ndarray]:
+    return {key: values[rows] for key, values in arrays.items()}
 
 
 def _joined(pieces: Sequence[dict[Any, np.ndarray]], order: np.ndarray | None) -> dict[Any, np.ndarray]:

@@ -20,6 +20,7 @@ from diskreplay.storage.layout import WIDE
 from diskreplay.storage.manifest import Field
 from diskreplay.storage.read.column import Column
 from diskreplay.storage.records import INDEX, PLACE, WORDS
+from diskreplay.store.meaning import Meaning
 from diskreplay.store.read.rows import Rows
 from diskreplay.store.schema import holds_strings
 from diskreplay.tree import Key
@@ -45,6 +46,8 @@ class RowReader:
         """The same for mapped arrays alone, which tend to stay cached when big images no longer do."""
         self.stored_keys: dict[Key, Key] = {}
         """For each field, under the key that batches know it by, the key that the store has for it."""
+        self.meaning = Meaning({}, {})
+        """The store's fields and what they mean, under those keys too."""
         self.orders_of: Callable[[tuple[Key, ...]], dict[Key, np.ndarray]] = lambda keys: {}
         """In a mix: gives this store's `element_orders` for some fields."""
         self.resized: dict[Key | str, Field] = {}

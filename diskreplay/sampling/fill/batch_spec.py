@@ -88,6 +88,7 @@ def batch_spec(
 
     if shape.marks_padding:
         named = [key for key, columns in keys.items() if columns is not None]
+        named += [(name,) for name in sorted(later) if name in shape.columns()]
         keys.update(_marking("is_pad", "Offsets", named, names))
     if pad:
         keys.update(_marking("valid", "a Mix that pads", [name for own in reads.values() for name in own], names))

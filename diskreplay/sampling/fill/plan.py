@@ -186,10 +186,6 @@ class Plan:
         """One track of `found`, for the rows that a key of the batch has."""
         return self.found[track].take(self._columns_of(key), axis=1)
 
-    def reads(self, name: str) -> bool:
-        """Whether the batch has the array with this name."""
-        return name in map(name_of, self._spec.keys)
-
     def addresses(self, output: Output) -> np.ndarray:
         return self.found[output.track].take(output.columns, axis=1)
 
@@ -268,8 +264,9 @@ class Plan:
         spec = self._spec
         if spec.info:
             self._stages.append(self._add_info)
-        if self.shape.marks_padding:
-            self._stages.append(self._mark_padding)
+        for key in spec.keys if self.shape.marks_padding else ():
+            if key[0] == "is_pad" and len(key) > 1:
+                self._stages.append(partial(self._mark_padding, key, self.shape.columns_of(name_of(key[1:]))))
         for stage, is_needed in (
             (self._add_source, ("source",) in spec.keys),
             (self._line_up, self._orders),
@@ -349,10 +346,8 @@ class Plan:
     def _sum_rewards(self, batch: Arrays) -> None:
         batch["reward"] = self.shape.sum_rewards(batch["reward"], self.counts)
 
-    def _mark_padding(self, batch: Arrays) -> None:
-        for mark, *key in self._spec.keys:
-            if mark == "is_pad" and key:
-                batch[(mark, *key)] = self.rows(IS_REAL, tuple(key)) == 0
+    def _mark_padding(self, key: Key, columns: np.ndarray, batch: Arrays) -> None:
+        batch[key] = self.found[IS_REAL].take(columns, axis=1) == 0
 
     def _add_zeros(self, outputs: list[Output], row: Field, is_text: bool, batch: Arrays) -> None:
         for output in outputs:
