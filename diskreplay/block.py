@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from diskreplay.tree import Key
 
 Info = dict[str, str | int | float | bool]
+Sliceable = TypeVar("Sliceable", np.ndarray, range)
 
 
 class End(IntEnum):
@@ -120,6 +121,11 @@ class Block:
                 self.expert,
                 None if self.links is None else self.links[one],
             )
+
+
+def portions(rows: Sliceable, size: int) -> Iterator[Sliceable]:
+    """Go through an array or a range so many at a time."""
+    return (rows[first : first + size] for first in range(0, len(rows), size))
 
 
 def spliced(values: np.ndarray, gone: np.ndarray, before: np.ndarray, new: Any) -> np.ndarray:

@@ -112,9 +112,9 @@ def ray_dataset(store, out, progress):
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         patch.setenv("RAY_ENABLE_AUTO_CONNECT", "0")
         pytest.importorskip("ray.data")
-    from diskreplay.integrations.ray.datasource import _Source
+    from diskreplay.integrations.ray.datasource import _StoreDatasource
 
-    tables = [table for task in _Source(store, None).get_read_tasks(2) for table in task()]
+    tables = [table for task in _StoreDatasource(store, None).get_read_tasks(2) for table in task()]
     buffers = [
         buffer for table in tables for column in table.columns for part in column.chunks for buffer in part.buffers()
     ]

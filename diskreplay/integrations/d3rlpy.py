@@ -89,7 +89,7 @@ class ReplayBuffer:
     @property
     def episodes(self) -> Sequence[Any]:
         """d3rlpy's episodes. Each is read when it is indexed, and a slice reads nothing."""
-        return _Lazy(partial(_episode, self.source), range(self.source.num_episodes))
+        return _OnDemand(partial(_episode, self.source), range(self.source.num_episodes))
 
     @property
     def transition_count(self) -> int:
@@ -114,7 +114,7 @@ class ReplayBuffer:
             next_actions=_rows(batch["next_action"], np.float32),
             terminals=_rows(ended, np.float32),
             intervals=_rows(batch["n_steps"], np.float32),
-            transitions=_Lazy(lambda row: self.transition_picker(*self._locate(batch, row)), range(batch_size)),
+            transitions=_OnDemand(lambda row: self.transition_picker(*self._locate(batch, row)), range(batch_size)),
         )
 
     def sample_transition(self) -> Any:
@@ -165,7 +165,7 @@ class _Episode(dataset.Episode):
     """The steps before the last that are terminal. d3rlpy's own episodes have none."""
 
 
-class _Lazy(Sequence[Any]):
+class _OnDemand(Sequence[Any]):
     """A sequence whose items are made when they are asked for."""
 
     def __init__(self, make: Callable[[int], Any], numbers: range):
@@ -177,7 +177,7 @@ class _Lazy(Sequence[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return _Lazy(self._make, self._numbers[index])
+            return _OnDemand(self._make, self._numbers[index])
         return self._make(self._numbers[index])
 
 

@@ -11,9 +11,9 @@ from diskreplay.errors import InvalidType, NotEnoughData, OutOfRange, UnknownKey
 from diskreplay.sampling import checks
 from diskreplay.sampling.draw.items import FrozenItems, Items
 from diskreplay.sampling.draw.state import pack, unpack
+from diskreplay.sampling.engine.arguments import Settings, entropy_of
 from diskreplay.sampling.engine.batches import BatchStream
 from diskreplay.sampling.engine.real_rows import REAL_ROWS, RealRows
-from diskreplay.sampling.engine.settings import Settings, entropy_of
 from diskreplay.sampling.fill.shape import Shape
 from diskreplay.sampling.goals import Goals
 from diskreplay.sampling.shapes import Offsets

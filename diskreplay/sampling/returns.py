@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from diskreplay.block import End, ranges
+from diskreplay.block import End, portions, ranges
 from diskreplay.compiling import in_place
 from diskreplay.sampling import checks
 from diskreplay.sampling.fetch.row_reader import RowReader
@@ -253,8 +253,7 @@ class _Tails:
         if len(missing):
             _, firsts, which = np.unique(places[missing] << 32 | cells[missing], return_index=True, return_inverse=True)
             distinct = missing[firsts]
-            for start in range(0, len(distinct), _AT_ONCE):
-                some = distinct[start : start + _AT_ONCE]
+            for some in portions(distinct, _AT_ONCE):
                 sums, ended = self._rest_of_group(level - 1, places[some], cells[some] * FAN)
                 found[some] = np.column_stack([episodes[some], stops[some], ended, sums.view(np.int64)])
                 table[slots[some]] = found[some]

@@ -12,8 +12,8 @@ from diskreplay.errors import FixedSetting, InvalidInput, InvalidType, NotEnough
 from diskreplay.sampling import checks
 from diskreplay.sampling.draw.pacing import wait_until
 from diskreplay.sampling.draw.selector import Selector
+from diskreplay.sampling.engine.arguments import Settings, entropy_of
 from diskreplay.sampling.engine.batches import BatchStream
-from diskreplay.sampling.engine.settings import Settings, entropy_of
 from diskreplay.sampling.fill.shape import Shape
 from diskreplay.sampling.mix import Mix
 from diskreplay.sampling.prioritized import PriorityState

@@ -10,6 +10,7 @@ hold lists and string keys, not tuples.
 import copy
 import json
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, lru_cache
 from math import prod
@@ -133,6 +134,10 @@ class Part:
         """No step that is not evicted has a lower id."""
         span = self.spans[0]
         return span.id + self.floor - span.step
+
+    def spans_and_stops(self) -> Iterator[tuple[Span, int]]:
+        """Each span, with the step before which it ends."""
+        return zip(self.spans, [*(span.step for span in self.spans[1:]), self.stop["steps"]], strict=False)
 
     def rows(self, array: PartArray) -> range:
         """The rows of `array` that must be on disk."""

@@ -1,11 +1,12 @@
 """The reading half of a back end: the latest manifest, and where in the files its rows lie."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
 
+from diskreplay.block import portions
 from diskreplay.errors import CorruptStore, UnknownKey
 from diskreplay.storage.layers import TAGS
 from diskreplay.storage.layout import Extent
@@ -88,6 +89,11 @@ class StoreReader(ABC):
     @abstractmethod
     def extents(self, part: Part, name: str, rows: range) -> list[Extent]:
         """Return, in order, the extents that hold `rows`. Raise `CorruptStore` if one is missing or short."""
+
+    def records(self, group: Part, name: str) -> Iterator[np.ndarray]:
+        """Read all the records of runs or of stretches that a group keeps, a bounded number at a time."""
+        for rows in portions(range(group.start["runs"], group.stop["runs"]), 1 << 16):
+            yield self.read_rows(group, name, rows)
 
     def read_rows(self, part: Part, name: str, rows: range) -> np.ndarray:
         """Read a few committed rows of an array, without mapping it or keeping its files open."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay.block import portions
 from diskreplay.errors import InvalidInput, InvalidType
 from diskreplay.store.schema import holds_strings
 from diskreplay.tree import Key, depth_of, nest
@@ -62,8 +63,7 @@ class Summary:
     def add(self, rows: np.ndarray) -> None:
         at_once = max(_ELEMENTS // rows[0].size, 8)
         with np.errstate(all="ignore"):
-            for start in range(0, len(rows), at_once):
-                own = Moments.of(rows[start : start + at_once])
+            for own in map(Moments.of, portions(rows, at_once)):
                 self.moments = own if self.moments is None else self.moments.merged(own)
         if self._chance:
             self.rows.append(self._thinned(rows, self._chance))

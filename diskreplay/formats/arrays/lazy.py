@@ -188,10 +188,10 @@ def reordered(array: Array, rows: np.ndarray) -> Array:
 
 def streamed(shape: Shape, dtype: Any, chunks: Callable[[], Iterable[np.ndarray]]) -> Lazy:
     """Make an array of chunks that can only be decoded in order. A read that goes back calls `chunks` again."""
-    return Lazy(shape, np.dtype(dtype), _Stream(shape[0], np.dtype(dtype), chunks).read)
+    return Lazy(shape, np.dtype(dtype), _DecodedChunks(shape[0], np.dtype(dtype), chunks).read)
 
 
-class _Stream:
+class _DecodedChunks:
     """Holds the decoded chunks that the latest read touched, which cover the rows `first` to `end`."""
 
     def __init__(self, rows: int, dtype: np.dtype, chunks: Callable[[], Iterable[np.ndarray]]):

@@ -167,7 +167,7 @@ class _Dtype:
         return widen_bfloat16(values) if self.is_bfloat16 else values
 
 
-class _Array(np.ndarray):
+class _CheckedArray(np.ndarray):
     """A pickle makes an empty array first and fills it afterwards. This one checks what it is filled with."""
 
     def __setstate__(self, state: Any) -> None:
@@ -188,11 +188,11 @@ class _Array(np.ndarray):
 
 
 def _empty_array(*_: Any) -> np.ndarray:
-    return _Array(0)
+    return _CheckedArray(0)
 
 
 def _array_from_buffer(content: Any, described: _Dtype, shape: Any, order: Any, axes: Any = None) -> np.ndarray:
-    values = described.values(content).view(_Array)
+    values = described.values(content).view(_CheckedArray)
     if order == "K" and axes is not None:
         return values.reshape(shape).transpose(axes)
     return values.reshape(shape, order=order)
@@ -205,7 +205,7 @@ def _scalar(described: _Dtype, content: Any) -> Any:
 
 
 def _jax_array(_function: Any, _arguments: Any, state: Any, *_: Any) -> np.ndarray:
-    array = _Array(0)
+    array = _CheckedArray(0)
     array.__setstate__(state)
     return array
 
@@ -231,10 +231,10 @@ def _tensor(storage: np.ndarray, offset: int, shape: Any, strides: Any, *_: Any)
         raise ValueError("a tensor is malformed")
     size = storage.itemsize
     if not prod(shape):
-        return _Array(shape, storage.dtype)
+        return _CheckedArray(shape, storage.dtype)
     if offset + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True)) >= storage.size:
         raise ValueError("a tensor reaches past its storage")
-    tensor = _Array(shape, storage.dtype, storage, offset * size, [stride * size for stride in strides])
+    tensor = _CheckedArray(shape, storage.dtype, storage, offset * size, [stride * size for stride in strides])
     check_claim("a tensor", tensor, storage.nbytes)
     return tensor
 

@@ -7,10 +7,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from diskreplay.block import portions
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.align import is_stale, latest, tick_count, tolerance_of
 from diskreplay.formats.bags.events import messages_of
-from diskreplay.formats.bags.topics import ROWS_AT_ONCE, SECOND, Track, on_disk, portions
+from diskreplay.formats.bags.topics import ROWS_AT_ONCE, SECOND, Track, on_disk
 from diskreplay.formats.ingest.table import Job
 
 PERIODS_OF_TOLERANCE = 5
@@ -76,7 +77,7 @@ class Timeline:
     def _ticks(self) -> Iterator[np.ndarray]:
         if isinstance(self._clock, Track):
             previous = self._start - 1
-            for times in portions(self._clock.times):
+            for times in portions(self._clock.times, ROWS_AT_ONCE):
                 times = np.unique(times[(times > previous) & (times <= self._stop)])
                 if len(times):
                     previous = times[-1]
@@ -161,7 +162,7 @@ def _used(track: Track, ticks: np.ndarray) -> int:
     """Count the messages that some tick takes."""
     count = 0
     previous = -1
-    for some in portions(ticks):
+    for some in portions(ticks, ROWS_AT_ONCE):
         rows = latest(track.times, some)
         count += int(np.count_nonzero(np.diff(rows, prepend=previous)))
         previous = rows[-1]

@@ -3,7 +3,7 @@
 import os
 import struct
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from diskreplay.block import portions
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.bags import bag_files
 from diskreplay.formats.bags.bag_files import Channel, CutOff
@@ -22,10 +23,6 @@ ROWS_AT_ONCE = 1 << 14
 ENTRY = np.dtype([(name, "<i8") for name in ("received", "stamp", "offset", "size", "joints")])
 """What is known of a message. `joints` numbers the set of joints that it lists."""
 _PACKED_ENTRY = struct.Struct("<5q")
-
-
-def portions(rows: np.ndarray) -> Iterator[np.ndarray]:
-    return (rows[start : start + ROWS_AT_ONCE] for start in range(0, len(rows), ROWS_AT_ONCE))
 
 
 def on_disk(pieces: Iterable[np.ndarray], dtype: Any = np.int64) -> np.ndarray:
@@ -102,9 +99,11 @@ class Track:
     def of(cls, topic: Topic, joint_sets: tuple[int, ...], use_stamps: bool) -> "Track":
         entries = topic.entries
         if joint_sets:
-            entries = on_disk((some[np.isin(some["joints"], joint_sets)] for some in portions(entries)), ENTRY)
+            entries = on_disk(
+                (some[np.isin(some["joints"], joint_sets)] for some in portions(entries, ROWS_AT_ONCE)), ENTRY
+            )
         column = "stamp" if use_stamps and topic.is_stamped else "received"
-        times = on_disk(some[column] for some in portions(entries))
+        times = on_disk(some[column] for some in portions(entries, ROWS_AT_ONCE))
         for start in range(0, len(times), ROWS_AT_ONCE):
             gaps = np.diff(times[start : start + ROWS_AT_ONCE + 1])
             for row in np.flatnonzero(gaps < 0)[:1]:

@@ -16,7 +16,7 @@ from diskreplay.formats.ingest.table import Job, Table
 _CHUNK = re.compile(r"\d{8}T\w+-(?P<id>\w+)-(?P<successor>\w+)-(?P<rows>\d+)\.npz")
 
 
-class _Chunk(NamedTuple):
+class _ReplayFile(NamedTuple):
     file: Path
     rows: int
     successor: str
@@ -45,9 +45,9 @@ def read(path: Path, job: Job) -> Iterator[Table]:
         yield Table("DreamerV3 replay", arrays, alignment="late-reward")
 
 
-def _chunks(path: Path, job: Job) -> dict[str, _Chunk]:
+def _chunks(path: Path, job: Job) -> dict[str, _ReplayFile]:
     """Return the chunks by their ids. A chunk is saved again as it grows, and the longest copy counts."""
-    chunks: dict[str, _Chunk] = {}
+    chunks: dict[str, _ReplayFile] = {}
     for file in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
         match = _CHUNK.fullmatch(file.name)
         if not match:
@@ -55,11 +55,11 @@ def _chunks(path: Path, job: Job) -> dict[str, _Chunk]:
             continue
         known = chunks.get(match["id"])
         if int(match["rows"]) > (known.rows if known else 0):
-            chunks[match["id"]] = _Chunk(file, int(match["rows"]), match["successor"])
+            chunks[match["id"]] = _ReplayFile(file, int(match["rows"]), match["successor"])
     return chunks
 
 
-def _streams(chunks: dict[str, _Chunk]) -> Iterator[list[_Chunk]]:
+def _streams(chunks: dict[str, _ReplayFile]) -> Iterator[list[_ReplayFile]]:
     """Follow the successors, starting with the chunks that no other leads to."""
     successors = {chunk.successor for chunk in chunks.values()}
     remaining = dict(chunks)
@@ -72,7 +72,7 @@ def _streams(chunks: dict[str, _Chunk]) -> Iterator[list[_Chunk]]:
             yield stream
 
 
-def _rows(stream: list[_Chunk], key: str, job: Job) -> Iterator[np.ndarray]:
+def _rows(stream: list[_ReplayFile], key: str, job: Job) -> Iterator[np.ndarray]:
     for file, rows, _ in stream:
         with open_npz(file, job) as arrays:
             if arrays[key].shape[0] < rows:

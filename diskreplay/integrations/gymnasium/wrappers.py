@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay.block import Info
 from diskreplay.errors import InvalidInput, InvalidType
-from diskreplay.integrations.gymnasium import autoreset, infos, spaces
+from diskreplay.integrations.gymnasium import autoreset, env_spaces, infos
 from diskreplay.integrations.gymnasium.stacks import Stacks, Unstack
 from diskreplay.optional import require
 from diskreplay.sampling import checks
@@ -22,7 +22,7 @@ else:
     gym = require("gymnasium", "gymnasium")
 
 
-class _Recorder:
+class _EnvRecording:
     """What both wrappers share: their settings, and the stream of the store that they add to."""
 
     env: Any
@@ -30,15 +30,15 @@ class _Recorder:
     """None before the first reset. Gymnasium 1.0 also closes a wrapper whose constructor has raised."""
 
     def _set_up(self, store: Store, extras: Iterable[str], expert: bool, unstack: Unstack) -> None:
-        observation_space, action_space = spaces.single_spaces(self.env)
+        observation_space, action_space = env_spaces.single_spaces(self.env)
         self._store = checks.instance("store", store, Store, 'dr.open(path, "a")')
         self._extras = infos.checked_names(extras)
         self._expert = bool(expert)
         self._unstack = unstack
-        self._copy_observation = spaces.copier(observation_space, ("observation",))
-        self._copy_action = spaces.copier(action_space, ("action",))
+        self._copy_observation = env_spaces.copier(observation_space, ("observation",))
+        self._copy_action = env_spaces.copier(action_space, ("action",))
         self._stacks = Stacks(observation_space, unstack)
-        spaces.describe(store, self.env, self._stacks.frame_space)
+        env_spaces.describe(store, self.env, self._stacks.frame_space)
 
     @property
     def store(self) -> Store:
@@ -78,7 +78,7 @@ class _Recorder:
             self._store.flush()
 
 
-class Record(_Recorder, gym.Wrapper):
+class Record(_EnvRecording, gym.Wrapper):
     """Appends each step of an env to a store, in the dtypes of the env's spaces. The env behaves as it did.
 
     A `reset` or `close` inside an episode cuts it. So does an error in `step`; if the env raised it, the next step is
@@ -182,7 +182,7 @@ class Record(_Recorder, gym.Wrapper):
             super().close()
 
 
-class RecordVector(_Recorder, gym.vector.VectorWrapper):
+class RecordVector(_EnvRecording, gym.vector.VectorWrapper):
     """`Record` for a vector env. Every autoreset mode gives the same episodes, and no step spans a reset.
 
     With `NextStep`, the step that only resets is left out. With `SameStep`, an episode's last step takes its next
@@ -227,8 +227,8 @@ class RecordVector(_Recorder, gym.vector.VectorWrapper):
             raise InvalidInput(f"{envs} steps only some of its envs at a time. Make it without batch_size.")
         self._same_step = autoreset.mode_of(envs) == autoreset.SAME_STEP
         self._set_up(store, extras, expert, unstack)
-        self._copy_observations = spaces.copier(envs.single_observation_space, ("observation",), (count,))
-        self._copy_actions = spaces.copier(envs.single_action_space, ("action",), (count,))
+        self._copy_observations = env_spaces.copier(envs.single_observation_space, ("observation",), (count,))
+        self._copy_actions = env_spaces.copier(envs.single_action_space, ("action",), (count,))
         self._observations: Any = None
         self._in_episode = np.zeros(count, bool)
         """The envs whose next step is a transition, and not a reset."""

@@ -27,7 +27,7 @@ _FLAGS = {"terminated": False, "truncated": False, "expert": False, "has_next": 
 """The columns of flags, with the value of one that is absent."""
 
 
-class _Rows(NamedTuple):
+class _DatasetRows(NamedTuple):
     """Consecutive rows of a dataset."""
 
     columns: Columns
@@ -80,7 +80,7 @@ def write_dataset(dataset: data.Dataset, store: Store, *, expert: bool = False) 
     return count
 
 
-def _read(dataset: data.Dataset) -> Iterator[_Rows]:
+def _read(dataset: data.Dataset) -> Iterator[_DatasetRows]:
     """Yield all rows in order. The last row of a table waits for the next table, which tells whether it goes on."""
     waiting: Columns | None = None
     table: Any
@@ -97,7 +97,7 @@ def _read(dataset: data.Dataset) -> Iterator[_Rows]:
             yield _linked(_sliced(columns, slice(-1)), _sliced(columns, slice(1, None)))
         waiting = _sliced(columns, slice(-1, None))
     if waiting is not None:
-        yield _Rows(waiting, waiting, np.zeros(1, bool))
+        yield _DatasetRows(waiting, waiting, np.zeros(1, bool))
 
 
 def _columns(table: Any) -> Columns:
@@ -135,7 +135,7 @@ def _as_nested_lists(rows: np.ndarray) -> Any:
     return rows
 
 
-def _linked(columns: Columns, following: Columns) -> _Rows:
+def _linked(columns: Columns, following: Columns) -> _DatasetRows:
     """Work out which rows' episodes go on."""
     goes_on = ~columns["truncated"] & columns["has_next"] & (columns["expert"] == following["expert"])
     if "episode" in columns:
@@ -159,7 +159,7 @@ def _linked(columns: Columns, following: Columns) -> _Rows:
             if given.shape != found.shape:
                 raise InvalidInput(f"{next_name} is {given.shape[1:]} and {name} {found.shape[1:]}. Make them alike.")
             goes_on &= _equal_rows(given, found)
-    return _Rows(columns, following, goes_on)
+    return _DatasetRows(columns, following, goes_on)
 
 
 def _equal_rows(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -169,15 +169,15 @@ def _equal_rows(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return equal.reshape(len(first), -1).all(axis=1)
 
 
-def _split_by_segment(rows: _Rows) -> Iterator[_Rows]:
+def _split_by_segment(rows: _DatasetRows) -> Iterator[_DatasetRows]:
     """A block holds expert steps or online steps, and never both."""
     changes = np.flatnonzero(np.diff(rows.columns["expert"])) + 1
     for start, stop in pairwise([0, *changes.tolist(), len(rows.goes_on)]):
         some = slice(start, stop)
-        yield _Rows(_sliced(rows.columns, some), _sliced(rows.following, some), rows.goes_on[some])
+        yield _DatasetRows(_sliced(rows.columns, some), _sliced(rows.following, some), rows.goes_on[some])
 
 
-def _block(rows: _Rows, expert: bool) -> Block:
+def _block(rows: _DatasetRows, expert: bool) -> Block:
     columns = rows.columns
     last_rows = np.flatnonzero(np.append(~rows.goes_on[:-1], True))
     lengths = np.diff(last_rows, prepend=-1)

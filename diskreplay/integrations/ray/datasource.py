@@ -66,10 +66,10 @@ def read_dataset(source: View | str, *, fields: list[str] | None = None, **optio
     view = checks.instance("source", opened, View, "dr.open(path)")
     # Ray fuses stages that ask for the same resources, which would tie the next stage to this node as well.
     options = {"num_cpus": 0.5, **options}
-    return data.read_datasource(_Source(view, checks.names("fields", fields)), **options)
+    return data.read_datasource(_StoreDatasource(view, checks.names("fields", fields)), **options)
 
 
-class _Source(data.Datasource):
+class _StoreDatasource(data.Datasource):
     """It holds no handle, since Ray pickles it on threads that a transaction would keep waiting."""
 
     def __init__(self, view: View, names: tuple[str, ...] | None):

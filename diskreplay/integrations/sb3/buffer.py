@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from diskreplay.errors import FixedSetting, InvalidInput, NotEnoughData, NotFound
-from diskreplay.integrations.sb3.layout import SpaceLayout, is_rescaled
+from diskreplay.integrations.sb3.space_layout import SpaceLayout, is_rescaled
 from diskreplay.optional import require
 from diskreplay.sampling import checks
 from diskreplay.sampling.sampler import Sampler

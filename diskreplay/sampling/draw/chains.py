@@ -5,7 +5,7 @@ A chain's rows are each episode's steps and then its final observation.
 
 import numpy as np
 
-from diskreplay.block import End
+from diskreplay.block import End, portions
 from diskreplay.compiling import in_place, inlined, kernel
 from diskreplay.searching import last_at_most
 from diskreplay.store.read.compiled_table import note_change
@@ -49,8 +49,7 @@ class Chains:
         linked = self._linked if self._moves == index.moves else 0
         if linked < size:
             unread = linked + np.flatnonzero(links[linked:size, _PREVIOUS] == 0)
-            for first in range(0, len(unread), _EPISODES_AT_ONCE):
-                some = unread[first : first + _EPISODES_AT_ONCE]
+            for some in portions(unread, _EPISODES_AT_ONCE):
                 links[some, _PREVIOUS] = recorded_previous(index, some) + 2
             _link(index.id, links, linked)
         self._linked, self._moves = size, index.moves

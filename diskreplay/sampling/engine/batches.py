@@ -20,7 +20,7 @@ from diskreplay.sampling.draw.selector import SamplerContext
 from diskreplay.sampling.draw.shares import Dealer
 from diskreplay.sampling.draw.state import STATE_VERSION, check_state, pack_draw, unpack_draw
 from diskreplay.sampling.draw.working_set import WorkingSet
-from diskreplay.sampling.engine.settings import Settings
+from diskreplay.sampling.engine.arguments import Settings
 from diskreplay.sampling.engine.sources import Sources, only
 from diskreplay.sampling.epochs import EpochState
 from diskreplay.sampling.fill.plan import Arrays

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay.block import End, ranges
+from diskreplay.block import End, portions, ranges
 from diskreplay.storage import records as r
 from diskreplay.storage.checking.runs import COMMIT_STEPS, RunRows, Runs, batches, can_follow, read_runs
 from diskreplay.storage.codecs.encoded import Encoded
@@ -32,7 +32,7 @@ class Checked(NamedTuple):
 
 def check_part(commit: StoredCommit, part: Part, runs: range | None = None) -> Iterator[Checked]:
     """Yield these `runs`, or all that a part keeps, in order and in batches of a bounded size."""
-    for rows in _in_pieces(range(part.start["runs"], part.stop["runs"]) if runs is None else runs):
+    for rows in portions(range(part.start["runs"], part.stop["runs"]) if runs is None else runs, RECORDS_AT_ONCE):
         numbers = np.arange(rows.start, rows.stop)
         records = commit.read(part, r.RUNS, rows)
         lengths = records[:, r.LENGTH] * can_follow(commit, part, numbers, records)
@@ -56,16 +56,11 @@ def check_runs(commit: StoredCommit, part: Part, numbers: np.ndarray, records: n
 
 
 def commit_records_are_sound(commit: StoredCommit, part: Part) -> bool:
-    for rows in _in_pieces(range(part.start["commits"], part.stop["commits"])):
+    for rows in portions(range(part.start["commits"], part.stop["commits"]), RECORDS_AT_ONCE):
         records = commit.read(part, r.COMMITS, rows)
         if (r.record_sums(records) != records[:, -1]).any():
             return False
     return True
-
-
-def _in_pieces(rows: range) -> Iterator[range]:
-    for first in range(0, len(rows), RECORDS_AT_ONCE):
-        yield rows[first : first + RECORDS_AT_ONCE]
 
 
 def _checksum_terms(rows: RunRows) -> np.ndarray:

@@ -11,6 +11,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from diskreplay.block import portions
+
 PAGE = mmap.PAGESIZE
 MAX_MAPS = 32_768
 """Of the 65,530 that Linux allows a process."""
@@ -151,8 +153,7 @@ def _advise_many(vectors: np.ndarray) -> bool:
     """One system call for up to 1,024 ranges, where the system has it and allows it."""
     if sys.platform == "linux":
         with suppress(OSError, AttributeError), open(os.pidfd_open(os.getpid()), "rb", 0) as process:
-            for first in range(0, len(vectors), _MAX_VECTORS):
-                some = vectors[first : first + _MAX_VECTORS]
+            for some in portions(vectors, _MAX_VECTORS):
                 arguments = _PROCESS_MADVISE, process.fileno(), some.ctypes.data, len(some), mmap.MADV_WILLNEED, 0
                 if _libc.syscall(*map(ctypes.c_long, arguments)) < 0:
                     return False

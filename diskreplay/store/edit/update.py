@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import InvalidInput, UnknownKey
-from diskreplay.storage.manifest import Field, Manifest
 from diskreplay.store.claims import ID_BITS
 from diskreplay.store.edit.preconditions import editing
 from diskreplay.store.handle import Handle
 from diskreplay.store.ids import as_ids
-from diskreplay.store.schema import REQUIRED, as_values, check_fields, check_tuples
-from diskreplay.store.write.validate import cast, new_field
+from diskreplay.store.schema import REQUIRED, as_values
+from diskreplay.store.write.validate import conform
 from diskreplay.store.write.writer import Writer
 from diskreplay.tree import Key, flatten, name_of
 
@@ -28,7 +27,7 @@ def update(handle: Handle, ids: Any, values: Mapping[str, Any]) -> None:
     def stage(writer: Writer, is_stored: np.ndarray) -> None:
         if writer.manifest.stamp is None or not writer.backend.is_current(writer.manifest):
             writer.reread_manifest()  # another writer may have declared, renamed or replaced the fields
-        rows, new_fields = _conform(writer.manifest, arrays)
+        rows, new_fields = conform(writer.manifest, arrays, batched=True)
         if new_fields:
             writer.declare(new_fields, {}, {})
         if rows and is_stored.any():
@@ -66,15 +65,3 @@ def _one_row_each(key: Key, value: Any, leading: tuple[int, ...]) -> np.ndarray:
     if array.shape[: len(leading)] != leading:
         raise InvalidInput(f"{name_of(key)} has shape {array.shape}, and the ids {leading}. Give a value for each id.")
     return array.reshape(np.prod(leading, dtype=int), *array.shape[len(leading) :])
-
-
-def _conform(manifest: Manifest, arrays: dict[Key, np.ndarray]) -> tuple[dict[Key, np.ndarray], dict[Key, Field]]:
-    """Cast the arrays to their fields, and return them with the fields that are new."""
-    fields = manifest.fields
-    check_tuples(fields, arrays)
-    new = {
-        key: new_field(manifest, key, rows.dtype, rows.shape[1:]) for key, rows in arrays.items() if key not in fields
-    }
-    if new:
-        check_fields(fields, new, manifest.info_keys)
-    return {key: cast(key, rows, new.get(key) or fields[key], batched=True) for key, rows in arrays.items()}, new

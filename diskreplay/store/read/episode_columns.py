@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from diskreplay.block import End, ranges
+from diskreplay.block import End, portions, ranges
 from diskreplay.errors import UnknownKey
 from diskreplay.storage import records as r
 from diskreplay.storage.manifest import array_name
@@ -108,7 +108,7 @@ class EpisodeColumns(Mapping[str, np.ndarray]):
             ends[(ends == End.OPEN) & ~has_writer] = End.CUT
             return _END_NAMES[ends]
 
-        batches = [places[first : first + _BATCH] for first in range(0, len(places), _BATCH)]
+        batches = portions(places, _BATCH)
         if name == "return":
             return np.concatenate([np.zeros(0), *(returns_of(index, batch, self._extents(batch)) for batch in batches)])
         pieces = [info_column([], name, info_keys[name])]

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.block import portions
 from diskreplay.compiling import inlined, kernel
 from diskreplay.searching import last_at_most
 from diskreplay.store.conditions import Condition, Tests, sort_conditions
@@ -47,7 +48,6 @@ class Matches:
         self._conditions = conditions
         self._stride = stride
         self._layout = -1
-        self._version = -1
         self._changes = -1
         self._basis: Any = None
         self._revision = 0
@@ -58,7 +58,8 @@ class Matches:
         index = self._index
         rows = index.rows
         index.sync()
-        if self._version == rows.version and self._changes == index.numbers[CHANGES] and self._basis:
+        is_same = self._basis and self._layout == rows.layout and self._changes == index.numbers[CHANGES]
+        if is_same and all(journal.position == seen for journal, seen in self._seen.items()):
             return
         basis = self._basis
         self._basis = None  # if this is interrupted, the next call starts over
@@ -83,7 +84,6 @@ class Matches:
             self._test_steps(places)
         self._follower.caught_up()
         self._news = news
-        self._version = rows.version
         self._changes = index.numbers[CHANGES]
         self._basis = basis
 
@@ -139,8 +139,7 @@ class Matches:
         index = self._index
         places = places[self.table[places, _INFO_TESTED] != index.stop[places]]
         places = places[index.stop[places] > index.first[places]]
-        for first in range(0, len(places), _EPISODES_AT_ONCE):
-            some = places[first : first + _EPISODES_AT_ONCE]
+        for some in portions(places, _EPISODES_AT_ONCE):
             is_chosen = np.ones(len(some), bool)
             if self._sorted_ids is not None:
                 is_chosen = self._sorted_ids[self._sorted_ids.searchsorted(index.ids[some])] == index.ids[some]

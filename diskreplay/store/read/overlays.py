@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay.block import ranges
+from diskreplay.block import portions, ranges
 from diskreplay.searching import NOWHERE, shift_table, shifted
 from diskreplay.storage import layers
 from diskreplay.storage.backend import Backend
@@ -169,8 +169,8 @@ class UpdatedValues(StoredValues):
         if self._next_record < start or start - self._first_record > stop - start:
             self._start_over()
         try:
-            for first in range(self._next_record, stop, _RECORDS_AT_ONCE):
-                self._take_in(records_of(self._backend, self.layer, range(first, min(first + _RECORDS_AT_ONCE, stop))))
+            for numbers in portions(range(self._next_record, stop), _RECORDS_AT_ONCE):
+                self._take_in(records_of(self._backend, self.layer, numbers))
         except BaseException:
             self._start_over()
             raise

@@ -45,8 +45,6 @@ class Rows:
         self.edits = Edits(backend)
         self.amend: Callable[[Manifest], Manifest] = lambda manifest: manifest
         """Adds what an open transaction has written to each manifest that is read."""
-        self.version = 0
-        """Goes up with `layout`, and at each `update`."""
         self.layout = 0
         """Goes up at each commit or edit, which may move any row to another address."""
         self.resets = 0
@@ -101,7 +99,6 @@ class Rows:
         """Call when these steps have got new staged values."""
         for array in self.edits.updates.keys() & arrays:
             self.edits.updates[array].note(ids)
-        self.version += 1
 
     def sync(self) -> None:
         """Bring the spans up to date with the manifest and the buffers. Most adds leave nothing to do here."""
@@ -209,7 +206,6 @@ class Rows:
         """Make the table of spans, and work out all else that holds until the next commit."""
         parts = self.manifest.parts
         self.layout += 1
-        self.version += 1
         self.staged = [
             buffer for buffer in self.buffers if buffer.count and buffer.first_step >= parts[buffer.part].stop["steps"]
         ]

@@ -67,8 +67,7 @@ def _committed_spans(part: Part, snapshot: Snapshot) -> list[tuple[int, ...]]:
         limits += [part.start[space] + offset, part.stop[space] + offset]
 
     spans = []
-    stops = [span.step for span in part.spans[1:]] + [part.stop["steps"]]
-    for span, stop in zip(part.spans, stops, strict=False):
+    for span, stop in part.spans_and_stops():
         if stop > max(span.step, part.start["steps"]):
             spans.append((*_header(part, span.id, span.step, span.run, stop - span.step), *offsets, *limits))
     return spans

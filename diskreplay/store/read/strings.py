@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from diskreplay.block import portions
 from diskreplay.storage import records as r
 from diskreplay.storage import run_text
 from diskreplay.storage.manifest import space_of
@@ -71,9 +72,7 @@ def _listed_by_runs(rows: Rows, hashes: np.ndarray, holders: np.ndarray) -> dict
         by_run[run].append(number)
 
     found: dict[int, str] = {}
-    runs = np.array(sorted(by_run))
-    for first in range(0, len(runs), _RUNS_AT_ONCE):
-        some = runs[first : first + _RUNS_AT_ONCE]
+    for some in portions(np.array(sorted(by_run)), _RUNS_AT_ONCE):
         texts, which = read_run_texts(rows, some)
         for run, position in zip(some.tolist(), which.tolist(), strict=True):
             try:

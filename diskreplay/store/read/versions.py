@@ -1,7 +1,6 @@
 """What a store says of its own past: its history, its fingerprint, and what its tags hold."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,6 @@ from diskreplay.storage.history import HistoryEntry, can_be_undone, groups_of_ve
 from diskreplay.storage.manifest import Manifest, Part, fields_to_json
 from diskreplay.storage.tags import read_tags
 from diskreplay.store.read.rows import Rows
-
-_RECORDS_AT_ONCE = 1 << 16
 
 
 def history(backend: Backend, manifest: Manifest) -> list[dict[str, Any]]:
@@ -54,7 +51,7 @@ def fingerprint(rows: Rows, selection: object) -> str:
         first_steps, _, first_ids = np.array(part.spans).T
         of_records = xxhash.xxh3_128()
         of_ids = xxhash.xxh3_128()
-        for records in _records_of(rows.backend, part, r.RUNS):
+        for records in rows.backend.records(part, r.RUNS):
             if len(edited):
                 episodes = records[:, r.EPISODE] + part.episode_offset
                 is_kept = ~np.isin(episodes, removed)
@@ -72,7 +69,7 @@ def fingerprint(rows: Rows, selection: object) -> str:
     for name, layer in manifest.layers.items():
         if name == layers.GAPS or layers.array_under(name):
             digest = xxhash.xxh3_128()
-            for records in _records_of(rows.backend, layer, layers.STRETCHES):
+            for records in rows.backend.records(layer, layers.STRETCHES):
                 digest.update(records.data)
             of_layers[name] = digest.hexdigest()
     log = edits.entries(edited[is_stored].tolist())
@@ -119,8 +116,3 @@ def _bytes_a_row(backend: Backend, group: Part, name: str) -> float:
         return array.row.nbytes
     extents = backend.extents(group, name, group.rows(array))
     return sum(extent.size for extent in extents) / sum(extent.present - extent.first for extent in extents)
-
-
-def _records_of(backend: Backend, group: Part, name: str) -> Iterator[np.ndarray]:
-    for first in range(group.start["runs"], group.stop["runs"], _RECORDS_AT_ONCE):
-        yield backend.read_rows(group, name, range(first, min(first + _RECORDS_AT_ONCE, group.stop["runs"])))

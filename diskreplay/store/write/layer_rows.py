@@ -23,7 +23,6 @@ from diskreplay.store.read.episode_edits import EpisodeEdits
 from diskreplay.store.read.overlays import StagedValues, checked_batches, records_of
 
 LEAST_CLEANED_ROWS = 1 << 14
-_RUNS_AT_ONCE = 1 << 16
 _LEAST_CLEANED_LOG = 1024
 _editors: WeakKeyDictionary[Backend, str] = WeakKeyDictionary()
 _stored_strings: WeakKeyDictionary[Backend, EditedStrings] = WeakKeyDictionary()
@@ -177,8 +176,7 @@ def _clean_log(backend: Backend, manifest: Manifest) -> None:
     edited = edits.edited()
     left = {episode for part in manifest.parts.values() for episode in part.open} if manifest.capacity else edited
     for part in parts if manifest.capacity else ():
-        for first in range(part.start["runs"], part.stop["runs"], _RUNS_AT_ONCE):
-            records = backend.read_rows(part, RUNS, range(first, min(first + _RUNS_AT_ONCE, part.stop["runs"])))
+        for records in backend.records(part, RUNS):
             left |= edited.intersection((records[:, EPISODE] + part.episode_offset).tolist())
     entries = edits.entries(left)
     size = len(layers.encode_entries(entries))
@@ -232,8 +230,7 @@ def _are_kept(backend: Backend, manifest: Manifest, ids: np.ndarray) -> np.ndarr
     packed = ids if gaps is None else gaps.packed_if_kept(ids)
     bounds = []
     for part in manifest.parts.values():
-        stops = [span.step for span in part.spans[1:]] + [part.stop["steps"]]
-        for span, stop in zip(part.spans, stops, strict=False):
+        for span, stop in part.spans_and_stops():
             if stop > max(span.step, part.floor):
                 bounds += [span.id + max(part.floor - span.step, 0), span.id + stop - span.step]
     # The bounds are the starts and stops of disjoint ranges, so an id inside one has an odd number up to it.

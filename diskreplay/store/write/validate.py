@@ -74,7 +74,10 @@ def admit(
     if not leaves.keys() <= writer.manifest.fields.keys():
         writer.reread_manifest()  # another writer may have declared them
     manifest = writer.manifest
-    leaves, new_fields = _conform(manifest, leaves, batched)
+    leaves, new_fields = conform(manifest, leaves, batched)
+    for key in manifest.fields:
+        if key[0] in REQUIRED and key not in leaves:
+            raise InvalidInput(f"{name_of(key)} is missing. Every step of this store has it, so give it too.")
     fields = manifest.fields | new_fields
     if nexts:
         nexts = _conform_nexts(fields, nexts, batched)
@@ -251,7 +254,7 @@ def check_dtypes(manifest: Manifest) -> None:
             )
 
 
-def _conform(manifest: Manifest, leaves: Leaves, batched: bool) -> tuple[Leaves, dict[Key, Field]]:
+def conform(manifest: Manifest, leaves: Leaves, batched: bool) -> tuple[Leaves, dict[Key, Field]]:
     """Cast `leaves` to their fields, and return them with the fields that are new."""
     fields = manifest.fields
     arrays = {}
@@ -266,9 +269,6 @@ def _conform(manifest: Manifest, leaves: Leaves, batched: bool) -> tuple[Leaves,
     if new:
         check_fields(fields, new, manifest.info_keys)
         check_codecs(manifest.codecs, fields | new)
-    for key in fields:
-        if key[0] in REQUIRED and key not in leaves:
-            raise InvalidInput(f"{name_of(key)} is missing. Every step of this store has it, so give it too.")
     check_tuples(fields, leaves)
     return arrays, new
 

@@ -21,7 +21,7 @@ BUILT_IN = ("position", *_KINDS, "flag")
 _BATCH = 1 << 14
 
 
-class _Commit(NamedTuple):
+class _CommitSeen(NamedTuple):
     """What tells which episodes have changed between two commits."""
 
     manifest: Any
@@ -43,7 +43,7 @@ class Index:
     def __init__(self, view: View):
         self._view = view
         self._handle = handle_of(view)
-        self._commit: _Commit | None = None
+        self._commit: _CommitSeen | None = None
         self._columns: dict[str, EpisodeColumn] = {}
         self._kinds: dict[str, str] = {}
         self.ids = np.zeros(0, np.int64)
@@ -83,7 +83,7 @@ class Index:
         edits = rows.edits.episodes
         before = self._commit
         rewards = revision(self._view, [REWARD])
-        now = _Commit(rows.manifest, self._handle.open_episodes(), edits, edits.journal.position, rewards)
+        now = _CommitSeen(rows.manifest, self._handle.open_episodes(), edits, edits.journal.position, rewards)
         if before and before.manifest is now.manifest and before.open_ids == now.open_ids:
             return np.zeros(0, np.int64)
 
@@ -155,7 +155,7 @@ class Index:
             fill_from_info(self._handle, by_key, rows, ids)
 
 
-def _edited(before: _Commit, now: _Commit) -> np.ndarray | None:
+def _edited(before: _CommitSeen, now: _CommitSeen) -> np.ndarray | None:
     """The ids of the episodes that may have changed though their length has not, or None if any may have."""
     is_compacted = not before.manifest.parts.keys() <= now.manifest.parts.keys()
     if is_compacted or before.edits is not now.edits or before.rewards != now.rewards:
