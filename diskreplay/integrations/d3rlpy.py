@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import InvalidInput, InvalidType, NotEnoughData
+from diskreplay.errors import InvalidInput, InvalidType, NotEnoughData, UnknownKey
 from diskreplay.optional import require
+from diskreplay.sampling.fill.batch_spec import require_worked_out
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.shapes import Transitions
 from diskreplay.sampling.transform import Batch
 from diskreplay.store.schema import STRINGS
-from diskreplay.store.view import View
+from diskreplay.store.selection import Selection
+from diskreplay.store.view import View, handle_of, selection_of
 from diskreplay.tree import flatten, name_of, nest
 
 require("d3rlpy", "d3rlpy")
@@ -78,12 +80,13 @@ class ReplayBuffer:
                 f"the observations of {source.path} hold text, and d3rlpy takes only numbers. Make a store without it: "
                 f"diskreplay resample STORE -o NEW {dropping}"
             )
+        require_worked_out(source, "next_action", "has_next", "n_steps")
 
         self.source = source
         self.sampler = Sampler(source, 256, fields=_SAMPLED, **options)
-        self.trajectory_slicer = dataset.BasicTrajectorySlicer()
+        self.trajectory_slicer = partial(_between_ends, dataset.BasicTrajectorySlicer())
         picker = dataset.MultiStepTransitionPicker(shape.n_step, shape.gamma)
-        self.transition_picker = partial(_pick, picker if shape.n_step > 1 else dataset.BasicTransitionPicker())
+        self.transition_picker = partial(_between_ends, picker if shape.n_step > 1 else dataset.BasicTransitionPicker())
         self.dataset_info = _describe(source)
 
     @property
@@ -156,7 +159,13 @@ class ReplayBuffer:
     def _locate(self, batch: Batch, row: int) -> tuple[Any, int]:
         """The episode of a batch's row, and the row's index in it."""
         view = self.source.select_ids([batch["episode"][row]])
-        return _episode(view, 0), int(batch["step"][row] - view.episodes["first_step"][0])
+        with handle_of(view).lock:
+            firsts = view.episodes.evicted_steps()
+            if not len(firsts) or firsts[0] > batch["step"][row]:
+                raise UnknownKey(
+                    f"that step has gone from {view.path} since it was drawn. Use a batch at once, or open a tag."
+                )
+            return _episode(view, 0), int(batch["step"][row] - firsts[0])
 
 
 @dataclass(frozen=True)
@@ -194,13 +203,17 @@ def _episode(view: View, position: int) -> _Episode:
     )
 
 
-def _pick(picker: Any, episode: Any, index: int) -> Any:
-    """Have d3rlpy's picker see an episode that ends at the next terminal step."""
-    end = next((end for end in getattr(episode, "inner_ends", ()) if end >= index), None)
-    if end is not None:
-        observations = dataset.slice_observations(episode.observations, 0, end + 1)
-        episode = dataset.Episode(observations, episode.actions[: end + 1], episode.rewards[: end + 1], True)
-    return picker(episode, index)
+def _between_ends(read: Any, episode: Any, index: int, *length: int) -> Any:
+    """Have d3rlpy's picker or slicer see an episode that starts and ends at the terminal steps around this one."""
+    ends = getattr(episode, "inner_ends", ())
+    if not ends:
+        return read(episode, index, *length)
+    start = max((end + 1 for end in ends if end < index), default=0)
+    stop = min((end + 1 for end in ends if end >= index), default=episode.size())
+    observations = dataset.slice_observations(episode.observations, start, stop)
+    is_terminated = episode.terminated or stop < episode.size()
+    stretch = dataset.Episode(observations, episode.actions[start:stop], episode.rewards[start:stop], is_terminated)
+    return read(stretch, index - start, *length)
 
 
 def _describe(view: View) -> Any:
@@ -210,12 +223,14 @@ def _describe(view: View) -> Any:
         raise InvalidInput(
             f"each action of {view.path} is several integers. d3rlpy needs one integer, or floats: derive those first."
         )
+    own = selection_of(view)
+    whole_episodes = View(Selection(own.handle, own.segments, view.episodes["id"]))
     return dataset.DatasetInfo(
         observation_signature=first.observation_signature,
         action_signature=first.action_signature,
         reward_signature=first.reward_signature,
         action_space=ActionSpace.DISCRETE if is_discrete else ActionSpace.CONTINUOUS,
-        action_size=int(view.stats("action")["max"].max()) + 1 if is_discrete else first.actions.shape[1],
+        action_size=int(whole_episodes.stats("action")["max"].max()) + 1 if is_discrete else first.actions.shape[1],
     )
 
 

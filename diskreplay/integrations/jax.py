@@ -18,8 +18,8 @@ def to_jax(batch: Mapping[str, Any], device: Any = None) -> dict[str, Any]:
     """Return a batch as JAX arrays, nested the same way.
 
     Unless 64-bit types are enabled, JAX narrows int64 to int32 without a word, and a narrowed id names another step.
-    So `id`, `episode` and `row_id` stay on the host, as NumPy int64, and so does text. Take ids from this batch,
-    and not from what a jitted function returns.
+    So `id`, `episode` and `row_id` stay on the host, as NumPy int64, and so do text and any other integers that do
+    not fit. Take ids from this batch, and not from what a jitted function returns.
 
     Args:
         batch: What a sampler gave.
@@ -38,7 +38,12 @@ def to_jax(batch: Mapping[str, Any], device: Any = None) -> dict[str, Any]:
             return {name: convert(child) for name, child in value.items()}
         if isinstance(value, tuple):
             return tuple(map(convert, value))
-        is_text = isinstance(value, np.ndarray) and value.dtype.kind in "OSU"
-        return value if is_text else jax.device_put(value, device)
+        return value if isinstance(value, np.ndarray) and not _fits(value) else jax.device_put(value, device)
 
     return {name: value if name in _ON_THE_HOST else convert(value) for name, value in batch.items()}
+
+
+def _fits(values: np.ndarray) -> bool:
+    if values.dtype.kind in "iu" and values.itemsize == 8:
+        return bool((values.astype(jax.dtypes.canonicalize_dtype(values.dtype)) == values).all())
+    return values.dtype.kind not in "OSU"

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,15 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput, InvalidType, NotEnoughData
 from diskreplay.optional import require
+from diskreplay.sampling.fill.batch_spec import require_worked_out
+from diskreplay.sampling.fill.kernels import ADDRESS
+from diskreplay.sampling.fill.plan import Plan
 from diskreplay.sampling.prioritized import Prioritized
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.shapes import Transitions, Windows
+from diskreplay.sampling.transform import Batch, Found, Transform, replaced
 from diskreplay.store.store import Store
-from diskreplay.store.view import View
+from diskreplay.store.view import View, handle_of
 from diskreplay.tree import Key, name_of, nest
 
 tensordict = require("tensordict", "torchrl")
@@ -33,7 +36,7 @@ class ReplayBuffer:
     A key that is both at the root and under "next" is part of the observation, and is stored once. The other keys
     become extras. A sample has "index", with the steps' ids, and with `Prioritized` it has "priority_weight".
 
-    The flags "done", "terminated" and "truncated" come back only under "next". This is no subclass of TorchRL's buffer,
+    "reward", "done", "terminated" and "truncated" are kept only under "next". This is no subclass of TorchRL's buffer,
     and has no `append_transform`: call the transform on the sample. `extend` adds step by step, and is slower than
     TorchRL's copy of a block.
 
@@ -61,27 +64,51 @@ class ReplayBuffer:
         checked = Sampler(store, batch_size, **options)
         if not isinstance(store, View) or not isinstance(checked.shape, Transitions | Windows):
             raise InvalidType("TorchRL's buffer takes a store or a view, and the shape Transitions or Windows.")
+        if isinstance(checked.shape, Windows) and checked.shape.columns():
+            raise InvalidInput("every key of a TensorDict has all the rows of a slice. Leave out lengths and rows.")
         self.store = store
         self.batch_size = batch_size
         self.priority_key = priority_key
         self.device = device
-        self._shape = checked.shape
+        self._is_summed = isinstance(checked.shape, Transitions) and checked.shape.n_step > 1
         self._is_prioritized = isinstance(checked.select, Prioritized)
-        self._options = options
+        self._options = options | {"fields": checked.fields, "transforms": checked.transforms}
+        self._sampler: Sampler | None = None
+        self._sampled: list[Key] = []
+        """The fields that the store had when the sampler was made."""
 
-    @cached_property
+    @property
     def sampler(self) -> Sampler:
-        """The sampler. It is made on first use, once the store's fields are known."""
+        """The sampler. It is made on first use, and goes on as a new one when the store gains a field."""
+        keys = list(handle_of(self.store).rows.manifest.fields)
+        if self._sampler is None or keys != self._sampled:
+            self._sampler = self._next_sampler()
+            self._sampled = keys
+        if self._sampler.batch_size != self.batch_size:
+            self._sampler.batch_size = self.batch_size
+        return self._sampler
+
+    def _next_sampler(self) -> Sampler:
         if not len(self.store):
             raise NotEnoughData(f"{self.store.path} has no steps yet. Extend the buffer first.")
+        options: dict[str, Any] = dict(self._options)
         stored = [
             name_of(key) for key, row in self.store.fields.items() if row.dtype != object or key[0] == "observation"
         ]
-        fields = [*(self._options.get("fields") or [*stored, "next_observation"]), "reward", "terminated", "truncated"]
-        if isinstance(self._shape, Transitions) and self._shape.n_step > 1:
+        fields = [*(options["fields"] or [*stored, "next_observation"]), "reward", "terminated", "truncated", "id"]
+        if self._is_summed:
+            require_worked_out(self.store, "n_steps")
             fields.append("n_steps")
-        options: dict[str, Any] = self._options | {"fields": list(dict.fromkeys([*fields, "id"]))}
-        return Sampler(self.store, self.batch_size, **options)
+            options["transforms"] = (_FromLastStep(), *options["transforms"])
+        options["fields"] = list(dict.fromkeys(fields))
+        if self._sampler is None:
+            return Sampler(self.store, self.batch_size, **options)
+        assigned = {
+            name: getattr(self._sampler, name) for name in ("select", "expert_ratio", "replay_ratio", "prefetch")
+        }
+        sampler = Sampler(self.store, self.batch_size, **options | assigned)
+        sampler.load_state_dict(self._sampler.state_dict())
+        return sampler
 
     def __len__(self) -> int:
         return len(self.store)
@@ -158,32 +185,43 @@ class ReplayBuffer:
     def _as_sample(self, batch: dict[str, Any]) -> Any:
         terminated, truncated, reward = batch.pop("terminated"), batch.pop("truncated"), batch.pop("reward")
         size = terminated.shape
-        following = batch.setdefault("next", {})
-        following["reward"] = reward[..., None] if reward.shape == size else reward
-        following["terminated"] = terminated[..., None]
-        following["truncated"] = truncated[..., None]
-        following["done"] = (terminated | truncated)[..., None]
-        for name, parent in ("observation", batch), ("next_observation", following):
-            if name in batch:
-                observation = batch.pop(name)
-                _merge(parent, observation if isinstance(observation, dict) else {"observation": observation})
-        if "n_steps" in batch:
-            batch["steps_to_next_obs"] = batch.pop("n_steps")[:, None]
+        added: dict[str, Any] = {"next": {"reward": reward[..., None] if reward.shape == size else reward}}
+        added["next"]["terminated"] = terminated[..., None]
+        added["next"]["truncated"] = truncated[..., None]
+        added["next"]["done"] = (terminated | truncated)[..., None]
+        if self._is_summed:
+            added["steps_to_next_obs"] = batch.pop("n_steps")[:, None]
         for ours, theirs in ("id", "index"), ("weight", "priority_weight"):
             if ours in batch:
                 rows = batch.pop(ours)
-                batch[theirs] = rows if rows.shape == size else np.repeat(rows[:, None], size[1], 1)
-        return _as_tensordict(batch, torch.Size(size), self.device)
+                added[theirs] = rows if rows.shape == size else np.repeat(rows[:, None], size[1], 1)
+        for name, parent in ("observation", added), ("next_observation", added["next"]):
+            if name in batch:
+                observation = batch.pop(name)
+                _merge(parent, observation if isinstance(observation, dict) else {"observation": observation})
+        _merge(added, batch)
+        return _as_tensordict(added, torch.Size(size), self.device)
+
+
+class _FromLastStep(Transform):
+    """The extras under "next" come from the last step that is summed, as the next observation does."""
+
+    title = "n_step"
+    reads_stored_values = True
+
+    def gather(self, plan: Plan, rng: np.random.Generator) -> Found:
+        addresses = plan.found[ADDRESS, np.arange(len(plan.counts)), plan.shape.own_column + plan.counts - 1]
+        keys = [key for key in plan.reader.wanted if key[0] == "next"]
+        return {key: plan.reader.fetch(key, addresses) for key in keys}
+
+    def apply(self, batch: Batch, found: Found, rng: np.random.Generator) -> Batch:
+        return replaced(batch, found)
 
 
 def _as_steps(data: Any) -> dict[str, Any]:
     """The arguments of `Store.add`, with all rows. A nested one is a dict of its arrays by their paths."""
-    leaves: dict[Key, np.ndarray] = {
-        key if isinstance(key, tuple) else (key,): (value.float() if value.dtype == torch.bfloat16 else value).numpy(
-            force=True
-        )
-        for key, value in data.items(include_nested=True, leaves_only=True)
-    }
+    items = data.items(include_nested=True, leaves_only=True, is_leaf=tensordict.is_leaf_nontensor)
+    leaves: dict[Key, np.ndarray] = {key if isinstance(key, tuple) else (key,): _as_array(own) for key, own in items}
     if not any(key[0] == "action" for key in leaves) or ("next", "done") not in leaves:
         raise InvalidInput('the steps need "action" and ("next", "done"), as a rollout has them. Rename yours.')
     outcomes = {name: leaves.pop(("next", name)) for name in _OUTCOMES if ("next", name) in leaves}
@@ -193,7 +231,9 @@ def _as_steps(data: Any) -> dict[str, Any]:
     if "terminated" not in steps and "truncated" not in steps:
         steps["terminated"] = steps.pop("done")  # TorchRL's losses read a lone "done" this way
     elif "terminated" in steps and "truncated" in steps:
-        del steps["done"]
+        steps["truncated"] = np.where(steps["terminated"], steps["truncated"], steps.pop("done") | steps["truncated"])
+    if ("reward",) in leaves and "reward" not in steps:
+        raise InvalidInput('the reward of a step belongs under ("next", "reward"), as in a rollout. Move it there.')
     for name in _OUTCOMES:
         leaves.pop((name,), None)
 
@@ -213,12 +253,23 @@ def _as_steps(data: Any) -> dict[str, Any]:
     return steps
 
 
+def _as_array(value: Any) -> np.ndarray:
+    if not isinstance(value, torch.Tensor):
+        return np.array(value.tolist(), object)
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+
+
 def _merge(parent: dict[str, Any], children: Mapping[str, Any]) -> None:
     for name, child in children.items():
-        if isinstance(child, dict) and name in parent:
+        if name not in parent:
+            parent[name] = child
+        elif isinstance(child, dict) and isinstance(parent[name], dict):
             _merge(parent[name], child)
         else:
-            parent[name] = child
+            raise InvalidInput(
+                f"two things would be called {name} in a sample, where the observation's parts stand beside all else. "
+                "Rename the stored one with store.rename, or leave it out of `fields`."
+            )
 
 
 def _as_tensordict(value: Any, size: Any, device: Any) -> Any:

@@ -300,7 +300,7 @@ class Store(View):
         """
         leaves = leaves_of(observation, action, reward, extras)
         if done is not None:
-            terminated, truncated = self._handle.write(with_done, leaves, terminated, truncated, done)
+            terminated, truncated = self._handle.write(with_done, leaves, terminated, truncated, done, True)
         terminated = False if terminated is None else terminated
         return self._handle.write(add_episode, leaves, terminated, truncated, as_segment(expert), info)
 

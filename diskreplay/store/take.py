@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from diskreplay.tree import nest
 
 _ENVS = 4
 """Buffers are sized as if for so many envs. That is 64 steps, so that a slow commit does not hold up the next add."""
+_DISCARDED = "was discarded"
 
 
 class _WaitingStep(NamedTuple):
@@ -97,7 +99,7 @@ class Take:
         Raises:
             InvalidInput: The take of an HDF5 store was already saved.
         """
-        self._refusal = "was discarded"
+        self._refusal = _DISCARDED
         self._newest = None
         if self._handle.writer:
             self._handle.write(self._leave)
@@ -139,6 +141,8 @@ class Take:
     def _add(self, writer: Writer, leaves: Leaves, info: Mapping[str, Any] | None) -> None:
         writer.require_open()
         before = self._newest
+        if writer.in_transaction:
+            writer.on_undo.setdefault(self, partial(self._go_back, before, self._info.copy()))
         if before is None or before.leaves.keys() != leaves.keys():
             slips.check_names(writer, leaves)
         leaves, _, (plain_info,) = admit(writer, leaves, {}, [info], batched=False)
@@ -154,6 +158,15 @@ class Take:
             add_step(writer, before.leaves, following, False, False, self._expert, info, progress)
 
         self._stage_newest(writer, stage, step)
+
+    def _go_back(self, waiting: _WaitingStep | None, info: Info, writer: Writer) -> None:
+        """A transaction is undone. The step that waited when it began has lost its successor, so it is cut."""
+        self._newest = None if self._refusal == _DISCARDED else waiting
+        self._info = info
+        if self._newest is not None:
+            self._add_last(writer, self._newest, End.CUT)
+        if not self._refusal:
+            writer.takes[self] = self._save
 
     def _add_last(self, writer: Writer, step: _WaitingStep, end: End) -> None:
         data = {}

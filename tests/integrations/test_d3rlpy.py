@@ -115,3 +115,40 @@ def test_text_in_the_observation_is_refused_with_a_way_out(store, tmp_path):
         ReplayBuffer(store)
     dr.resample(store, tmp_path / "numbers.zarr", drop_fields=["observation/mission"])
     assert ReplayBuffer(dr.open(tmp_path / "numbers.zarr")).sample_transition_batch(4).observations.shape == (4, 2)
+
+
+def add_six(store, first=0, **given):
+    states = first + np.arange(7.0)[:, None]
+    store.add_episode(states, **{"action": states[:6], "reward": np.ones(6), "terminated": True} | given)
+    return store
+
+
+@pytest.mark.parametrize("given", [{"n_steps": np.full(6, 500)}, {"info": {"has_next": False}}])
+def test_a_stored_name_is_not_taken_for_what_the_sampler_works_out(store, given):
+    with pytest.raises(dr.InvalidInput, match="has its own"):
+        ReplayBuffer(add_six(store, **given))
+
+
+def test_the_actions_of_steps_that_a_view_leaves_out_count_towards_the_size(store):
+    add_six(store, action=np.array([0, 1, 2, 3, 0, 1]), good=np.array([1, 1, 0, 0, 1, 1], bool))
+    assert ReplayBuffer(store.where(good=True)).dataset_info.action_size == 4
+
+
+def test_returns_to_go_stop_at_an_inner_termination(store):
+    add_six(store, terminated=[0, 0, 1, 0, 0, 1])
+    batch = ReplayBuffer(store, seed=0).sample_trajectory_batch(64, 1)
+    found = dict(zip(batch.observations.ravel(), batch.returns_to_go.ravel(), strict=True))
+    assert found == {0: 3, 1: 2, 2: 1, 3: 3, 4: 2, 5: 1}
+
+
+def test_a_row_that_was_evicted_is_not_mistaken_for_another(make_store):
+    store = add_six(add_six(make_store(capacity=12)), 100)
+    batch = ReplayBuffer(store, seed=0).sample_transition_batch(64)
+    store.add_episode(np.zeros((3, 1)), np.zeros((2, 1)), np.ones(2), True)
+    store.flush()
+    for row, number in enumerate(batch.observations[:, 0]):
+        if number < 2:
+            with pytest.raises(dr.UnknownKey, match="has gone"):
+                batch.transitions[row]
+        else:
+            assert batch.transitions[row].observation[0] == number

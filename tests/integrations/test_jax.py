@@ -24,3 +24,11 @@ def test_ids_stay_on_the_host_so_that_priorities_land_on_their_steps(store):
     assert "lift" in batch["task"]
     sampler.update_priorities(batch["id"], jax.numpy.where(batch["expert"][:, 0], 1, 99))
     assert sampler.sample(5000)["expert"].mean() < 0.02
+
+
+def test_integers_that_jax_would_narrow_stay_on_the_host(store):
+    nanoseconds = 1_700_000_000_000_000_000
+    store.add_episode(np.zeros(3), np.arange(2), stamp=np.full(2, nanoseconds))
+    batch = to_jax(dr.Sampler(store, 1).sample())
+    assert batch["stamp"].tolist() == [nanoseconds]
+    assert isinstance(batch["action"], jax.Array)

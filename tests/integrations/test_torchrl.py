@@ -5,7 +5,7 @@ import diskreplay as dr
 
 pytest.importorskip("torchrl")
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorStack, TensorDict
 from tensordict.nn import TensorDictModule
 from torchrl.envs import GymEnv, SerialEnv, StepCounter, TransformedEnv
 from torchrl.modules import MLP, ValueOperator
@@ -143,3 +143,69 @@ def test_text_in_the_observation_comes_as_strings(store, shape):
     for step in sample.reshape(-1):
         assert step["mission"] == f"room {step['state']}"
         assert step["next", "mission"] == f"room {step['state'] + 1}"
+
+
+def counted(length=6):
+    states = torch.arange(length + 1.0)[:, None]
+    done = states[1:] == length
+    following = {"observation": states[1:], "reward": states[1:], "done": done, "terminated": done}
+    data = TensorDict({"observation": states[:-1], "action": states[:-1], "next": following}, [length])
+    data["next", "truncated"] = torch.zeros_like(done)
+    return data.clone()
+
+
+def in_order(store, data, **options):
+    buffer = ReplayBuffer(store, len(data), select=dr.Epochs(), **options)
+    buffer.extend(data)
+    sample = buffer.sample()
+    return sample[sample["index"].argsort()]
+
+
+@pytest.mark.parametrize("name", ["action", "reward", "index"])
+def test_a_part_of_the_observation_takes_the_place_of_nothing(store, name):
+    store.add_episode({name: np.zeros(7)}, np.ones(6), np.ones(6), True)
+    with pytest.raises(dr.InvalidInput, match=f"two things would be called {name}"):
+        ReplayBuffer(store, 2).sample()
+
+
+def test_text_and_every_end_are_kept(store):
+    data = counted()
+    data["task"], data["next", "task"] = NonTensorStack(*"abcdef"), NonTensorStack(*"bcdefg")
+    data["weight"] = data["next", "weight"] = torch.full((6, 1), 70.0)
+    data["next", "done"][2] = True
+    sample = in_order(store, data)
+    for key in "task", ("next", "task"), "weight", ("next", "done"):
+        assert sample.get(key).tolist() == data.get(key).tolist()
+
+
+def test_a_reward_at_the_root_alone_is_refused(store):
+    data = counted()
+    data["reward"] = data["next"].pop("reward")
+    with pytest.raises(dr.InvalidInput, match="belongs under"):
+        ReplayBuffer(store, 2).extend(data)
+
+
+def test_all_of_next_comes_from_the_last_step_that_is_summed(store):
+    data = counted()
+    data["next", "distance"] = data["next", "observation"]
+    sample = in_order(store, data, shape=dr.Transitions(3, 1.0), transforms=iter([dr.ScaleReward(10.0)]))
+    assert sample["next", "distance"].ravel().tolist() == [3, 4, 5, 6, 6, 6]
+    assert sample["next", "observation"].ravel().tolist() == [3, 4, 5, 6, 6, 6]
+    assert sample["next", "reward"][0] == 60
+
+
+def test_the_sampler_follows_new_keys_and_the_batch_size(store):
+    buffer = ReplayBuffer(store, 2, seed=0, select=dr.Prioritized(alpha=1))
+    first = buffer.extend(counted())[:1]
+    buffer.update_priority(first, torch.tensor([1e9]))
+    later = buffer.extend(counted().set("log_prob", torch.ones(6)))
+    buffer.update_priority(later, torch.ones(6))
+    buffer.batch_size = 5
+    sample = buffer.sample()
+    assert sample["index"].tolist() == first.tolist() * 5
+    assert sample["log_prob"].tolist() == [0] * 5
+
+
+def test_slices_whose_keys_differ_in_length_are_refused(store):
+    with pytest.raises(dr.InvalidInput, match="Leave out lengths"):
+        ReplayBuffer(store, 2, shape=dr.Windows(3, lengths={"observation": 1}))

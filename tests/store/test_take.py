@@ -113,3 +113,16 @@ def test_a_video_take_spans_commits(tmp_path):
                 store.flush()
     assert np.allclose(store.episode(0)["observation"].mean((1, 2, 3)), 30 * np.arange(7), atol=4)
     assert not dr.verify(store.path).problems
+
+
+def test_an_undone_transaction_takes_back_its_own_steps_and_no_others(store):
+    with store.record(info={"task": "fold"}) as take:
+        add(take, range(2))
+        with pytest.raises(KeyError), store.transaction():
+            add(take, range(2, 4), info={"success": False})
+            raise KeyError
+        add(take, range(4, 6))
+    episodes = [store.episode(position)["action"].tolist() for position in range(store.num_episodes)]
+    assert [action for episode in episodes for action in episode] == [0, 1, 4, 5]
+    assert not any({1, 4} <= set(episode) for episode in episodes)
+    assert store.episode_info(-1) == {"task": "fold"}

@@ -151,3 +151,29 @@ def test_a_pool_that_ends_its_workers_loses_none_of_their_steps(tmp_path):
     with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=None) as pool:
         pool.map(add_and_keep_open, [tmp_path / "store"] * 2, chunksize=1)
     assert len(dr.open(tmp_path / "store")) == 2
+
+
+LAST, NONE = np.arange(4) == 3, np.zeros(4, bool)
+
+
+@pytest.mark.parametrize(
+    ("flags", "end"),
+    [
+        ({"done": LAST, "terminated": True}, "terminated"),
+        ({"done": True, "terminated": LAST}, "terminated"),
+        ({"done": True, "truncated": NONE}, "terminated"),
+        ({"done": True, "truncated": LAST}, "truncated"),
+        ({"done": LAST, "truncated": True}, "truncated"),
+    ],
+)
+def test_a_single_flag_of_an_episode_is_that_of_its_last_step(store, flags, end):
+    store.add_episode(np.arange(5.0), np.zeros(4), **flags)
+    assert store.episodes["end"].tolist() == [end]
+    assert store.episode(0)[end].tolist() == LAST.tolist()
+    assert not store.episode(0)["terminated"][:-1].any()
+
+
+def test_an_episode_that_is_done_twice_is_refused(store):
+    with pytest.raises(dr.InvalidInput, match="step 1 of 4, so these are several episodes"):
+        store.add_episode(np.arange(5.0), np.zeros(4), done=[0, 1, 0, 1])
+    assert len(store) == 0

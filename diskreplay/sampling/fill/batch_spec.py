@@ -11,6 +11,7 @@ from diskreplay.sampling.fill.mixed_fields import common_fields, common_info
 from diskreplay.sampling.fill.shape import Columns, Shape
 from diskreplay.storage.manifest import TEXT, Field, Manifest
 from diskreplay.store.schema import NO_REWARD, REWARD, keys_named
+from diskreplay.store.view import View
 from diskreplay.tree import Key, covers, name_of
 
 _FROM_INDEX = ("terminated", "truncated", "expert", "episode", "step", "id")
@@ -116,6 +117,15 @@ def batch_spec(
         pad=pad,
         is_nested=any(len(key) > 1 for key in keys),
     )
+
+
+def require_worked_out(view: View, *names: str) -> None:
+    """For a caller that relies on these keys of a batch, which an extra or a key of info would take the place of."""
+    for name in {*(key[0] for key in view.fields), *view.episodes.info_keys()}.intersection(names):
+        raise InvalidInput(
+            f"{view.path} has its own {name}, which would be taken for the one that a sampler works out. "
+            "Rename it: an extra with store.rename, and info with store.set_info."
+        )
 
 
 def _offered_keys(stored: dict[Key, Field], shape: Shape, added: Collection[str]) -> list[Key]:

@@ -167,24 +167,36 @@ def as_flags(name: str, value: Any, count: int) -> np.ndarray:
     return flags.reshape(count) if array.ndim else np.full(count, flags)
 
 
-def ends_of(terminated: Any, truncated: Any, done: Any) -> tuple[Any, Any]:
-    """Return `terminated` and `truncated` for steps that come with `done`, which means either."""
+def ends_of(terminated: Any, truncated: Any, done: Any, in_episode: bool = False) -> tuple[Any, Any]:
+    """Return `terminated` and `truncated` for steps that come with `done`, which means either.
+
+    A single flag beside several is that of every env or, `in_episode`, that of the last step.
+    """
     given = {"terminated": False if terminated is None else terminated, "truncated": truncated, "done": done}
     arrays = {name: as_array((name,), value) for name, value in given.items()}
     count = max(array.size for array in arrays.values())
-    stops, timeouts, ends = (as_flags(name, array, count) for name, array in arrays.items())
+    stops, timeouts, ends = flags = [as_flags(name, array, count) for name, array in arrays.items()]
+    if in_episode:
+        for own, array in zip(flags, arrays.values(), strict=True):
+            own[:-1] &= array.ndim > 0
+        if (inner := ends & ~stops)[:-1].any():
+            raise InvalidInput(
+                f"done is set at step {inner.argmax()} of {count}, so these are several episodes. Add each alone."
+            )
     if terminated is None:
         stops = ends & ~timeouts
     timeouts |= ends & ~stops
     return (stops, timeouts) if any(array.ndim for array in arrays.values()) else (stops[0], timeouts[0])
 
 
-def with_done(writer: Writer, leaves: Leaves, terminated: Any, truncated: Any, done: Any) -> tuple[Any, Any]:
+def with_done(
+    writer: Writer, leaves: Leaves, terminated: Any, truncated: Any, done: Any, in_episode: bool = False
+) -> tuple[Any, Any]:
     """`ends_of`, unless the store has an extra called "done". That goes into `leaves`."""
     if not writer.manifest.fields:
         writer.reread_manifest()
     if not any(key[0] == "done" for key in writer.manifest.fields):
-        return ends_of(terminated, truncated, done)
+        return ends_of(terminated, truncated, done, in_episode)
     leaves.update(flatten(done, ("done",)))
     return terminated, truncated
 

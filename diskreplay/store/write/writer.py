@@ -80,6 +80,7 @@ class Writer:
         busy: Whether a write call is under way, so that another can only come from a signal handler.
         by_flags: Whether a step goes on with its episode whatever observation it starts on.
         takes: For each take that is being recorded, the call that stages the step which it holds back.
+        on_undo: For whoever has to hear of it, the call to make if the open transaction is undone.
         transaction_thread: The thread that has a transaction open, if one has.
     """
 
@@ -104,6 +105,7 @@ class Writer:
         self.episode_numbers: Any = self.episode_ids.data
         """The same array as a memoryview, through which Python handles single numbers faster."""
         self.episode_jumps: list[tuple[int, int]] = []
+        self.on_undo: dict[object, Callable[[Writer], None]] = {}
         self.transaction_thread: int | None = None
 
         self._episode_lease = EPISODE_LEASE
@@ -446,6 +448,7 @@ class Writer:
         self.settle()
         self.draft = Draft(self.draft.parts)
         self.transaction_thread = None
+        self.on_undo = {}
         linked = [number for number, part in self.draft.parts.items() if part.sealed]
         if linked:
             self._release(linked)
@@ -457,6 +460,8 @@ class Writer:
         if self.draft is not self._draft_before_transaction or self.job or self._has_news():
             self._roll_back()
         self.transaction_thread = None
+        while self.on_undo:
+            self.on_undo.popitem()[1](self)
 
     def _roll_back(self) -> None:
         """Go back to the last commit, as if this writer had crashed and opened the store again."""
