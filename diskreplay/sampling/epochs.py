@@ -18,10 +18,10 @@ from diskreplay.sampling.draw.stretches import Stay, StretchOrder
 class Epochs(Selector):
     """Each `for` over the sampler is one permutation of the items that are there when it starts.
 
-    The short last batch is kept, and items evicted meanwhile are left out. With `shard`, ranks get disjoint shares and
-    equally many batches, so the items may change only between epochs. With `expert_ratio` or a `Mix`, the epoch lasts
-    until every source has given all its items, and those that finish early go round again. `len(sampler)` is the number
-    of batches.
+    The short last batch is kept. Items that are evicted meanwhile are left out, and so are those that an edit removes
+    or gives another start. With `shard`, ranks get disjoint shares and equally many batches, so the items may change
+    only between epochs. With `expert_ratio` or a `Mix`, the epoch lasts until every source has given all its items, and
+    those that finish early go round again. `len(sampler)` is the number of batches.
     """
 
     keeps_to_working_set = True
@@ -97,6 +97,8 @@ class EpochState(SelectorState):
         """Whether ranks deal the items in one order whatever their seeds. An epoch saved before 0.3 does not."""
         self._stays: dict[int, Stay] = {}
         """For each of those pools that does not fit into the working set."""
+        self._edits = 0
+        """How many edits the stores had had when the epoch began."""
         self._stretch_orders: dict[int, tuple[int, StretchOrder]] = {}
         self._orders: dict[tuple[int, bool], tuple[int, Permutation]] = {}
 
@@ -120,6 +122,7 @@ class EpochState(SelectorState):
         self._stays = {position: stay for position, stay in enumerate(stays) if stay}
         present = {position: self.pools[position].freeze() for position, rate in enumerate(rates) if rate}
         self._plan(rates, present, present)
+        self._edits = self._count_edits()
         self._batch = self.context.worker
         self._deals_alike = self.context.world > 1
 
@@ -148,24 +151,30 @@ class EpochState(SelectorState):
             assert self._schedule is not None
             shares.append([pool, self._schedule.rates[pool], [pack(column) for column in items]])
         order = {"deals_alike": self._deals_alike, "stays": [[pool, *stay] for pool, stay in self._stays.items()]}
-        return {"epoch": self._epoch, "batch": self._batch, "shares": shares, **order}
+        return {"epoch": self._epoch, "batch": self._batch, "shares": shares, "edits": self._edits, **order}
 
     def load(self, state: dict[str, Any]) -> None:
         rates = [0.0] * len(self.pools)
         frozen = {}
+        edits = state.get("edits", self._count_edits())
+        is_unedited = edits == self._count_edits()  # an edit may unmake any of the items
         for pool, rate, columns in state["shares"]:
             rates[pool] = rate
             frozen[pool] = FrozenItems(*map(unpack, columns))
-            if not self.pools[pool].could_have_frozen(frozen[pool]):
+            if is_unedited and not self.pools[pool].could_have_frozen(frozen[pool]):
                 raise InvalidInput(
                     "the state is in the middle of an epoch over other items than this sampler's. "
                     "Make the sampler with the same view, shape and fields."
                 )
         self._plan(tuple(rates), frozen, {pool: self.pools[pool].freeze() for pool in frozen if self.context.world > 1})
+        self._edits = edits
         self._epoch = state["epoch"]
         self._batch = state["batch"]
         self._deals_alike = state.get("deals_alike", False)
         self._stays = {pool: Stay(*stay) for pool, *stay in state.get("stays", ())}
+
+    def _count_edits(self) -> int:
+        return sum(pool.rows.manifest.edit_count + pool.rows.manifest.undos for pool in self.pools)
 
     def _rates(self, size: int) -> Rates:
         return self.context.rates(size, [pool.count // self.context.world for pool in self.pools])

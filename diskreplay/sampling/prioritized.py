@@ -15,6 +15,7 @@ from diskreplay.sampling.draw.new_items import first_then
 from diskreplay.sampling.draw.pool import Pool
 from diskreplay.sampling.draw.priorities import LARGEST, Priorities
 from diskreplay.sampling.draw.selector import SamplerContext, Selector, SelectorState, too_few
+from diskreplay.sampling.fill.mixed_fields import renamed_keys
 from diskreplay.sampling.workers.assignments import Assignable
 from diskreplay.sampling.workers.relay import Relay
 from diskreplay.store.schema import keys_named
@@ -36,7 +37,8 @@ class Prioritized(Assignable, Selector):
         eps: Keeps items with no error in play.
         replace: With False, no source gives an item twice in one batch.
         initial: The name of an extra that holds each step's first error, whichever process wrote it. Without it, and
-            where that value is not finite, a new step gets the largest priority there is.
+            where that value is 0 or not finite, a new step gets the largest priority there is. So steps that were
+            stored without the extra are not starved.
         within_segments: Give each segment, and each source of a `Mix`, the share of the weight that it has of the rows.
             With False the weights also correct for `expert_ratio` and the mix, and so at `beta=1` they undo those.
         new_first: As in `Uniform`. Such an item's weight is the one that its priority gives.
@@ -174,15 +176,16 @@ class PriorityState(SelectorState):
 
     def _first_priority(self, pool: Pool, addresses: np.ndarray) -> np.ndarray:
         name = str(self.options.initial)
-        fields = pool.rows.manifest.fields
+        fields = {new: old for old, new in renamed_keys(pool.rows.manifest.fields, pool.reader.rename).items()}
         if (name,) not in fields and not pool.rows.count(pool.selection.segments - {True}):
             return LARGEST  # demonstrations come before any actor has written it
-        errors = pool.reader.fetch(keys_named(fields, name, " for Prioritized to take first errors from")[0], addresses)
-        if errors.size != len(addresses) or errors.dtype.kind == "c":
+        key = keys_named(fields, name, " for Prioritized to take first errors from")[0]
+        errors = pool.reader.fetch(fields[key], addresses)
+        if errors.size != len(addresses) or errors.dtype.kind not in "biuf":
             raise InvalidInput(f"initial names {name!r}, which is not one real number a step. Name an extra that is.")
         errors = errors.astype(np.float64).ravel()
-        is_finite = np.isfinite(errors)
-        return np.where(is_finite, self.priorities(np.where(is_finite, errors, 0)), LARGEST)
+        is_given = np.isfinite(errors) & (errors != 0)
+        return np.where(is_given, self.priorities(np.where(is_given, errors, 0)), LARGEST)
 
     def _distinct(self, table: Priorities, drawn: np.ndarray) -> np.ndarray:
         """Draw again for the repeats, without putting back: drawn slots weigh nothing until the batch is full."""

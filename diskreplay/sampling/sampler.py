@@ -57,8 +57,9 @@ class Sampler:
         prefetch: Choose this many batches ahead, and have threads fetch and decode their rows meanwhile. New steps
             and priorities then take effect that many batches later.
         replay_ratio: Draw at most so many items for each step that the sources have had added, those already there
-            included. Beyond that, a batch waits for another thread or process to add more. Ranks and DataLoader
-            workers share the allowance evenly. A newly assigned ratio holds for the steps that arrive from then on.
+            included. A view counts all the steps of its segments. Beyond that, a batch waits for another thread or
+            process to add more. Ranks and DataLoader workers share the allowance evenly. A newly assigned ratio holds
+            for the steps that arrive from then on.
         image_size: `(height, width)` for every image, or a dict of those by field. Images are resized as they are
             decoded. Pictures are blended bilinearly, and depth and masks take the nearest pixel.
         working_set: For a source that is larger than RAM: draw from about so many of its bytes, in stretches that are
@@ -338,7 +339,7 @@ class Sampler:
         if name == "expert_ratio" and value != old:
             stream.context.expert_ratio = value
             if not stream.epochs:
-                stream.queue.clear()
+                stream.drop_queue()
 
     def _belongs_to_a_part(self, name: str) -> bool:
         """Whether this names a setting of the selector or the shape, as `beta` and `n_step` do."""

@@ -42,12 +42,17 @@ class Tests(NamedTuple):
         arrays: dict[Any, np.ndarray] = {**block.data, WORDS: terminated + 2 * truncated}
         return self.steps_match(lambda key, rows: arrays[key][rows], np.arange(len(block)), block.observation_rows)
 
-    def steps_match(self, read: ReadRows, addresses: np.ndarray, observations: np.ndarray) -> np.ndarray:
-        """Test steps, given their addresses and those of their observations."""
+    def steps_match(
+        self, read: ReadRows, addresses: np.ndarray, observations: np.ndarray, trimmed_after: Any = False
+    ) -> np.ndarray:
+        """Test steps, given their addresses and those of their observations, and which a trim has made the last."""
         matches = None
         for key, (name, values) in self.of_steps:
             if name in _FLAG_BITS:
-                found = read(WORDS, addresses) & _FLAG_BITS[name] != 0
+                words = read(WORDS, addresses)
+                found = words & _FLAG_BITS[name] != 0
+                if name == "truncated":
+                    found |= trimmed_after & (words & _FLAG_BITS["terminated"] == 0)
             else:
                 found = read(key, observations if key[0] == "observation" else addresses).reshape(-1)
             own = _is_any_of(found, values)

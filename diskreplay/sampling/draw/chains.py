@@ -32,10 +32,12 @@ _EPISODES_AT_ONCE = 1 << 16
 class Chains:
     """Follows an index for one view and one length of window. Use inside `handle.read`, with the index in sync."""
 
+    _follower: Follower
+
     def __init__(self, index: EpisodeIndex, length: int):
         self._index = index
         self._limit = length + 1
-        self._follower = Follower(index, _COLUMNS)
+        self._generation = -1
         self._moves = -1
         self._linked = 0
         """How many places have their links."""
@@ -43,6 +45,9 @@ class Chains:
     def sync(self, matches: np.ndarray) -> np.ndarray:
         """Return `links`. The index's other followers are told of the episodes whose `AHEAD` has changed."""
         index = self._index
+        if self._generation != index.generation:  # compacting parts the episodes that a trim lay between
+            self._follower = Follower(index, _COLUMNS)
+            self._generation, self._moves = index.generation, -1
         places = self._follower.changed()
         links = self._follower.table
         size = index.size

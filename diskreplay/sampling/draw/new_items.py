@@ -24,7 +24,7 @@ class NewItems:
 
     def __init__(self, pool: Pool):
         self._pool = pool
-        self._queue = np.zeros(0, np.int64)
+        self._queue = self.last_taken = np.zeros(0, np.int64)
         pool.selection.handle.read(self._start, refresh=True)
 
     def take(self, count: int, rank: tuple[int, int], worker: tuple[int, int]) -> Items:
@@ -33,11 +33,16 @@ class NewItems:
         is_own = (deal(ids, rank[1]) == rank[0]) & (deal(ids // rank[1], worker[1]) == worker[0])
         self._queue = np.concatenate([self._queue, ids[is_own]])
 
+        waiting = self._queue
         taken = self._pool.pick(ids[:0])
         while len(self._queue) and len(taken) < count:
             oldest, self._queue = np.split(self._queue, [count - len(taken)])
             taken = np.concatenate([taken, self._pool.named(oldest)])
+        self.last_taken = waiting[: len(waiting) - len(self._queue)].copy()
         return taken
+
+    def put_first(self, ids: np.ndarray) -> None:
+        self._queue = np.concatenate([ids, self._queue])
 
     def state(self) -> dict[str, Any]:
         index = self._pool.index

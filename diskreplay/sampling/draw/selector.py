@@ -70,6 +70,15 @@ class SelectorState(ABC):
         context = self.context
         return self.new_items[position].take(count, (context.rank, context.world), (context.worker, context.workers))
 
+    def new_in(self, draw: Draw) -> dict[int, np.ndarray]:
+        """The ids of each pool's new items in the batch that was just drawn."""
+        return {position: self.new_items[position].last_taken for position in draw if self.new_items}
+
+    def give_back(self, new_ids: dict[int, np.ndarray]) -> None:
+        """The batch that these were `new_in` will not be read."""
+        for position, ids in new_ids.items():
+            self.new_items[position].put_first(ids)
+
     def available(self) -> list[int]:
         """How many items of each pool this rank can draw. Override it in a selector that draws from only some."""
         context = self.context

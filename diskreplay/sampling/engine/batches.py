@@ -37,6 +37,14 @@ _own_pid = cache(os.getpid)
 os.register_at_fork(after_in_child=_own_pid.cache_clear)
 
 
+class _DrawnAhead(Draw):
+    """A batch in the queue. It knows its new items, so that they keep their turn if it is dropped."""
+
+    def __init__(self, draw: Draw, new_ids: dict[int, np.ndarray]):
+        super().__init__(draw)
+        self.new_ids = new_ids
+
+
 class BatchStream:
     sources: Sources
 
@@ -71,7 +79,7 @@ class BatchStream:
                 "Give the transforms to the sampler, after it."
             )
         for position, part in enumerate(mix.parts if mix else ()):
-            self.sources.renames[position] = part.rename
+            self.sources.readers[position].rename = part.rename
             if part.transforms:
                 shape = settings.shape
                 if isinstance(shape, Transitions):  # frames move to the last axis only after a source's own transforms
@@ -221,6 +229,11 @@ class BatchStream:
         self._reseed(worker, turn)
         self.queue.clear()
 
+    def drop_queue(self) -> None:
+        """Choose the coming batches anew."""
+        while self.queue:
+            self._give_back(self.queue.pop())
+
     def _check_working_set(self) -> None:
         context = self.context
         assert context.working_set
@@ -252,7 +265,7 @@ class BatchStream:
         waiting = len(self.queue)
         while len(self.queue) < self.settings.prefetch and (later := self.selector.draw(size)) is not None:
             if later:
-                self.queue.append(later)
+                self.queue.append(_DrawnAhead(later, self.selector.new_in(later)))
         taken = None if self.sources.has_remote else self._read([draw])
         for later in self.queue[waiting:]:
             self.sources.read_ahead(later, len(self.queue) + (taken is None))
@@ -286,7 +299,11 @@ class BatchStream:
                 self.queue[position] = draw
                 position += 1
             else:
-                del self.queue[position]
+                self._give_back(self.queue.pop(position))
+
+    def _give_back(self, draw: Draw) -> None:
+        if isinstance(draw, _DrawnAhead):
+            self.selector.give_back(draw.new_ids)
 
     def _read(self, draws: list[Draw]) -> tuple[Arrays, list[Found]]:
         arrays, found = self.sources.read(draws, self._pipeline, self.transform_rng)

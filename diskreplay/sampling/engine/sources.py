@@ -86,7 +86,6 @@ class Sources:
         if len(stores) > _MOST_STORES:
             raise InvalidInput(f"a Mix takes {_MOST_STORES} stores at most. Merge some of them.")
         self.id_offsets = [stores.index(path) << ID_BITS for path in paths]
-        self.renames: list[Mapping[str, str]] = [{}] * len(views)
         self.pipelines: dict[int, Pipeline] = {}
         """The transforms of those sources that have their own."""
         self._views = views
@@ -125,12 +124,12 @@ class Sources:
         declared = [(list(own.fields.items()), list(own.info_keys.items()), own.attrs) for own in manifests]
         if declared != self._declared:
             meanings = []
-            for reader, manifest, rename in zip(self.readers, manifests, self.renames, strict=True):
-                moved = renamed_keys(manifest.fields, rename)
+            for reader, manifest in zip(self.readers, manifests, strict=True):
+                moved = renamed_keys(manifest.fields, reader.rename)
                 reader.stored_keys = {new: old for old, new in moved.items()}
                 meaning = Meaning(manifest.attrs, manifest.fields)
                 fields = {new: manifest.fields[old] for old, new in moved.items()}
-                reader.meaning = meaning.changed(fields, moved) if rename else meaning
+                reader.meaning = meaning.changed(fields, moved) if reader.rename else meaning
                 meanings.append(reader.meaning)
             resized = resized_fields(meanings, self._image_size)
             self._resized_manifests = []
@@ -156,8 +155,8 @@ class Sources:
         """Each source's, under the keys that batches know them by."""
         stores = [view.fields for view in self._views]
         return [
-            {new: fields[old] for old, new in renamed_keys(fields, rename).items()}
-            for fields, rename in zip(stores, self.renames, strict=True)
+            {new: fields[old] for old, new in renamed_keys(fields, reader.rename).items()}
+            for fields, reader in zip(stores, self.readers, strict=True)
         ]
 
     def highest_id(self) -> int:
@@ -222,8 +221,8 @@ class Sources:
 
         With `clamp`, a shift stops at the episode's edge.
         """
-        renames = dict(zip(self.id_offsets, self.renames, strict=True))
-        if self.renames != [renames[offset] for offset in self.id_offsets]:
+        renames = [reader.rename for reader in self.readers]
+        if renames != [renames[self.id_offsets.index(offset)] for offset in self.id_offsets]:
             raise InvalidInput(
                 "a store is in this Mix twice under different names, so its ids do not say which is meant. "
                 "Get the steps from a sampler that has it once."

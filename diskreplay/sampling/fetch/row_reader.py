@@ -1,6 +1,6 @@
 """From addresses to values: the one way that a sampler reads a field or an index array."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -44,6 +44,8 @@ class RowReader:
         """Whether reads have lately gone to the disk. Asking ahead for pages that are cached only costs time."""
         self.maps_miss = False
         """The same for mapped arrays alone, which tend to stay cached when big images no longer do."""
+        self.rename: Mapping[str, str] = {}
+        """What the store's `Source` in a mix renames."""
         self.stored_keys: dict[Key, Key] = {}
         """For each field, under the key that batches know it by, the key that the store has for it."""
         self.meaning = Meaning({}, {})

@@ -6,7 +6,9 @@ import numpy as np
 
 from diskreplay.block import portions
 from diskreplay.compiling import inlined, kernel
+from diskreplay.errors import UnknownKey
 from diskreplay.searching import last_at_most
+from diskreplay.storage.manifest import array_name
 from diskreplay.store.conditions import Condition, Tests, sort_conditions
 from diskreplay.store.read import spill
 from diskreplay.store.read.compiled_table import entry_of, note_change
@@ -97,7 +99,14 @@ class Matches:
     def _follow_the_store(self, before: Any) -> Any:
         """Start over if a name has come to be known, or has passed to other values. Return what that rests on."""
         rows = self._index.rows
-        self.tests = sort_conditions(self._conditions, rows.manifest)
+        tests = sort_conditions(self._conditions, rows.manifest)
+        for key, condition in self.tests.of_steps:
+            if condition.name in tests.unknown and array_name(key) in rows.manifest.renamed:
+                raise UnknownKey(
+                    f"`where` names {condition.name}, which has been renamed or dropped in {rows.backend.path}. "
+                    "Make the view again, with a name that the store has."
+                )
+        self.tests = tests
         revisions = [rows.edits.revision(key, with_updates=False) for key, _ in self.tests.of_steps]
         basis = (self._index.generation, self.tests, revisions)
         if basis != before:
@@ -158,11 +167,18 @@ class Matches:
             )
             if not found.size:
                 continue
-            owners, steps, _, _ = found.compress(self.tests.steps_match(index.rows.scan, found[2], found[3]), axis=1)
+            owners, steps, addresses, observations = found
+            trimmed_after = self._are_new_ends(owners, steps) if index.rows.edits.episodes.trims else False
+            is_match = self.tests.steps_match(index.rows.scan, addresses, observations, trimmed_after)
+            owners, steps = found[:2].compress(is_match, axis=1)
             done = 0
             while done < len(steps):
                 done, self._used, needed = _list_steps(self.table, self.steps, self._used, owners, steps, done)
                 self.steps = spill.with_room(self.steps, self._used, needed)
+
+    def _are_new_ends(self, places: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        stops = self._index.stop[places]
+        return (steps + 1 == stops) & (stops < self._index.stored_stop[places])
 
 
 @inlined
