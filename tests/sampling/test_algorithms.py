@@ -121,13 +121,16 @@ def test_array_rewards_are_summed_element_by_element(store):
 def test_first_priorities_come_from_an_extra_that_another_handle_wrote(store):
     select = dr.Prioritized(alpha=1, eps=0, initial="priority")
     sampler = dr.Sampler(dr.open(store.path), 1000, seed=0, select=select)
-    numbered(store, 4, priority=[1.0, -2, 0, 5])
+    numbered(store, 4, priority=[1.0, -2, 3, 5])
     store.flush()
-    assert_frequencies(drawn(sampler, 10), [1, 2, 0, 5])
+    assert_frequencies(drawn(sampler, 10), [1, 2, 3, 5])
     ids = numbered(store, 1, first=4, priority=[1.0])
     store.flush()
     sampler.update_priorities(ids, [8])  # the sampler has not yet seen this step
-    assert_frequencies(drawn(sampler, 10), [1, 2, 0, 5, 8])
+    assert_frequencies(drawn(sampler, 10), [1, 2, 3, 5, 8])
+    numbered(store, 2, first=5, priority=[0.0, np.nan])
+    store.flush()
+    assert_frequencies(drawn(sampler, 10), [1, 2, 3, 5, 8, 8, 8])
 
 
 def test_weights_within_segments_keep_the_expert_ratio_in_the_loss(store):

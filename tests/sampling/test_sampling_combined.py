@@ -125,6 +125,8 @@ def check_every_option(model, other, shape, fields, lossy):
         if isinstance(select, dr.Prioritized):
             sampler.update_priorities(ids, np.arange(BATCH))
         sampler.sample()
+        if lossy and mixed:
+            other.store.flush()  # its frames change as they are committed, which must not happen between the twins
         twin = dr.Sampler(source, BATCH, prefetch=int(ratio is None), **options)
         twin.load_state_dict(json.loads(json.dumps(sampler.state_dict())))
         for _ in range(2):
