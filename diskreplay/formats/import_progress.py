@@ -4,7 +4,7 @@ The store's record of imports has a text for each file: its token, and then the 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
@@ -183,7 +183,7 @@ def resumption(path: Path, progress: FileProgress, blocks: Iterator[Streamed]) -
             del left[stream]
             if known.ends[-1] == End.OPEN:
                 tail = progress.counts[stream][1]
-                found.unfinished[stream] = tail, _last_steps(known, min(tail, int(known.lengths[-1]), 16))
+                found.unfinished[stream] = tail, _last_steps(known, min(tail, int(known.lengths[-1])))
     now = tally.progress(path)
     is_relabelled = not has_grown and progress.labels not in ("", now.labels)
     if not left and now.digest == progress.digest and not is_relabelled:
@@ -198,10 +198,12 @@ def resumption(path: Path, progress: FileProgress, blocks: Iterator[Streamed]) -
 
 
 def _last_steps(block: Block, count: int) -> Block:
-    """Copy the actions and the vectors among the observations, by which an episode is known in the store."""
+    """Copy the numbers and vectors by which an episode is known in the store. Other fields keep only their key."""
     last = block.slice(len(block) - count, len(block))
-    telling = [key for key, rows in last.data.items() if key[0] in ("observation", "action") and len(rows.shape) <= 2]
-    last.data = {key: np.array(last.data[key][:count]) for key in telling if last.data[key].dtype.kind in "biuf"}
+    last.data = {
+        key: np.array(rows[:count]) if len(rows.shape) <= 2 and rows.dtype.kind in "biuf" else np.zeros(0)
+        for key, rows in last.data.items()
+    }
     return last
 
 
@@ -217,7 +219,9 @@ def take_out_unfinished(store: Store, path: Path, found: Resumption, job: Job, *
         positions = np.setdiff1d(np.flatnonzero(fits), replaced)[::-1].tolist()
         position = next((each for each in positions if _is_same(store, each, path, last)), None)
         if position is None or not backend_class(store.path).is_editable:
-            why = "the store no longer has its start" if position is None else "an HDF5 store cannot be edited"
+            why = (
+                "the store no longer has its start unchanged" if position is None else "an HDF5 store cannot be edited"
+            )
             job.assume(f"the rest of the episode that was unfinished is an episode of its own, since {why}")
             continue
         job.assume("the episode that was unfinished is replaced by the whole of it")
@@ -232,8 +236,11 @@ def _is_same(store: Store, position: int, path: Path, last: Block) -> bool:
     """Whether the store's episode is from a file of this name, and ends with these steps, perhaps in other dtypes."""
     if Path(str(store.episode_info(position).get(SOURCE_FILE, path.name))).name != path.name:
         return False
-    keys: Sequence[Key] = [key for key in last.data if key in store.fields]
-    *_, block = store.select([position]).blocks(fields=keys)
+    keys = [key for key, rows in last.data.items() if key in store.fields and len(rows)]
+    others = [key for key in store.fields if key not in last.data]
+    for block in store.select([position]).blocks(fields=keys + others):
+        if any(np.count_nonzero(block.data[key]) for key in others):  # they were derived, renamed or updated
+            return False
     stored = block.slice(max(0, len(block) - len(last)), len(block))
     pairs = [(stored.data[key][: len(stored)], last.data[key][-len(stored) :]) for key in keys]
     return all(a.size == b.size and np.allclose(a.ravel(), b.ravel().astype(a.dtype), equal_nan=True) for a, b in pairs)

@@ -39,7 +39,8 @@ class Selection:
         self._places = np.zeros(0, np.int64)
         self._steps: int | None = None
         self._places_as_of = LONG_AGO
-        self._shown_ids: np.ndarray | None = None
+        self._shown_ids: dict[frozenset[bool], np.ndarray] = {}
+        """By segments, since each use of `view.online` makes another selection."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Selection, (self.handle, self.segments, self.ids, self.conditions)
@@ -51,6 +52,7 @@ class Selection:
     def within(self, expert: bool) -> "Selection":
         narrower = Selection(self.handle, self.segments & {expert}, self.ids, self.conditions)
         narrower._matches = self._matches  # they do not depend on the segments
+        narrower._shown_ids = self._shown_ids
         return narrower
 
     def listing(self, ids: np.ndarray) -> "Selection":
@@ -109,13 +111,14 @@ class Selection:
     def show_places(self) -> np.ndarray:
         """`places`, for columns from which the user may make a mask."""
         places = self.places()
-        self._shown_ids = self.handle.index.id[places]
+        self._shown_ids[self.segments] = self.handle.index.id[places]
         return places
 
     def has_shifted(self) -> bool:
         """Whether it has other episodes than when it last gave columns, but as many, so that a mask seems to fit."""
         ids = self.handle.index.id[self.places()]
-        return self._shown_ids is not None and len(ids) == len(self._shown_ids) and (ids != self._shown_ids).any()
+        shown = self._shown_ids.get(self.segments, ids)
+        return len(ids) == len(shown) and (ids != shown).any()
 
     def require_whole_episodes(self, job: str) -> None:
         """Refuse a job that works on episodes, if it would take along steps that `where` has left out."""

@@ -1,5 +1,6 @@
 """One episode, recorded step by step from observations and actions alone."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
@@ -33,15 +34,48 @@ class _Undo(Exception):
     """Rolls back the transaction of a take."""
 
 
+class _Transaction:
+    """That in which a store that cannot delete episodes records a take."""
+
+    def __init__(self, store: View, stack: ExitStack, transaction: AbstractContextManager[None]):
+        self._store = store
+        self._stack = stack
+        self._is_inner = handle_of(store).writing().transaction_thread == threading.get_ident()
+        stack.enter_context(transaction)
+        self._before = len(store), store.attrs
+        self.is_undone = self.is_saved = False
+
+    def require_only(self, take: "Take", steps: int) -> None:
+        """Raise unless rolling back would take no more than this take, of so many steps. Call it with the lock."""
+        store = self._store
+        writer = handle_of(store).writer
+        if self.is_undone:
+            return
+        if self.is_saved or not writer or not writer.in_transaction:
+            raise InvalidInput(f"{store.path}: an HDF5 store cannot delete a take. Discard it inside its with block.")
+        if self._is_inner or writer.takes.keys() - {take} or (len(store) - steps, store.attrs) != self._before:
+            raise InvalidInput(
+                f"{store.path}: in an HDF5 store, discarding this take would undo other writes too, so it is kept. "
+                "Write nothing else during a take, or record into a Zarr store."
+            )
+
+    def undo(self) -> None:
+        self.is_undone = True
+        with suppress(_Undo), self._stack:
+            raise _Undo
+
+
 class Take:
     """An episode that is being recorded. Get one from `Store.record`."""
 
-    def __init__(self, store: View, expert: bool, info: Mapping[str, Any] | None, undo: Callable[[], None] | None):
-        """`undo` rolls the take back. Without it, a take is discarded by deleting its episode."""
+    def __init__(self, store: View, expert: bool, info: Mapping[str, Any] | None, transaction: _Transaction | None):
+        """Without a `transaction` to roll back, a take is discarded by deleting its episode."""
         self._store = store
         self._handle = handle_of(store)
         self._expert = expert
-        self._undo = undo
+        self._transaction = transaction
+        self._steps = 0
+        """How many it has staged."""
         self._newest: _WaitingStep | None = None
         """The step that waits for its next observation."""
         self._episodes: set[int] = set()
@@ -97,17 +131,23 @@ class Take:
         This also works after the `with` block, except in an HDF5 store.
 
         Raises:
-            InvalidInput: The take of an HDF5 store was already saved.
+            InvalidInput: `mark_expert` has moved it. Or the store is HDF5, and the take is saved or has overlapped
+                with other writes.
         """
-        self._refusal = _DISCARDED
-        self._newest = None
-        if self._handle.writer:
-            self._handle.write(self._leave)
-        if self._undo:
-            self._undo()
-        elif self._episodes:
-            episodes.delete(self._store, self._store.select_ids(sorted(self._episodes)), is_edit=False)
-        self._episodes = set()
+        with self._handle.lock:
+            if self._transaction:
+                self._transaction.require_only(self, self._steps)
+            elif self._episodes:
+                self._handle.read(self._require_unmoved)
+            self._refusal = _DISCARDED
+            self._newest = None
+            if self._handle.writer:
+                self._handle.write(self._leave)
+            if self._transaction:
+                self._transaction.undo()
+            elif self._episodes:
+                episodes.delete(self._store, self._store.select_ids(sorted(self._episodes)), is_edit=False)
+            self._episodes = set()
 
     def finish(self, end: End = End.TRUNCATED) -> None:
         """End the episode here, as leaving the `with` block does. A take that has ended stays as it is."""
@@ -116,6 +156,14 @@ class Take:
             self._handle.write(self._add_last, self._newest, end)
         elif self._handle.writer:
             self._handle.write(self._leave)
+
+    def _require_unmoved(self) -> None:
+        """`mark_expert` copies an episode, and trims the original to nothing."""
+        index = self._handle.index
+        index.sync()
+        places, known = index.places_of(np.array(sorted(self._episodes)))
+        if (index.origin[places[known]] >= index.stored_stop[places[known]]).any():
+            raise InvalidInput("mark_expert has made this take a demonstration with another id. Use store.delete.")
 
     def _prepare(self, writer: Writer, info: Mapping[str, Any] | None) -> Info:
         """Do now what would make the first steps wait for the disk."""
@@ -204,6 +252,7 @@ class Take:
                 self._newest = following
                 self._info |= info
                 self._episodes |= {progress.episode}
+                self._steps += 1
             self._staging = None
 
     def _progress(self, writer: Writer) -> EpisodeProgress:
@@ -221,29 +270,20 @@ def recording(
 ) -> Iterator[Take]:
     """Yield a take, and save it on leaving. A store that cannot delete episodes records it in a transaction."""
     handle = handle_of(store)
-    can_delete = handle.writing().backend.is_editable
-    is_undone = is_saved = False
     interruption = None
-
-    def undo() -> None:
-        nonlocal is_undone
-        if is_saved:
-            raise InvalidInput(f"{store.path}: an HDF5 store cannot delete a take. Discard it inside its with block.")
-        is_undone = True
-
-    with suppress(_Undo), ExitStack() as stack:
-        if not can_delete:
-            stack.enter_context(transaction())
-        take = Take(store, expert, info, None if can_delete else undo)
+    with ExitStack() as stack:
+        own = None if handle.writing().backend.is_editable else _Transaction(store, stack, transaction())
+        take = Take(store, expert, info, own)
         try:
             yield take
         except BaseException as error:
             interruption = error
-        if is_undone or (not can_delete and not handle.writer):  # closing has ended the transaction
-            raise _Undo
         if handle.writer:
             take.finish(End.TRUNCATED if interruption is None else End.CUT)
             handle.flush()
-    is_saved = not is_undone
+        elif own:  # closing has ended the transaction
+            own.undo()
+    if own:
+        own.is_saved = not own.is_undone
     if interruption is not None:
         raise interruption

@@ -1,8 +1,9 @@
 """Look at the inputs of a merge before their steps are read. No file stays open, so there may be any number."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from diskreplay.storage.url import is_url
 from diskreplay.store.meaning import Meaning
 from diskreplay.store.schema import STRINGS, holds_strings
 from diskreplay.store.store import Store
-from diskreplay.store.view import View, handle_of
+from diskreplay.store.view import View, handle_of, selection_of
 from diskreplay.text import without_credentials
 from diskreplay.tools.output import reading
 from diskreplay.tree import Key
@@ -62,7 +63,10 @@ def examine_all(sources: Iterable[MergeSource], expert: Iterable[MergeSource]) -
     expert = _as_list(expert)
     listed = set(map(_identity, sources))
     marked = set(map(_identity, expert))
-    sources += [source for source in expert if _identity(source) not in listed]
+    unlisted = [source for source in expert if _identity(source) not in listed]
+    for marked_source, source in product(unlisted, sources):
+        _refuse_overlap(marked_source, source)
+    sources += unlisted
     if not sources:
         raise InvalidInput("there is nothing to merge. Give at least one store or dataset file.")
 
@@ -126,12 +130,26 @@ def _as_list(sources: Iterable[MergeSource]) -> list[MergeSource]:
     return [sources] if isinstance(sources, View | str | os.PathLike) else list(sources)
 
 
-def _identity(source: MergeSource) -> View | Path | str:
+def _refuse_overlap(expert: MergeSource, source: MergeSource) -> None:
+    paths = {_identity(each.path if isinstance(each, View) else each) for each in (expert, source)}
+    if len(paths) > 1:
+        return
+    with reading(expert) as marked, reading(source) as listed:
+        if np.isin(marked.episodes["id"], listed.episodes["id"]).any():
+            raise InvalidInput(
+                f"some episodes of {listed.path} are both in a source and in another view under `expert`, so they "
+                "would come twice. Give views that do not overlap, or call mark_expert on the merged store."
+            )
+
+
+def _identity(source: MergeSource) -> Hashable:
     """Equal for two sources that are the same view, or that name the same whole store or file."""
     if isinstance(source, Store) and handle_of(source).backend.tag is None:
         return _identity(source.path)
     if isinstance(source, View):
-        return source
+        own = selection_of(source)
+        ids = None if own.ids is None else own.ids.tobytes()
+        return _identity(source.path), own.handle.backend.tag, own.segments, ids, own.conditions
     if is_url(source):
         return without_credentials(source).rstrip("/")
     return Path(source).expanduser().resolve()

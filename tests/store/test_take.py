@@ -126,3 +126,50 @@ def test_an_undone_transaction_takes_back_its_own_steps_and_no_others(store):
     assert [action for episode in episodes for action in episode] == [0, 1, 4, 5]
     assert not any({1, 4} <= set(episode) for episode in episodes)
     assert store.episode_info(-1) == {"task": "fold"}
+
+
+def add_a_take(store):
+    with store.record() as take:
+        add(take, range(2))
+
+
+@pytest.mark.parametrize("write", [add_a_take, lambda store: store.update_attrs({"fps": 30})])
+def test_discarding_in_hdf5_takes_no_other_write_along(tmp_path, write):
+    with dr.open(tmp_path / "before.h5", "a") as store, store.record() as take:
+        add(take, range(3))
+        write(store)
+        with pytest.raises(dr.InvalidInput, match="other writes too"):
+            take.discard()
+    with dr.open(tmp_path / "after.h5", "a") as store, store.record() as take:
+        add(take, range(3))
+        take.discard()
+        write(store)
+    before, after = dr.open(tmp_path / "before.h5"), dr.open(tmp_path / "after.h5")
+    assert len(after) or after.attrs
+    assert (len(before), before.attrs) == (len(after) + 3, after.attrs)
+
+
+def test_a_take_that_became_a_demonstration_is_not_discarded_in_vain(store):
+    with store.record() as deleted:
+        add(deleted, range(2))
+    store.delete([0])
+    deleted.discard()
+    with store.record() as take:
+        add(take, range(3))
+    store.mark_expert([0])
+    with pytest.raises(dr.InvalidInput, match="another id"):
+        take.discard()
+
+
+def test_the_fields_stay_while_a_take_is_open(store):
+    add_a_take(store)
+    store.rename("subtask", "stage")
+    store.tag("renamed")
+    store.rename("stage", "subtask")
+    edits = store.undo, lambda: store.revert("renamed"), lambda: store.drop("subtask")
+    with store.record() as take:
+        add(take, range(3))
+        for edit in *edits, lambda: store.rename("observation/frame", "observation/image"):
+            with pytest.raises(dr.InvalidInput, match="after the take"):
+                edit()
+    assert store.episode(1)["subtask"].tolist() == ["part 0", "part 0", "part 1"]

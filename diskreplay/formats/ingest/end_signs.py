@@ -86,12 +86,26 @@ def divide(steps: Steps, job: Job) -> None:
     if isinstance(job.episode_length, int):
         length = job.episode_length
         starts = np.append(0, runs[:-1])
+        starts -= _overwritten_steps(length, runs - starts, job)
         counts = (runs - starts) // length
         whole = np.repeat(starts, counts) + length * ranges(np.ones_like(counts), counts)
         steps.stops = np.union1d(whole, runs[:-1])
         if ((runs - starts) % length).any():
             job.assume(f"the steps that are left over from episodes of {length:,} are a shorter one")
     job.show("--episode-length says where episodes end")
+
+
+def _overwritten_steps(length: int, runs: np.ndarray, job: Job) -> int:
+    """How many steps of its oldest episode a ring has lost. That is known if every lap starts with an episode."""
+    if job.wrapped is None:
+        return 0
+    first, rows = job.wrapped
+    if rows % length or (runs < rows - 1).any():
+        raise InvalidInput(
+            f"the buffer wrapped round, so its oldest row may be anywhere in an episode of {length:,}, and "
+            "--episode-length cannot count from there. Leave it out, so that flags or jumps say where episodes end."
+        )
+    return first % length
 
 
 def _look_for_resets(steps: Steps, named: Named, job: Job) -> None:

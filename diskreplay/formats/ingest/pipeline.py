@@ -83,6 +83,7 @@ def blocks_of_tables(tables: Iterable[Table], job: Job, where: object, info: Inf
             job.note("found", table.format)
             with blaming(table.episode, is_file=is_file):
                 yield from _blocks_of_table(table, job, info)
+            job.wrapped = None
 
 
 def _blocks_of_table(table: Table, job: Job, info: Info) -> Iterator[Streamed]:

@@ -60,6 +60,7 @@ def in_order(arrays: dict[str, Array], job: Job) -> dict[str, Array]:
     )
     if overwritten:
         job.skip("the row at pos, whose observation may have been overwritten by the newest step's next one")
+    job.wrapped = head % rows + overwritten, rows
     return _change_rows(arrays, rows, lambda array: window(rotated(array, head % rows), int(overwritten), rows))
 
 
@@ -74,6 +75,7 @@ def oldest_first(arrays: dict[str, Array], job: Job, *, size: int, head: int = 0
     if not rows or not head % rows:
         return arrays
     job.assume("the buffer wrapped round, so it is read from its oldest row on")
+    job.wrapped = head % rows, rows
     return _change_rows(arrays, rows, partial(rotated, first=head % rows))
 
 

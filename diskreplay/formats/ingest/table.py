@@ -140,6 +140,8 @@ class Job:
     """That dataset's images were loaded from such files."""
     reading: dict[str, None] = field(default_factory=dict)
     """The options that spell out what has been chosen for that dataset."""
+    wrapped: tuple[int, int] | None = None
+    """If the table at hand is a ring that has been turned: the row that it now starts with, and how many it had."""
     decodes_images: bool = False
     """Some table had encoded images."""
     findings: dict[frozenset[str], Any] = field(default_factory=dict)

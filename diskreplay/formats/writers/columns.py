@@ -113,6 +113,7 @@ class ExportColumn:
             if self.role == Role.STOPPED:
                 last_steps = block.starts + part.shown - 1
                 values[last_steps[part.closes & (block.ends != End.TERMINATED)]] = True
+                values &= ~block.flags()[0]  # a trim may end on an inner termination
         return np.ascontiguousarray(values, self.dtype).reshape(len(values), *self.shape)
 
     def pieces(self, part: ExportBlock) -> list[np.ndarray]:

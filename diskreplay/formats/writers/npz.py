@@ -4,6 +4,7 @@ import io
 import shutil
 import zipfile
 from collections.abc import Iterable, Sequence
+from math import prod
 from pathlib import Path
 from typing import IO
 
@@ -23,6 +24,8 @@ def write_buffer(job: ExportJob, path: Path) -> None:
     job.add_tree("state", "observation")
     job.add_tree("action", "action")
     reward_dtype, reward_shape = _as_imported(job, "reward")
+    if reward_shape is not None and REWARD in job.fields and prod(reward_shape) != prod(job.fields[REWARD].shape):
+        reward_shape = None
     if reward_dtype is not None and not _holds_rewards(job, reward_dtype):
         reward_dtype = None
     job.add_reward("reward", reward_dtype, reward_shape)

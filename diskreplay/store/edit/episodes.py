@@ -1,12 +1,13 @@
 """Edits of whole episodes. Each is one entry in the log, whatever the size of the store."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from diskreplay.block import Block
 from diskreplay.errors import InvalidInput, InvalidType, UnknownKey
 from diskreplay.storage import layers
 from diskreplay.storage.history import Action
@@ -150,16 +151,21 @@ def mark_expert(store: View, which: Any) -> np.ndarray:
         chosen = store.select_ids(np.sort(_ids_of(store, which))).online
         new_ids = np.zeros(0, np.int64)
 
+        def look() -> tuple[np.ndarray, np.ndarray, Iterator[Block]]:
+            """All in one read, so that what is hidden is what is copied, though another writer may go on."""
+            ids = chosen.episodes["id"]
+            return ids, _visible_steps(handle, ids)[1], chosen.blocks(encoded=True)
+
         def move() -> None:
             nonlocal new_ids
-            ids = chosen.episodes["id"]
-            _, stops = handle.read(lambda: _visible_steps(handle, ids))
+            handle.share()
+            ids, stops, blocks = handle.read(look, refresh=True)
             experts_before = handle.read(lambda: _own_experts(handle, writer))
             line = {"episodes": ids.tolist(), "start": stops.tolist()}
             firsts = handle.read(lambda: handle.index.stored_first[handle.index.places_of(ids)[0]].tolist())
             with one_action(writer, "mark_expert", layers.described(line)[1]) as action:
                 action.undo = {"moved": {"episodes": line["episodes"], "firsts": firsts}}
-                for block in with_lost_heads(chosen, chosen.blocks(encoded=True)):
+                for block in with_lost_heads(chosen, blocks):
                     add_block(writer, replace(block, expert=True))
                 writer.stage_entries([line])
             new_ids = np.setdiff1d(handle.read(lambda: _own_experts(handle, writer)), experts_before)

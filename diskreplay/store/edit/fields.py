@@ -8,7 +8,7 @@ from diskreplay.storage.backend import Backend
 from diskreplay.storage.history import Action
 from diskreplay.storage.manifest import Field, Manifest, space_of
 from diskreplay.store.edit.differences import recorded
-from diskreplay.store.edit.preconditions import editing, flush_before, other_recorders
+from diskreplay.store.edit.preconditions import editing, flush_before, other_recorders, require_no_take
 from diskreplay.store.handle import Handle
 from diskreplay.store.meaning import Meaning
 from diskreplay.store.schema import REQUIRED, REWARD, assign_arrays, check_fields, keys_named, retire_arrays
@@ -112,6 +112,7 @@ def _change_fields(handle: Handle, action: Action, change: Change) -> None:
                 refuse_other_writers(writer.backend, manifest, writer.draft.parts, required)
             return keys
 
+        require_no_take(writer, action.name)
         flush_before(writer, action.name)
         writer.reread_manifest()
         keys = checked(writer.manifest.copy())  # a rehearsal, so that a refused edit cuts no episode

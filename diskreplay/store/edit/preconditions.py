@@ -21,6 +21,12 @@ def editing(handle: Handle) -> Writer:
     return writer
 
 
+def require_no_take(writer: Writer, edit: str) -> None:
+    """Ahead of an edit that changes which fields there are. A take holds a step back, under the names of before."""
+    if writer.takes:
+        raise InvalidInput(f"{edit}() would change the fields under a take that is open. Call it after the take.")
+
+
 def other_recorders(backend: Backend, manifest: Manifest, own: Collection[int]) -> bool:
     """Whether a living writer holds a part that is not among the handle's `own`."""
     others = [part for part in manifest.parts.values() if part.writing and part.number not in own]

@@ -13,7 +13,7 @@ from diskreplay.storage.history import Action
 from diskreplay.storage.manifest import VERSION_LAYERS, Manifest, Part, part_to_json
 from diskreplay.store import claims
 from diskreplay.store.edit.differences import SETTINGS, recorded
-from diskreplay.store.edit.preconditions import editing, flush_before, other_recorders
+from diskreplay.store.edit.preconditions import editing, flush_before, other_recorders, require_no_take
 from diskreplay.store.handle import Handle
 from diskreplay.store.schema import assign_arrays, retire_arrays
 from diskreplay.store.write.history_rows import note_removal
@@ -63,6 +63,8 @@ def revert(handle: Handle, name: str) -> None:
                 f"{backend.path}: another writer is recording, and a revert would take its episodes from under it. "
                 f"Close that writer first, or read the tag as it is, with at={name!r}."
             )
+        if kept.renamed != manifest.renamed:
+            require_no_take(writer, "revert")
         return kept
 
     def publish(writer: Writer) -> None:

@@ -10,7 +10,7 @@ from diskreplay.storage.history import Action, HistoryEntry, can_be_undone, find
 from diskreplay.storage.manifest import Manifest, part_from_json
 from diskreplay.storage.records import RUN_BITS, RUN_MASK
 from diskreplay.store.edit.differences import Conflict, put_back_fields, put_back_layers, put_back_settings
-from diskreplay.store.edit.preconditions import editing, flush_before, other_recorders
+from diskreplay.store.edit.preconditions import editing, flush_before, other_recorders, require_no_take
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.edits import StagedEntries
 from diskreplay.store.read.episode_info import read_infos
@@ -114,6 +114,8 @@ def _publish(writer: Writer, entry: HistoryEntry, since: _Since) -> None:
             raise StorageError(f"{writer.backend.path} was edited just now, so nothing was undone. See its history.")
         _take_back(writer, manifest, entry, since)
 
+    if entry["action"] in ("rename", "drop"):
+        require_no_take(writer, "undo")
     try:
         writer.edit(change)
     except _PartsInUse:

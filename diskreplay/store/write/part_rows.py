@@ -11,7 +11,7 @@ import numpy as np
 from diskreplay.block import End
 from diskreplay.storage import records as r
 from diskreplay.storage.codecs.encoded import Encoded
-from diskreplay.storage.manifest import SPACES, TEXT, space_of
+from diskreplay.storage.manifest import SPACES, TEXT, array_name, space_of
 from diskreplay.store.schema import REWARD
 from diskreplay.store.write.layer_rows import GroupWriter
 from diskreplay.tree import Key
@@ -68,7 +68,7 @@ class PartCommit:
         self._output.write(name, space, int(firsts[0]) + repeated, rows[repeated:])
         summed = rows.digests() if isinstance(rows, Encoded) else rows
         self.records[runs, r.CHECK] += r.row_sums(summed, firsts - firsts[0], self.lengths[runs] + is_observation)
-        if key == REWARD:
+        if name == array_name(REWARD):  # whatever its field is called now, since it may get the name back
             self.records[runs, r.RETURN] = r.total_rewards(rows, firsts - firsts[0]).view(np.int64)
 
     def write_texts(self, runs: list[int], contents: list[bytes]) -> None:

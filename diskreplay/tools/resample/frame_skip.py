@@ -23,7 +23,7 @@ def skip_frames(
     """Fold each group of `every` steps into its first, with the group's summed reward and any termination in it.
 
     An episode's last group may be shorter. Ends and final observations stay. A group that spans blocks is carried as
-    one folded step, so memory does not depend on `every`.
+    one folded step, so memory does not depend on `every`. Sums and averages come as float64.
     """
     carried: Block | None = None
     carried_steps = 0
@@ -42,8 +42,8 @@ def skip_frames(
         ready = folded.slice(0, complete) if carried_steps else folded
         steps = ready.data.pop(_STEPS)
         for key in totals:
-            values = (ready.data[key].T / steps).T if key in averaged else ready.data[key]
-            ready.data[key] = values.astype(block.data[key].dtype)
+            if key in averaged:
+                ready.data[key] = (ready.data[key].T / steps).T
         yield ready
 
 
@@ -96,6 +96,8 @@ def _join_halves(folded: Block, carried: Block, totals: list[Key]) -> None:
     for key, array in folded.data.items():
         if key in (*totals, _STEPS):
             array[0] += carried.data[key][0]
+        elif array.dtype.kind == "U":  # a block's strings are only as wide as its longest
+            folded.data[key] = np.concatenate([carried.data[key][:1], array[1:]])
         else:
             array[:1] = carried.data[key][:1]
     assert folded.terminated is not None and carried.terminated is not None

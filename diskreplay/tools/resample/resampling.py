@@ -16,6 +16,7 @@ from diskreplay.storage.manifest import Field
 from diskreplay.store.image_sizes import as_image_size, resized_fields
 from diskreplay.store.lost_heads import with_lost_heads
 from diskreplay.store.meaning import SPACES, Meaning, as_distances
+from diskreplay.store.schema import REWARD
 from diskreplay.store.view import View, field_codecs
 from diskreplay.tools.encoding import Encoding
 from diskreplay.tools.output import BLOCK_BYTES, Meter, Written, described_input, note_origin, reading
@@ -135,6 +136,8 @@ def resample(
             notes.append("The language events of the steps that are skipped are left out with them.")
         summed, averaged = (combined, []) if actions == "sum" else ([], combined)
         recast = [key for key, dtype in targets.items() if dtype != view.fields[key].dtype]
+        if every > 1:  # totals go back to their fields' dtypes, if they fit
+            targets = {key: view.fields[key].dtype for key in (REWARD, *combined) if key in new_keys} | targets
 
         before = Meaning(still_true(view.attrs, [*left_out, *recast], whole=False), view.fields)
         kept = before.thinned(every, actions or "first").changed({key: view.fields[key] for key in new_keys})
