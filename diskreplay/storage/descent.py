@@ -27,7 +27,7 @@ _MARKED_RUNS = 64
 
 
 def age_of(manifest: Manifest) -> int:
-    """A number that grows with every commit of steps and every edit."""
+    """A number that grows with every commit of steps, every edit and every change of the attributes."""
     return manifest.ticket + manifest.edit_count
 
 

@@ -1,5 +1,7 @@
 """Edits together with one another, with a ring, and with other handles."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -47,14 +49,29 @@ def test_mark_expert_moves_the_steps_that_its_handle_had_not_seen(store):
         assert (len(labeller.expert), len(labeller.online)) == (6, 0)
 
 
-def test_copy_does_not_write_over_attributes_of_the_target(store, tmp_path):
+@pytest.mark.parametrize("within", [nullcontext, dr.Store.transaction])
+@pytest.mark.parametrize("own", [{"fps": 30}, {"robot": "quadruped"}])
+def test_copy_does_not_write_over_attributes_of_the_target(store, tmp_path, within, own):
     add(store)
     store.flush()
     dr.copy(store.path, tmp_path / "copy")
     store.update_attrs({"robot": "arm"})
     dr.copy(store.path, tmp_path / "copy")
-    with dr.open(tmp_path / "copy", "a") as target:
-        target.update_attrs({"fps": 30})
+    with dr.open(tmp_path / "copy", "a") as target, within(target):
+        target.update_attrs(own)
+    add(store)
+    store.flush()
     with pytest.raises(dr.AlreadyExists, match="has edits"):
         dr.copy(store.path, tmp_path / "copy")
-    assert dr.open(tmp_path / "copy").attrs == {"robot": "arm", "fps": 30}
+    assert dr.open(tmp_path / "copy").attrs == {"robot": "arm"} | own
+
+
+@pytest.mark.parametrize("shard", [None, (0, 1)])
+def test_copies_and_shares_follow_the_attributes_of_their_source(store, tmp_path, shard):
+    for attrs in {"fps": 30, "robot": "arm"}, {"fps": 15}, {"robot": None}:
+        add(store)
+        store.update_attrs(attrs)
+        store.flush()
+        dr.copy(store.path, tmp_path / "copy", shard=shard)
+    copy = dr.open(tmp_path / "copy")
+    assert (len(copy), copy.attrs["fps"]) == (9, 15)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from diskreplay.block import portions
 from diskreplay.errors import AlreadyExists, CorruptStore, InvalidInput, StorageError
 from diskreplay.integrations.remote.ancestry import ancestry_of
 from diskreplay.integrations.remote.places import Local
@@ -42,9 +43,11 @@ def shared_parts(source: StoredCommit, target: StoredCommit) -> set[int]:
     except CorruptStore as error:
         raise AlreadyExists(f"{target.source} is damaged, and is not overwritten. Remove it first. {error}") from error
 
-    is_ancestor = descends(ancestry_of(source), ancestry_of(target))
+    our_ancestry, their_ancestry = ancestry_of(source), ancestry_of(target)
+    is_ancestor = descends(our_ancestry, their_ancestry)
+    has_branched = not is_ancestor and dict(our_ancestry).keys() & dict(their_ancestry).keys()
     has_edits = ours.follows(theirs)
-    if has_edits is False:
+    if has_edits is False or (has_branched and ours.attrs | theirs.attrs != ours.attrs):
         raise AlreadyExists(f"{target.source} has edits that {source.source} lacks, {_OTHER_WAY}")
 
     shared = set()
@@ -110,8 +113,7 @@ def _has_same_rows(source: StoredCommit, target: StoredCommit, number: int, is_a
     ours = source.manifest.parts[number]
     theirs = target.manifest.parts[number]
     runs = range(max(ours.start["runs"], theirs.start["runs"]), theirs.stop["runs"])
-    for first in range(0, 0 if is_ancestor else len(runs), _RUNS_AT_ONCE):
-        some = runs[first : first + _RUNS_AT_ONCE]
+    for some in () if is_ancestor else portions(runs, _RUNS_AT_ONCE):
         if not np.array_equal(source.read(ours, RUNS, some), target.read(theirs, RUNS, some)):
             return False
     return _has_arrays_of(ours, theirs)

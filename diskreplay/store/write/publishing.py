@@ -11,6 +11,7 @@ from typing import Any
 from diskreplay.errors import StorageError
 from diskreplay.storage import disk, layers
 from diskreplay.storage.backend import Backend
+from diskreplay.storage.descent import age_of
 from diskreplay.storage.held_chunks import held_numbers, is_within, kept_chunks
 from diskreplay.storage.manifest import Field, Manifest, Part
 from diskreplay.storage.records import EPISODE
@@ -46,6 +47,8 @@ def edit(backend: Backend, change: Callable[[Manifest], object]) -> Manifest:
 
 
 def _publish(backend: Backend, before: Manifest, manifest: Manifest) -> None:
+    if manifest.attrs != before.attrs and age_of(manifest) == age_of(before):
+        manifest.ticket += 1  # so that `copy` can tell that the store has moved on
     evict(backend, manifest)
     _drop_empty_parts(manifest)
     layers.drop_unused(manifest)

@@ -25,7 +25,6 @@ from diskreplay.store.staging.arena import Arena
 from diskreplay.store.staging.buffer import Buffer
 from diskreplay.store.write import background
 from diskreplay.store.write.history_rows import begin_history, record
-from diskreplay.store.write.layer_rows import mark_edit
 from diskreplay.store.write.open_episodes import NEXT_ID, STOP_ID, OpenEpisodes
 from diskreplay.store.write.publishing import Commit, Draft, Troubles, edit
 from diskreplay.tree import Key
@@ -177,14 +176,7 @@ class Writer:
             self.draft = replace(self.draft, arrays=arrays)
             self._post()
         else:
-
-            def change(manifest: Manifest) -> None:
-                before = dict(manifest.attrs)
-                Draft(fields=dict(fields), info_keys=dict(info_keys), attrs=dict(attrs)).apply(manifest)
-                if manifest.attrs != before and self.backend.is_editable:
-                    mark_edit(self.backend, manifest)  # so that `copy` does not write over them
-
-            self.edit(change)
+            self.edit(Draft(fields=dict(fields), info_keys=dict(info_keys), attrs=dict(attrs)).apply)
         if fields:
             self._renew_stale_buffers()
 
