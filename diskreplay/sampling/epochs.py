@@ -156,8 +156,9 @@ class EpochState(SelectorState):
     def load(self, state: dict[str, Any]) -> None:
         rates = [0.0] * len(self.pools)
         frozen = {}
-        edits = state.get("edits", self._count_edits())
-        is_unedited = edits == self._count_edits()  # an edit may unmake any of the items
+        edits_now = self._count_edits()
+        edits = state.get("edits", edits_now)
+        is_unedited = edits == edits_now  # an edit may unmake any of the items
         for pool, rate, columns in state["shares"]:
             rates[pool] = rate
             frozen[pool] = FrozenItems(*map(unpack, columns))
@@ -174,7 +175,7 @@ class EpochState(SelectorState):
         self._stays = {pool: Stay(*stay) for pool, *stay in state.get("stays", ())}
 
     def _count_edits(self) -> int:
-        return sum(pool.rows.manifest.edit_count + pool.rows.manifest.undos for pool in self.pools)
+        return sum(pool.rows.manifest.edit_count for pool in self.pools)
 
     def _rates(self, size: int) -> Rates:
         return self.context.rates(size, [pool.count // self.context.world for pool in self.pools])

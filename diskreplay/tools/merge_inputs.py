@@ -1,9 +1,9 @@
 """Look at the inputs of a merge before their steps are read. No file stays open, so there may be any number."""
 
 import os
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -64,8 +64,12 @@ def examine_all(sources: Iterable[MergeSource], expert: Iterable[MergeSource]) -
     listed = set(map(_identity, sources))
     marked = set(map(_identity, expert))
     unlisted = [source for source in expert if _identity(source) not in listed]
-    for marked_source, source in product(unlisted, sources):
-        _refuse_overlap(marked_source, source)
+    by_place = defaultdict(list)
+    for source in sources:
+        by_place[_place(source)].append(source)
+    for marked_source in unlisted:
+        for source in by_place[_place(marked_source)]:
+            _refuse_overlap(marked_source, source)
     sources += unlisted
     if not sources:
         raise InvalidInput("there is nothing to merge. Give at least one store or dataset file.")
@@ -131,9 +135,7 @@ def _as_list(sources: Iterable[MergeSource]) -> list[MergeSource]:
 
 
 def _refuse_overlap(expert: MergeSource, source: MergeSource) -> None:
-    paths = {_identity(each.path if isinstance(each, View) else each) for each in (expert, source)}
-    if len(paths) > 1:
-        return
+    """For two sources in the same store."""
     with reading(expert) as marked, reading(source) as listed:
         if np.isin(marked.episodes["id"], listed.episodes["id"]).any():
             raise InvalidInput(
@@ -144,12 +146,17 @@ def _refuse_overlap(expert: MergeSource, source: MergeSource) -> None:
 
 def _identity(source: MergeSource) -> Hashable:
     """Equal for two sources that are the same view, or that name the same whole store or file."""
-    if isinstance(source, Store) and handle_of(source).backend.tag is None:
-        return _identity(source.path)
+    if not isinstance(source, View) or (isinstance(source, Store) and handle_of(source).backend.tag is None):
+        return _place(source)
+    own = selection_of(source)
+    ids = None if own.ids is None else own.ids.tobytes()
+    return _place(source), own.handle.backend.tag, own.segments, ids, own.conditions
+
+
+def _place(source: MergeSource) -> Path | str:
+    """Equal for two sources in the same store or file."""
     if isinstance(source, View):
-        own = selection_of(source)
-        ids = None if own.ids is None else own.ids.tobytes()
-        return _identity(source.path), own.handle.backend.tag, own.segments, ids, own.conditions
+        return _place(source.path)
     if is_url(source):
         return without_credentials(source).rstrip("/")
     return Path(source).expanduser().resolve()

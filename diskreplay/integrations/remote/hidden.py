@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.block import portions
 from diskreplay.storage import layers, run_text
 from diskreplay.storage import records as r
 from diskreplay.storage.history import labels_for_undo, read_history
@@ -162,8 +163,8 @@ def _fields_with_old_strings(commit: StoredCommit) -> list[str]:
     edited = {name: layer for name, layer in manifest.layers.items() if layers.array_under(name) in text_arrays}
     for layer in edited.values():
         rows = range(layer.start["steps"], layer.stop["steps"])
-        for first in range(0, len(rows), _VALUES_AT_ONCE):
-            hashes = commit.read(layer, layers.VALUES, rows[first : first + _VALUES_AT_ONCE])
+        for some in portions(rows, _VALUES_AT_ONCE):
+            hashes = commit.read(layer, layers.VALUES, some)
             unused.difference_update(np.unique(hashes).tolist())
     arrays = set(map(layers.array_under, edited)) if unused else set()
     return [name_of(key) for key in manifest.fields if manifest.array_of(key) in arrays]

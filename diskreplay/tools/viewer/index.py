@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.block import spliced
+from diskreplay.block import portions, spliced
 from diskreplay.errors import UnknownKey
 from diskreplay.store.read.episode_edits import EpisodeEdits
 from diskreplay.store.schema import REWARD
@@ -132,8 +132,8 @@ class Index:
 
     def _fill(self, columns: dict[str, EpisodeColumn], rows: np.ndarray) -> None:
         # The store's lock is let go between batches, so that frames keep coming meanwhile.
-        for start in range(0, len(rows) if columns else 0, _BATCH):
-            self._handle.read(partial(self._fill_batch, columns, rows[start : start + _BATCH]))
+        for some in portions(rows, _BATCH) if columns else ():
+            self._handle.read(partial(self._fill_batch, columns, some))
 
     def _fill_batch(self, columns: dict[str, EpisodeColumn], rows: np.ndarray) -> None:
         ids = self.ids[rows]
