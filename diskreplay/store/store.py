@@ -523,7 +523,8 @@ class Store(View):
             progress: Called with the steps done and their total.
 
         Raises:
-            InvalidInput: The function's result has the wrong shape, or a transaction is open.
+            InvalidInput: The function's result has the wrong shape, or a transaction is open. Or the function goes
+                through the whole batch, `fields` is not given, and some step lacks its next observation.
             InvalidType: It is text and the field holds numbers, or the reverse.
             StorageError: It would undo what was written meanwhile: another `derive` or very many updates of the
                 field or, if the field's dtype changes, any step. The store is as it was.

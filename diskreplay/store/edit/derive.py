@@ -13,6 +13,7 @@ from diskreplay.progress import Progress
 from diskreplay.storage import disk, layers
 from diskreplay.storage.history import Action
 from diskreplay.storage.manifest import TEXT, Field, Manifest, Part
+from diskreplay.storage.records import BLIND
 from diskreplay.store.edit.differences import recorded
 from diskreplay.store.edit.fields import as_key, refuse_other_writers, set_fields
 from diskreplay.store.edit.long_edit import long_edit
@@ -63,6 +64,12 @@ def derive(
         for steps, batch in batches:
             ids = steps.id
             values = _one_row_each(key, function(batch), len(ids))
+            if fields is None and batch.was_listed and batch.has_given_next and batches.some_lack_next:
+                raise InvalidInput(
+                    f"the function goes through the whole batch, so it is unclear whether {name_of(key)} depends on "
+                    f"next_observation, which some last steps of {job.backend.path} lack. Nothing was changed. Give "
+                    "`fields`, with only those that it uses."
+                )
             row = row or _row_for(before, key, values)
             values = cast(key, values, row, batched=True)
             if batch.has_given_next and not steps.has_next.all():
@@ -109,16 +116,20 @@ class _Batch(dict[str, Any]):
     """Notes whether the function has looked at the next observations, some of which may only be stand-ins."""
 
     has_given_next = False
+    was_listed = False
+    """A function that goes through all the fields, as to make tensors of them, may not use them all."""
 
     def __getitem__(self, name: str) -> Any:
         self.has_given_next |= name == "next_observation"
         return super().__getitem__(name)
 
     def __iter__(self) -> Iterator[str]:
-        """With this overridden, `dict(batch)` and `**batch` go through `__getitem__`."""
+        """With this overridden, `dict(batch)` and `**batch` go through `keys` and `__getitem__`."""
+        self.was_listed = True
         return super().__iter__()
 
-    # A dict's own versions of these would not go through `__getitem__` either.
+    # A dict's own versions of these would go through neither `__getitem__` nor `__iter__`.
+    keys = Mapping.keys  # type: ignore[assignment]
     get = Mapping.get  # type: ignore[assignment]
     items = Mapping.items  # type: ignore[assignment]
     values = Mapping.values  # type: ignore[assignment]
@@ -141,6 +152,7 @@ class _Batches:
         self._output = output
         self._progress = progress
         self._manifest = reader.rows.manifest
+        self.some_lack_next = reader.read(self._find_unknown_next)
 
     def __iter__(self) -> Iterator[tuple[FoundSteps, _Batch]]:
         reader = self._reader
@@ -167,6 +179,13 @@ class _Batches:
         is_stored = rows.is_visible(ids)
         values[is_stored] = self._field(key, find_steps(rows, rows.packed_ids(ids[is_stored])))
         return values
+
+    def _find_unknown_next(self) -> bool:
+        """Ask the index, so that a refusal comes after the first batch and not hours later."""
+        index = self._reader.index
+        index.sync()
+        firsts, stops, ends = index.if_restored(np.arange(index.size))
+        return bool(((firsts < stops) & (ends >= BLIND + End.TRUNCATED)).any())
 
     def _next_size(self) -> int:
         if self._size is not None:
