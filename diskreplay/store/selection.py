@@ -1,14 +1,17 @@
 """Which episodes a view stands for."""
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xxhash
 
 from diskreplay.block import spliced
 from diskreplay.errors import InvalidInput
 from diskreplay.store.conditions import Condition, Tests, sort_conditions
 from diskreplay.store.handle import Handle
 from diskreplay.store.read.episode_table import CHANGES, LONG_AGO, changed_place, count_changed
+from diskreplay.store.stamps import Stamp, stamps_of
 from diskreplay.text import counted
 
 if TYPE_CHECKING:
@@ -39,7 +42,7 @@ class Selection:
         self._places = np.zeros(0, np.int64)
         self._steps: int | None = None
         self._places_as_of = LONG_AGO
-        self._shown_ids: dict[frozenset[bool], np.ndarray] = {}
+        self._last_shown: dict[frozenset[bool], Stamp] = {}
         """By segments, since each use of `view.online` makes another selection."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -49,10 +52,15 @@ class Selection:
     def is_whole_segments(self) -> bool:
         return self.ids is None and not self.conditions
 
+    @property
+    def definition(self) -> tuple[Hashable, ...]:
+        """Equal for selections that were made alike."""
+        return tuple(sorted(self.segments)), None if self.ids is None else _digest(self.ids), self.conditions
+
     def within(self, expert: bool) -> "Selection":
         narrower = Selection(self.handle, self.segments & {expert}, self.ids, self.conditions)
         narrower._matches = self._matches  # they do not depend on the segments
-        narrower._shown_ids = self._shown_ids
+        narrower._last_shown = self._last_shown
         return narrower
 
     def listing(self, ids: np.ndarray) -> "Selection":
@@ -108,17 +116,20 @@ class Selection:
         is_in_segment = np.where(index.expert[places], True in self.segments, False in self.segments)
         return is_in_segment * (matches.count_steps(places) if matches else index.stop[places] - index.first[places])
 
-    def show_places(self) -> np.ndarray:
-        """`places`, for columns from which the user may make a mask."""
-        places = self.places()
-        self._shown_ids[self.segments] = self.handle.index.id[places]
-        return places
+    def stamp_for_columns(self) -> Stamp:
+        """The stamp of the columns that are being read, from which the user may make a mask."""
+        self._last_shown[self.segments] = self._stamp()
+        return self._last_shown[self.segments]
 
-    def has_shifted(self) -> bool:
-        """Whether it has other episodes than when it last gave columns, but as many, so that a mask seems to fit."""
-        ids = self.handle.index.id[self.places()]
-        shown = self._shown_ids.get(self.segments, ids)
-        return len(ids) == len(shown) and (ids != shown).any()
+    def is_stale(self, mask: object) -> bool:
+        """Whether a mask seems to fit, but is of other episodes. Without stamps, it counts as of the last columns."""
+        now = self._stamp()
+        stamps = stamps_of(mask) or [self._last_shown.get(self.segments, now)]
+        return any(stamp.is_outdated_by(now) for stamp in stamps)
+
+    def _stamp(self) -> Stamp:
+        places = self.places()
+        return Stamp((self.handle.uid, self.definition), len(places), _digest(self.handle.index.id[places]))
 
     def require_whole_episodes(self, job: str) -> None:
         """Refuse a job that works on episodes, if it would take along steps that `where` has left out."""
@@ -145,3 +156,7 @@ class Selection:
         if self._steps is None:
             self._steps = int(self._count_each(places).sum())
         return self._steps
+
+
+def _digest(ids: np.ndarray) -> str:
+    return xxhash.xxh3_128_hexdigest(ids.tobytes())

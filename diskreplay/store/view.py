@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from diskreplay.block import Block, Info
 from diskreplay.errors import InvalidInput, InvalidType, NotEnoughData, OutOfRange, warn
@@ -262,15 +261,11 @@ class View:
             InvalidInput: A transaction is open.
         """
         handle = self._handle
-        own = self._selection
-        ids = None if own.ids is None else xxhash.xxh3_128_hexdigest(own.ids.tobytes())
         with handle.lock:
             if handle.writer and handle.writer.in_transaction:
                 raise InvalidInput(f"{self.path} has no fingerprint inside a transaction. Ask before or after it.")
             handle.flush()
-            return handle.read(
-                lambda: fingerprint(handle.rows, (sorted(own.segments), ids, own.conditions)), refresh=True
-            )
+            return handle.read(lambda: fingerprint(handle.rows, self._selection.definition), refresh=True)
 
     def refresh(self) -> None:
         """Pick up what other processes have committed. Samplers do this by themselves, except at a URL."""
@@ -294,7 +289,7 @@ class View:
             return _without_repeats(self._positions(wanted.astype(np.int64), count))
         if len(wanted) != count:
             raise InvalidInput(f"the mask has {len(wanted)} entries for {count} episodes. Give one each.")
-        if self._selection.has_shifted():
+        if self._selection.is_stale(positions_or_mask):
             raise InvalidInput(
                 f"episodes of {self.path} have come and gone since its columns were read, so the mask would choose "
                 'others. Read them again or, while it is being recorded, read "id" with them and use select_ids.'

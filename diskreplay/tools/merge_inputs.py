@@ -148,9 +148,7 @@ def _identity(source: MergeSource) -> Hashable:
     """Equal for two sources that are the same view, or that name the same whole store or file."""
     if not isinstance(source, View) or (isinstance(source, Store) and handle_of(source).backend.tag is None):
         return _place(source)
-    own = selection_of(source)
-    ids = None if own.ids is None else own.ids.tobytes()
-    return _place(source), own.handle.backend.tag, own.segments, ids, own.conditions
+    return _place(source), handle_of(source).backend.tag, selection_of(source).definition
 
 
 def _place(source: MergeSource) -> Path | str:

@@ -1,5 +1,7 @@
 """Every call that takes ids or chooses episodes, against narrowed, stale, foreign and empty ids and missing labels."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -131,6 +133,79 @@ def test_a_mask_is_refused_once_a_ring_has_moved_on(tmp_path, call):
         with pytest.raises(dr.InvalidInput, match="come and gone"):
             call(store, mask)
         assert touched(store) == [0]
+
+
+def labelled(store, value):
+    """All have a task, and every other one has a score."""
+    episode(store, value, info={"task": str(value)} | ({"score": value} if value % 2 else {}))
+
+
+MASKS = {
+    "a comparison": lambda columns: columns["id"] == 1,
+    "text": lambda columns: columns["task"] == "1",
+    "a label that some lack": lambda columns: ~(columns["score"] != 1),
+    "several columns": lambda columns: (columns["return"] / columns["length"] > 0) & (columns["score"] == 1),
+    "isin": lambda columns: np.isin(columns["task"], ["1", "7"]),
+    "has": lambda columns: columns.has("score"),
+    "columns": lambda columns: (columns.columns(["id"])["id"] == 1).copy(),
+}
+
+
+@pytest.mark.parametrize("make", MASKS.values(), ids=MASKS)
+@pytest.mark.parametrize("call", CHOOSE_EPISODES.values(), ids=CHOOSE_EPISODES)
+def test_reading_columns_again_does_not_make_an_old_mask_pass(tmp_path, call, make):
+    with dr.open(tmp_path / "ring", "a", capacity=8) as store:
+        labelled(store, 0), labelled(store, 1)
+        mask = make(store.episodes)
+        labelled(store, 2)
+        fresh = store.episodes["length"] > 0
+        for stale in mask, fresh & mask, (store.episodes["score"] > 0) & fresh & mask:
+            with pytest.raises(dr.InvalidInput, match="come and gone"):
+                call(store, stale)
+        assert touched(store) == [0]
+
+        call(store, make(store.episodes))
+        assert touched(store) == [0, 1]
+
+
+def test_a_mask_is_refused_by_an_equal_view_and_as_a_list(tmp_path):
+    with dr.open(tmp_path / "ring", "a", capacity=8) as store:
+        episode(store, 0, info={"task": "lift"}), episode(store, 1, info={"task": "lift"})
+        mask = store.where(task="lift").episodes["id"] == 1
+        flags = [id == 1 for id in store.episodes["id"]]
+        episode(store, 2, info={"task": "lift"})
+        for view, stale in (store.where(task="lift"), mask), (store, flags):
+            with pytest.raises(dr.InvalidInput, match="come and gone"):
+                view.select(stale)
+
+
+def test_a_mask_of_one_view_may_choose_from_another_that_is_paired_with_it(store):
+    for value in range(4):
+        episode(store, value, info={"arm": "left" if value < 2 else "right"})
+    mask = store.where(arm="left").episodes["id"] == 1
+    assert store.where(arm="right").select(mask).episodes["id"].tolist() == [3]
+
+
+def test_ids_that_were_read_earlier_may_go_into_a_new_mask(tmp_path):
+    with dr.open(tmp_path / "ring", "a", capacity=8) as store:
+        episode(store, 0), episode(store, 1)
+        old = store.episodes["id"]
+        episode(store, 2)
+        new = store.episodes["id"]
+        for mask in np.isin(new, old), new == old[-1:], (new[:, None] == old[None]).any(axis=1):
+            assert store.select(mask).episodes["id"].tolist() == [1]
+
+
+def test_columns_act_as_plain_arrays(store):
+    for value in range(4):
+        labelled(store, value)
+    ids, scores = store.episodes["id"], store.episodes["score"]
+    assert repr(ids) == "array([0, 1, 2, 3])"
+    numbers = ids.max(), ids.mean(), ids.std(), np.median(ids), np.nanstd(ids / 2), (ids > 1).any(), scores.mean()
+    assert all(isinstance(number, np.generic) for number in numbers)
+    for column in ids, scores, ids + scores, (ids > 0) & (scores > 1), (scores > 1) & (ids > 0):
+        assert b"diskreplay" not in pickle.dumps(column)
+        assert pickle.loads(pickle.dumps(column)).tolist() == column.tolist()
 
 
 @pytest.mark.parametrize("name", ["set_info", "delete", "mark_expert"])

@@ -12,6 +12,7 @@ from diskreplay.store.read.episode_index import EpisodeIndex, Extents
 from diskreplay.store.read.episode_info import info_column, read_infos
 from diskreplay.store.schema import INDEX_COLUMNS, REWARD
 from diskreplay.store.selection import Selection
+from diskreplay.store.stamps import Stamp, stamped, stamps_of
 
 COLUMNS = (*INDEX_COLUMNS, "first_step")
 """Those that every store has. A key of episode info that is called "first_step" hides that one."""
@@ -28,7 +29,8 @@ class EpisodeColumns(Mapping[str, np.ndarray]):
     "final" (whether the final observation is known), "first_step" (how many steps a ring has evicted from its head),
     and one for each key of episode info. Where some episode lacks a key, its column is a masked array, so that the
     episode meets no condition on it, negated or not. A column with a text of more than 256 characters holds Python
-    strings, and has the dtype `object`.
+    strings, and has the dtype `object`. A mask that is computed from columns remembers their episodes, so that it is
+    refused once it would choose others.
     """
 
     def __init__(self, selection: Selection):
@@ -59,17 +61,21 @@ class EpisodeColumns(Mapping[str, np.ndarray]):
 
         def read() -> dict[str, np.ndarray]:
             places = self._places()
-            return {name: self._column(name, places) for name in wanted}
+            stamps = self._stamps()
+            return {name: stamped(self._column(name, places), stamps) for name in wanted}
 
         return self._handle.read(read)
 
     def has(self, name: str) -> np.ndarray:
         """Return whether each episode has this key of info."""
-        return ~np.ma.getmaskarray(self[name]) if name in self else np.zeros(len(self["id"]), bool)
+        if name not in self:
+            return np.zeros_like(self["id"], bool)
+        column = self[name]
+        return stamped(~np.ma.getmaskarray(column), stamps_of(column))
 
     def evicted_steps(self) -> np.ndarray:
         """Return the column "first_step", even if a key of episode info hides it."""
-        return self._handle.read(lambda: self._evicted_steps(self._places()))
+        return self._handle.read(lambda: stamped(self._evicted_steps(self._places()), self._stamps()))
 
     def info_keys(self) -> list[str]:
         """Return the names of the columns that are episode info."""
@@ -79,7 +85,10 @@ class EpisodeColumns(Mapping[str, np.ndarray]):
         return self._extents(places).firsts - self._handle.index.origin[places]
 
     def _places(self) -> np.ndarray:
-        return self._selection.show_places()
+        return self._selection.places()
+
+    def _stamps(self) -> frozenset[Stamp]:
+        return frozenset([self._selection.stamp_for_columns()])
 
     def _extents(self, places: np.ndarray) -> Extents:
         index = self._handle.index
@@ -131,6 +140,9 @@ class DeletedEpisodes(EpisodeColumns):
         places, known = index.places_of(index.rows.edits.episodes.deleted())
         firsts, stops, _ = index.if_restored(places[known])
         return places[known][stops > firsts]
+
+    def _stamps(self) -> frozenset[Stamp]:
+        return frozenset()
 
     def _extents(self, places: np.ndarray) -> Extents:
         return self._handle.index.if_restored(places)
