@@ -3,6 +3,7 @@
 import numpy as np
 import xxhash
 
+from diskreplay.block import End
 from diskreplay.storage.manifest import SPACES, Field
 
 WORDS = "_steps"
@@ -37,6 +38,8 @@ CHECK = 9
 
 BLIND = 4
 """Added to a run's `End` when the final observation is unknown."""
+NO_NEXT = BLIND + int(End.TRUNCATED)
+"""A run whose end is this or more has a last step that is not terminated, and whose next observation is unknown."""
 TICKET = len(SPACES)
 """The column of a commit's record that has its ticket."""
 

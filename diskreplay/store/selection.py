@@ -1,6 +1,7 @@
 """Which episodes a view stands for."""
 
 from collections.abc import Hashable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,7 +53,7 @@ class Selection:
     def is_whole_segments(self) -> bool:
         return self.ids is None and not self.conditions
 
-    @property
+    @cached_property
     def definition(self) -> tuple[Hashable, ...]:
         """Equal for selections that were made alike."""
         return tuple(sorted(self.segments)), None if self.ids is None else _digest(self.ids), self.conditions

@@ -34,7 +34,7 @@ class StampedArray(np.ndarray):
         result = getattr(ufunc, method)(*_plain(inputs), **options)
         if not isinstance(result, np.ndarray) or result.ndim != 1:
             return result
-        return stamped(result, frozenset().union(*map(stamps_of, inputs)))
+        return stamped(result, stamps_of(*inputs))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Flags, such as those of `np.isin`, are about the first argument."""
@@ -55,7 +55,7 @@ class StampedMaskedArray(np.ma.MaskedArray):
     def __array_wrap__(self, result: Any, context: Any = None, *more: Any) -> Any:
         result = super().__array_wrap__(result, context, *more)
         if context and result.ndim:
-            _attributes(result)["stamps"] = frozenset().union(*map(stamps_of, context[1]))
+            _attributes(result)["stamps"] = stamps_of(*context[1])
         return result
 
     def __reduce__(self) -> Any:
@@ -68,11 +68,15 @@ def stamped(array: np.ndarray, stamps: frozenset[Stamp]) -> np.ndarray:
     return array
 
 
-def stamps_of(value: object) -> frozenset[Stamp]:
-    """The stamps of an array that still has a row for each episode. What has been through a list has none."""
-    if not isinstance(value, StampedArray | StampedMaskedArray):
-        return frozenset()
-    return frozenset(stamp for stamp in _attributes(value).get("stamps", ()) if value.shape == (stamp.length,))
+def stamps_of(*values: object) -> frozenset[Stamp]:
+    """The stamps of the arrays that still have a row for each episode. What has been through a list has none."""
+    return frozenset(
+        stamp
+        for value in values
+        if isinstance(value, StampedArray | StampedMaskedArray)
+        for stamp in _attributes(value).get("stamps", ())
+        if value.shape == (stamp.length,)
+    )
 
 
 def _attributes(array: np.ndarray) -> dict[str, Any]:

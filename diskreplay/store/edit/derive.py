@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from diskreplay.progress import Progress
 from diskreplay.storage import disk, layers
 from diskreplay.storage.history import Action
 from diskreplay.storage.manifest import TEXT, Field, Manifest, Part
-from diskreplay.storage.records import BLIND
+from diskreplay.storage.records import NO_NEXT
 from diskreplay.store.edit.differences import recorded
 from diskreplay.store.edit.fields import as_key, refuse_other_writers, set_fields
 from diskreplay.store.edit.long_edit import long_edit
@@ -152,7 +152,6 @@ class _Batches:
         self._output = output
         self._progress = progress
         self._manifest = reader.rows.manifest
-        self.some_lack_next = reader.read(self._find_unknown_next)
 
     def __iter__(self) -> Iterator[tuple[FoundSteps, _Batch]]:
         reader = self._reader
@@ -180,12 +179,16 @@ class _Batches:
         values[is_stored] = self._field(key, find_steps(rows, rows.packed_ids(ids[is_stored])))
         return values
 
-    def _find_unknown_next(self) -> bool:
+    @cached_property
+    def some_lack_next(self) -> bool:
         """Ask the index, so that a refusal comes after the first batch and not hours later."""
+        return self._reader.read(self._find_unknown_next)
+
+    def _find_unknown_next(self) -> bool:
         index = self._reader.index
         index.sync()
         firsts, stops, ends = index.if_restored(np.arange(index.size))
-        return bool(((firsts < stops) & (ends >= BLIND + End.TRUNCATED)).any())
+        return bool(((firsts < stops) & (ends >= NO_NEXT)).any())
 
     def _next_size(self) -> int:
         if self._size is not None:

@@ -56,7 +56,6 @@ EVICTED_STOP = 9  # where that list ends
 
 _OPEN = int(End.OPEN)
 _TRUNCATED = int(End.TRUNCATED)
-_NO_NEXT = r.BLIND + _TRUNCATED
 
 
 class DamagedIndex(Exception):
@@ -71,7 +70,7 @@ def trimmed(first: Any, stop: Any, origin: Any, kept_stop: Any) -> tuple[Any, An
 
 def last_step(episodes: np.ndarray, place: Any, needs_next: bool) -> Any:
     """The last visible step or, with `needs_next`, the last that has a next observation or is terminated."""
-    return episodes[place, STOP] - 1 - (episodes[place, END] >= _NO_NEXT) * needs_next
+    return episodes[place, STOP] - 1 - (episodes[place, END] >= r.NO_NEXT) * needs_next
 
 
 def entry_of(episodes: np.ndarray, entries: np.ndarray, place: int, step: int) -> int:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay.block import End
 from diskreplay.searching import last_at_most
 from diskreplay.storage import records as r
 from diskreplay.store.read.rows import ReadRows, Rows, damaged_index
@@ -80,6 +79,6 @@ def find_steps(rows: Rows, packed_ids: np.ndarray) -> FoundSteps:
     ).any():
         raise damaged_index(rows)
     is_last = numbers + 1 == records[:, r.STEP] + records[:, r.LENGTH]
-    has_next = ~is_last | (records[:, r.END] < r.BLIND + End.TRUNCATED)
+    has_next = ~is_last | (records[:, r.END] < r.NO_NEXT)
     ids = rows.real_ids(packed_ids)
     return FoundSteps(ids, addresses, observations, entries, episodes, numbers, spans["expert"][span] == 1, has_next)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.block import End
 from diskreplay.storage import records as r
 from diskreplay.storage.codecs.encoded import Encoded
 from diskreplay.storage.manifest import SPACES, TEXT, array_name, space_of
@@ -115,5 +114,5 @@ class PartCommit:
 
         output.group.stop["steps"] += len(entries)
         output.group.stop["observations"] = int(self.first_observations[-1] + self.lengths[-1]) + 1
-        blind = int(np.count_nonzero(self.records[:, r.END] >= r.BLIND + End.TRUNCATED))
+        blind = int(np.count_nonzero(self.records[:, r.END] >= r.NO_NEXT))
         output.group = replace(output.group, blind=output.group.blind + blind)
