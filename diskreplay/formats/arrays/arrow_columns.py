@@ -1,6 +1,6 @@
 """Arrow's columns as arrays that are read a few rows at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -9,7 +9,8 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import TEXT, Array, Shape, streamed
-from diskreplay.formats.ingest.key_roles import is_wanted, map_option
+from diskreplay.formats.ingest.expected_roles import wanted_roles
+from diskreplay.formats.ingest.key_roles import map_option
 from diskreplay.formats.ingest.table import Job
 from diskreplay.optional import require
 
@@ -17,21 +18,31 @@ Chunks = Callable[[], Iterable[Any]]
 """Yields a column as Arrow arrays."""
 
 
-def convert(schema: Any, rows: int, column: Callable[[str], Iterable[Any]], job: Job) -> dict[str, Array]:
-    """Make an array of each column, and of each field of a struct. Binary values of any size come as objects."""
+def convert(
+    schema: Any, rows: int, column: Callable[[str], Iterable[Any]], job: Job, beside: Sequence[str] = ()
+) -> dict[str, Array]:
+    """Make an array of each column, and of each field of a struct. Binary values of any size come as objects.
+
+    `beside` names the table's other columns, which help to tell the roles of these.
+    """
     types = require("pyarrow", "parquet").types
     if len(set(schema.names)) < len(schema.names):
         raise InvalidInput(f"two of its columns have the same name: {', '.join(schema.names)}. Rename one.")
-    arrays: dict[str, Array] = {}
+    leaves = {}
     pending: list[tuple[str, Any, Chunks]] = [(field.name, field, partial(column, field.name)) for field in schema]
     for name, field, chunks in pending:
         if types.is_struct(field.type):
             pending += [(f"{name}/{child.name}", child, partial(_child, chunks, child.name)) for child in field.type]
-            continue
+        else:
+            leaves[name] = field, chunks
+
+    wanted = wanted_roles(dict.fromkeys([*beside, *leaves]), job)
+    arrays: dict[str, Array] = {}
+    for name, (field, chunks) in leaves.items():
         try:
-            arrays[name] = _array(name, field, rows, chunks, job)
+            arrays[name] = _array(name, field, rows, chunks, name in wanted)
         except InvalidInput:
-            if is_wanted(name, job):
+            if name in wanted:
                 raise
             job.skip(f"{name}: its rows have gaps or differ in length")
     return arrays
@@ -51,19 +62,19 @@ def _child(chunks: Chunks, name: str) -> Iterator[Any]:
     return (chunk.flatten()[chunk.type.get_field_index(name)] for chunk in chunks())
 
 
-def _array(name: str, field: Any, rows: int, chunks: Chunks, job: Job) -> Array:
+def _array(name: str, field: Any, rows: int, chunks: Chunks, is_wanted: bool) -> Array:
     first = next(iter(chunks()), None) if rows else None
     if first is None:
         return np.empty(0)
     # Minari's infos and our own images are flattened, with their shape in the field's metadata.
     listed = (field.metadata or {}).get(b"shape")
     listed_shape = tuple(map(int, listed.split(b","))) if listed else None
-    sample = _values(name, first, listed_shape, job)
+    sample = _values(name, first, listed_shape, is_wanted)
     shape = listed_shape or sample.shape[1:]
 
     def all_values() -> Iterator[np.ndarray]:
         for chunk in chunks():
-            values = _values(name, chunk, listed_shape, job)
+            values = _values(name, chunk, listed_shape, is_wanted)
             if values.shape[1:] != sample.shape[1:]:
                 raise _uneven(name, "differ in length")
             yield values.reshape(len(values), *shape)
@@ -75,7 +86,7 @@ def _uneven(name: str, how: str) -> InvalidInput:
     return InvalidInput(f"the rows of {name} {how}. Correct them, or leave the column out: {map_option('skip', name)}.")
 
 
-def _values(name: str, values: Any, listed_shape: Shape | None, job: Job) -> np.ndarray:
+def _values(name: str, values: Any, listed_shape: Shape | None, is_wanted: bool) -> np.ndarray:
     types = require("pyarrow", "parquet").types
     rows = len(values)
     tensor_shape = getattr(values.type, "shape", None)
@@ -92,7 +103,7 @@ def _values(name: str, values: Any, listed_shape: Shape | None, job: Job) -> np.
 
     if types.is_string(values.type) or types.is_large_string(values.type):
         return values.fill_null("").to_numpy(zero_copy_only=False).astype(TEXT).reshape(shape)
-    if values.null_count and (is_wanted(name, job) or not types.is_floating(values.type)):
+    if values.null_count and (is_wanted or not types.is_floating(values.type)):
         raise _uneven(name, "have missing values")
     if types.is_fixed_size_binary(values.type):
         return np.frombuffer(b"".join(values.to_pylist()), np.uint8).reshape(*shape, values.type.byte_width)

@@ -3,8 +3,6 @@
 import re
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array, check_depth, is_real, is_text, row_bytes, side_by_side
 from diskreplay.formats.ingest import column_choice, suggestions
@@ -69,7 +67,7 @@ def assign(table: Table, job: Job) -> Named:
     arrays = {name: array for name, array in table.arrays.items() if not name.startswith(PREFIX)}
     if not arrays:
         raise InvalidInput("it holds no arrays. Check that whatever wrote it saved its data and finished.")
-    arrays = _join_columns(arrays, job)
+    arrays = join_columns(arrays, job)
     table = column_choice.select(replace(table, arrays=arrays), job)
     arrays = table.arrays
     choices = choose_fields(arrays, table, job)
@@ -87,23 +85,6 @@ def assign(table: Table, job: Job) -> Named:
         if len(key) == 1 and key[0] in (*NESTED, "reward") and name in arrays and table.is_plain:
             job.chose(map_option(str(key[0]), name))
     return named
-
-
-def roles_of_columns(names: list[str], job: Job) -> dict[str, str]:
-    """Return the roles that columns will get, for a reader that has to know before it has parsed them.
-
-    An episode's id may be any text, so it is left out unless the user named it.
-    """
-    trial = Job(job.mapping)
-    arrays = _join_columns({name: np.zeros(1) for name in names if name}, trial)
-    try:
-        chosen = {choice.name: choice.role for choice in choose_fields(arrays, Table("", arrays), trial)}
-        roles = {name: chosen.get(name) or chosen.get(numbered(name)[0]) for name in names}
-    except InvalidInput:  # `assign` will say so, with the true shapes.
-        roles = {}
-    return {
-        name: role for name, role in roles.items() if role in SPELLINGS and (role != "episode" or job.mentions(name))
-    }
 
 
 def _gather(table: Table, arrays: Arrays, choices: list[Choice]) -> Named:
@@ -135,7 +116,7 @@ def _are_columns(arrays: list[Array]) -> bool:
     return all(len(array.shape) == 1 and array.shape == arrays[0].shape and is_real(array) for array in arrays)
 
 
-def _join_columns(arrays: Arrays, job: Job) -> Arrays:
+def join_columns(arrays: Arrays, job: Job) -> Arrays:
     """Make vectors of numbered columns, in the order of their numbers."""
     families: dict[str, list[tuple[int, str]]] = {}
     for name in arrays:

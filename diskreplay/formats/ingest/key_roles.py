@@ -144,21 +144,33 @@ def _is_telling(spelling: str) -> bool:
     return len(spelling) > 2 and _ROLE_OF.get(spelling) not in (None, "episode")
 
 
-def column_role(name: str, job: Job) -> str | None:
-    """Return the role that a column will get, or the vector or group that it is part of, as far as names tell."""
-    spellings = [name, numbered(name)[0], re.split("[/.]", name)[0]]
-    pairs = [pair for pair in job.mapping if set(pair).intersection(spellings)]
-    if any(SKIP in pair for pair in pairs):
-        return None
-    if pairs:
-        spellings = [right if left in spellings else left for left, right in pairs]
-    return next(filter(None, map(role_of, spellings)), None)
+def named_role(name: str, job: Job) -> str:
+    """Return the role that `--map` or the usual spellings give to an array or its group, or "" if there is none."""
+    own = name, re.split("[/.]", name)[0]
+    pairs = [(field, key) for pair in job.mapping for field, key in (pair, pair[::-1])]
+    if any(field == SKIP and key in own for field, key in pairs):
+        return SKIP
+    for field, key in job.mapping:
+        if key in own or (field != SKIP and key.partition("[")[0] in own):
+            return role_of(field) or ""
+    # Either the option was written as KEY=FIELD, or it gives this name's field to another array.
+    others = [key for field, key in job.mapping if field in own]
+    return role_of(others[0] if others else name) or ""
+
+
+def column_role(name: str, job: Job) -> str:
+    """Like `named_role`, where a numbered column has the role of its vector."""
+    return (not job.mentions(name) and named_role(numbered(name)[0], job)) or named_role(name, job)
+
+
+def is_needed(role: str, name: str, job: Job) -> bool:
+    """Whether an array of this role cannot be left out. An episode's id may be any text, unless the user named it."""
+    return role in SPELLINGS and (role != "episode" or job.mentions(name))
 
 
 def is_wanted(name: str, job: Job) -> bool:
-    """Whether a column is, or is a numbered part of, one that has a role. Its flaws then stop the import."""
-    role = column_role(name, job)
-    return role is not None and (role != "episode" or job.mentions(name))
+    """Whether a name alone shows that its column cannot be left out."""
+    return is_needed(column_role(name, job), name, job)
 
 
 def numbered(name: str) -> tuple[str, int | None]:

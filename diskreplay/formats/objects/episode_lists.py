@@ -7,9 +7,10 @@ from itertools import groupby
 import numpy as np
 
 from diskreplay.formats.arrays.lazy import Array, chunks_of, is_real, is_text, nonzero, streamed, text_array
+from diskreplay.formats.ingest.expected_roles import roles_of
 from diskreplay.formats.ingest.key_roles import END_FLAGS
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.formats.objects.field_lookup import mapped_role, with_role, without_objects
+from diskreplay.formats.objects.field_lookup import with_role, without_objects
 
 Episode = dict[str, Array]
 
@@ -22,8 +23,8 @@ def episode_tables(episodes: Sequence[Episode], template: Table, job: Job, first
     episodes = _in_common_dtypes(episodes)
     if episodes and is_imitations(episodes[0]):
         template = replace(template, roles={"terminal": "done", "infos": "skip"}, done="truncated")
-    names = {name for episode in episodes for name in episode}
-    roles = {name: template.roles.get(name.partition("/")[0]) or mapped_role(name, job) for name in names}
+    by_names = roles_of(sorted({name for episode in episodes for name in episode}), job)
+    roles = {name: template.roles.get(name.partition("/")[0]) or role for name, role in by_names.items()}
     number = first_number
     for layout, group in groupby(episodes, lambda episode: _layout(episode, roles)):
         alike = list(group)

@@ -1,6 +1,5 @@
 """Look up fields among named arrays before the pipeline assigns them, to tell how a dataset is arranged."""
 
-import re
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -8,42 +7,34 @@ import numpy as np
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import media
 from diskreplay.formats.arrays.lazy import Array, text_array
-from diskreplay.formats.ingest.key_roles import column_role, map_option, numbered, role_of, usual_field
+from diskreplay.formats.ingest.expected_roles import roles_of
+from diskreplay.formats.ingest.key_roles import SKIP, map_option, named_role, numbered
 from diskreplay.formats.ingest.table import Job
 from diskreplay.formats.objects.nested_values import why_not_numbers
 from diskreplay.store.schema import REQUIRED
 
 
-def mapped_role(name: str, job: Job) -> str:
-    """Return the role that `--map` or the usual spellings give to an array or its group, or "" if there is none."""
-    group = re.split("[/.]", name)[0]
-    for pair in job.mapping:
-        for side, other in (pair[::-1], pair):
-            if side in (name, group) and (side == pair[1] or not usual_field(side)):
-                return "skip" if other == "skip" else role_of(other) or ""
-    return role_of(name) or ""
-
-
 def has_data(names: Collection[str], job: Job) -> bool:
-    """Whether any of the names is that of an observation or an action."""
-    return any(mapped_role(name, job) in ("observation", "action") for name in names)
+    """Whether any of the names is that of an observation or an action. Settings such as `obs_keys` do not count."""
+    return any(named_role(name, job) in REQUIRED for name in names)
 
 
 def with_role(arrays: Mapping[str, Array], roles: Collection[str], job: Job) -> dict[str, Array]:
-    return {name: array for name, array in arrays.items() if mapped_role(name, job) in roles}
+    return {name: arrays[name] for name, role in roles_of(arrays, job).items() if role in roles}
 
 
 def without_objects(arrays: dict[str, Array], job: Job, where: str = "") -> dict[str, Array]:
     """Leave out the extras that are not numbers or text, with a note. Refuse if any other array is not."""
+    roles = roles_of(arrays, job)
     kept = {}
     for name, array in arrays.items():
         if array.dtype.kind != "O" or media.holds_files(array):
             kept[name] = array
             continue
-        role = column_role(name, job)
+        role = roles[name]
         if role == "action" and (labels := _tuples_of_words(array)):
             kept[name] = text_array(labels)
-        elif role in (None, "episode"):
+        elif role in ("", SKIP, "episode"):
             job.skip(f"{name}: missing in some rows, or not numbers of one shape")
         else:
             # Without a flag, the episodes that it parts would run together.

@@ -12,11 +12,12 @@ import numpy as np
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array, check_depth
 from diskreplay.formats.ingest import episode_axes, ring_buffers
-from diskreplay.formats.ingest.key_roles import END_FLAGS
+from diskreplay.formats.ingest.expected_roles import roles_of
+from diskreplay.formats.ingest.key_roles import END_FLAGS, NESTED, SKIP, named_role
 from diskreplay.formats.ingest.table import ORDERS, Job, Table
 from diskreplay.formats.objects import buffers, tuples
 from diskreplay.formats.objects.episode_lists import episode_tables, has_inner_ends
-from diskreplay.formats.objects.field_lookup import has_data, mapped_role, without_objects
+from diskreplay.formats.objects.field_lookup import has_data, without_objects
 from diskreplay.formats.objects.nested_values import (
     attributes_of,
     columns_of,
@@ -87,7 +88,7 @@ def _inner_datasets(entries: dict[str, Any], job: Job) -> dict[str, Any]:
     candidates = {
         name: entry
         for name, entry in entries.items()
-        if name not in mapped_groups and mapped_role(name, job) != "skip" and _may_be_dataset(entry)
+        if name not in mapped_groups and named_role(name, job) != SKIP and _may_be_dataset(entry)
     }
     recognised = {name: entry for name, entry in candidates.items() if _names_data(entry, job, depth=0)}
     if recognised:
@@ -171,28 +172,31 @@ def _from_columns(entries: dict[str, Any], template: Table, job: Job, is_object:
 
 def _episodes_in_columns(entries: dict[str, Any], job: Job) -> list[dict[str, Any]] | None:
     """Split {"obs": [first, second], "act": [first, second]} if its episodes differ in length."""
-    actions = next((simplified(entry) for name, entry in entries.items() if mapped_role(name, job) == "action"), None)
-    if not isinstance(actions, list | tuple) or not actions or not shape_of(simplified(actions[0])):
+    roles = roles_of(entries, job)
+    columns = {name: simplified(entry) for name, entry in entries.items()}
+    actions = [column for name, column in columns.items() if roles[name] == "action"]
+    counted = actions[:1] or [column for column in columns.values() if shape_of(column)]
+    if not (actions or len(counted) > 1) or not all(map(_holds_unequal_episodes, counted)):
         return None
-    if any(mapped_role(name, job) == "reward" and _holds_scalars(entry) for name, entry in entries.items()):
+    if any(roles[name] == "reward" and len(shape_of(column)) == 1 for name, column in columns.items()):
         return None
-    if len({shape_of(simplified(episode))[:1] for episode in actions}) == 1:
-        return None
+    count = len(counted[0])
 
     def part(entry: Any, number: int) -> Any:
         if isinstance(entry, dict):
             return {key: part(child, number) for key, child in entry.items()}
         has_episodes = isinstance(entry, list | tuple) or (is_array(entry) and entry.shape)
-        if not has_episodes or shape_of(entry)[0] != len(actions):
+        if not has_episodes or shape_of(entry)[0] != count:
             return entry
         return entry[number : number + 1][0]
 
-    columns = {name: simplified(entry) for name, entry in entries.items()}
-    return [part(columns, number) for number in range(len(actions))]
+    return [part(columns, number) for number in range(count)]
 
 
-def _holds_scalars(entry: Any) -> bool:
-    return len(shape_of(simplified(entry))) == 1
+def _holds_unequal_episodes(column: Any) -> bool:
+    if not isinstance(column, list | tuple) or not column or not shape_of(simplified(column[0])):
+        return False
+    return len({shape_of(simplified(episode))[:1] for episode in column}) > 1
 
 
 def _from_list(items: Sequence[Any], template: Table, job: Job) -> Iterator[Table]:
@@ -291,7 +295,7 @@ def _from_steps(steps: Sequence[dict[Any, Any]], template: Table, job: Job) -> T
     for name in _TIME_LIMIT_KEYS:
         if name in arrays:  # Gym adds it to the last step's info only
             arrays[name] = arrays[name][:].astype(bool)
-            if not any(mapped_role(other, job) == "truncated" for other in arrays if other != name):
+            if "truncated" not in roles_of([other for other in arrays if other != name], job).values():
                 roles[name] = "truncated"
     return replace(template, arrays=without_objects(arrays, job), roles=roles)
 
@@ -300,8 +304,14 @@ def _key_of_steps(episode: dict[Any, Any], job: Job) -> Any:
     """Find the entry that holds an episode's steps, as in {"seed": 3, "steps": [...]}."""
     if has_data([name_of_key(key) for key in episode], job):
         return None
-    lists = [key for key, entry in episode.items() if _is_episode_of_steps(simplified(entry))]
+    roles = _roles_of_keys(episode, job)
+    lists = [key for key in episode if roles[key] not in NESTED and _is_episode_of_steps(simplified(episode[key]))]
     return lists[0] if len(lists) == 1 else None
+
+
+def _roles_of_keys(entries: dict[Any, Any], job: Job) -> dict[Any, str]:
+    roles = roles_of(map(name_of_key, entries), job)
+    return {key: roles[name_of_key(key)] for key in entries}
 
 
 def _opened(episode: dict[Any, Any], steps_key: Any, job: Job) -> dict[str, Array]:
@@ -315,7 +325,7 @@ def _opened(episode: dict[Any, Any], steps_key: Any, job: Job) -> dict[str, Arra
 
 def _are_episodes(items: Sequence[dict[Any, Any]], job: Job) -> bool:
     """Whether the dicts are episodes or steps. A step has one reward and one flag, and its action has one shape."""
-    roles = {key: mapped_role(name_of_key(key), job) for key in items[0]}
+    roles = _roles_of_keys(items[0], job)
 
     def shapes(item: dict[Any, Any], *wanted: str) -> list[tuple[int, ...]]:
         return [_leaf_shape(item.get(key)) for key, role in roles.items() if role in wanted]
@@ -325,8 +335,10 @@ def _are_episodes(items: Sequence[dict[Any, Any]], job: Job) -> bool:
 
     actions = shapes(items[0], "action")
     observations = shapes(items[0], "observation")
-    if not actions or not observations:  # the pipeline will ask which keys they are
-        return False
+    if not actions or not observations:  # the pipeline will ask which keys they are, or choose their columns
+        with_axes = [key for key, entry in items[0].items() if _leaf_shape(entry)]
+        lengths = ({_leaf_shape(item.get(key))[:1] for item in items} - {()} for key in with_axes)
+        return len(with_axes) > 1 and all(len(own) > 1 for own in lengths)
     rewards = shapes(items[0], "reward")
     if not all(actions) or not all(observations) or observations[0][0] - actions[0][0] not in (0, 1):
         return any(rewards) and rewards[0][0] > 1
@@ -362,7 +374,7 @@ def _may_be_vector_steps(episodes: list[dict[str, Array]], job: Job) -> bool:
         return False
     if job.axes in ORDERS:
         return True
-    by_role = {mapped_role(name, job): name for name in sorted(shapes, reverse=True)}
+    by_role = {role: name for name, role in sorted(roles_of(shapes, job).items(), reverse=True)}
     observation = by_role.get("observation")
     following = by_role.get("next_observation")
     if len(episodes) < 2 or observation is None or shapes[observation][:1] != shapes[by_role["action"]][:1]:

@@ -1,6 +1,6 @@
 """What Parquet and Arrow files share: a table whose rows are steps, or whose rows are whole episodes."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,10 @@ from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays import media
 from diskreplay.formats.arrays.arrow_columns import convert, is_list, list_lengths
 from diskreplay.formats.arrays.lazy import Array
-from diskreplay.formats.ingest.key_roles import is_wanted
+from diskreplay.formats.ingest.expected_roles import roles_of, wanted_roles
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.objects.episode_lists import episode_tables
-from diskreplay.formats.objects.field_lookup import has_data, mapped_role
+from diskreplay.formats.objects.field_lookup import has_data
 from diskreplay.optional import require
 
 _ROLES = {"__index_level_0__": "skip"}
@@ -54,6 +54,7 @@ def _with_images(arrays: dict[str, Array], job: Job) -> dict[str, Array]:
         if arrays.pop(f"{camera}/timestamp", None) is not None:
             del arrays[f"{camera}/path"]
             job.skip(f"{camera}: its frames are in videos, as in LeRobot v1 (to import them, convert it with LeRobot)")
+    wanted = wanted_roles(arrays, job)
     for name in [name for name, array in arrays.items() if array.dtype.kind == "O"]:
         array = arrays.pop(name)
         group = name.removesuffix("/bytes")
@@ -61,7 +62,7 @@ def _with_images(arrays: dict[str, Array], job: Job) -> dict[str, Array]:
             arrays[group] = array
         elif media.holds_files(array):
             arrays[name] = array
-        elif is_wanted(name, job):
+        elif name in wanted:
             raise InvalidInput(f"{name} holds bytes or objects. Save it as numbers, or choose another with --map.")
         else:
             job.skip(f"{name}: not numbers or text")
@@ -79,13 +80,17 @@ def _column_of_steps(schema: Any, job: Job) -> str | None:
 
 def _has_episode_rows(source: ArrowSource, job: Job) -> bool:
     """Lists of actions that differ in length are episodes. Those of one length are left to the pipeline."""
-    fields = {mapped_role(field.name, job): field for field in source.schema}
+    roles = roles_of(source.schema.names, job)
+    fields = {roles[field.name]: field for field in source.schema}
     if not all(is_list(fields[role].type) for role in ("action", "reward") if role in fields):
         return False
     if {"obs", "acts", "terminal"} <= set(source.schema.names):  # the imitation library's columns
         return "infos" in source.schema.names or _lengths_differ(source, "acts")
     counted = fields.get("reward") or fields.get("action")
-    return counted is not None and _lengths_differ(source, counted.name)
+    if counted is not None:
+        return _lengths_differ(source, counted.name)
+    lists = [field.name for field in source.schema if is_list(field.type)]
+    return len(lists) > 1 and all(_lengths_differ(source, name) for name in lists)
 
 
 def _lengths_differ(source: ArrowSource, name: str) -> bool:
@@ -113,10 +118,10 @@ def _episode(batch: Any, row: int, steps_column: str | None, job: Job) -> dict[s
         elif name == steps_column:
             arrays |= _steps(arrow.RecordBatch.from_struct_array(cell.flatten()), job)
         else:
-            arrays |= _steps(arrow.record_batch([cell.flatten()], [name]), job)
+            arrays |= _steps(arrow.record_batch([cell.flatten()], [name]), job, batch.schema.names)
     return arrays
 
 
-def _steps(batch: Any, job: Job) -> dict[str, Array]:
-    arrays = convert(batch.schema, batch.num_rows, lambda name: [batch.column(name)], job)
+def _steps(batch: Any, job: Job, beside: Sequence[str] = ()) -> dict[str, Array]:
+    arrays = convert(batch.schema, batch.num_rows, lambda name: [batch.column(name)], job, beside)
     return _with_images(arrays, job)

@@ -12,7 +12,8 @@ import numpy as np
 
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array, is_real, side_by_side
-from diskreplay.formats.ingest import assignment, episode_axes
+from diskreplay.formats.ingest import episode_axes
+from diskreplay.formats.ingest.expected_roles import wanted_roles
 from diskreplay.formats.ingest.key_roles import COUNTERS, ENVIRONMENTS, is_wanted, plain, qualified_field, role_of
 from diskreplay.formats.ingest.table import Job, Table
 from diskreplay.formats.readers import csv_rows
@@ -48,7 +49,7 @@ def _open(path: Path) -> IO[str]:
 def _one_table(path: Path, spool: IO[bytes], job: Job) -> Table:
     with _open(path) as file:
         sheet = csv_rows.with_header(file, job) if job.header else csv_rows.without_header(file, job)
-        columns = _columns(sheet, assignment.roles_of_columns(sheet.header, job), spool, job)
+        columns = _columns(sheet, wanted_roles(sheet.header, job), spool, job)
     table = Table("CSV", {column.name: column.array() for column in columns})
     _explain_gaps(table, columns)
     return table
@@ -116,7 +117,7 @@ def _role_of_file(file: Path) -> str | None:
 
 def _file_for_each_field(folder: Path, spool: IO[bytes], job: Job) -> Table:
     files = _files(folder)
-    roles = assignment.roles_of_columns([file.stem for file in files], job)
+    roles = wanted_roles([file.stem for file in files], job)
     for other in sorted(set(folder.glob("[!.]*")) - set(files)):
         job.skip(f"{other.name}: not a CSV file")
     numbered_headers = job.header and _have_numbered_headers([file for file in files if _role_of_file(file)])

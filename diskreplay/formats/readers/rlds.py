@@ -9,10 +9,9 @@ import numpy as np
 from diskreplay.errors import InvalidInput
 from diskreplay.formats.arrays.lazy import Array, is_text
 from diskreplay.formats.arrays.whole_files import read_json, refuse_lfs_pointer
-from diskreplay.formats.ingest.key_roles import map_option
+from diskreplay.formats.ingest.key_roles import map_option, named_role
 from diskreplay.formats.ingest.row_timing import DISCOUNT
 from diskreplay.formats.ingest.table import Job, Table
-from diskreplay.formats.objects.field_lookup import mapped_role
 from diskreplay.formats.readers import tfds_features, tfrecord
 from diskreplay.formats.readers.tfds_features import TfdsFeature
 
@@ -66,7 +65,7 @@ def _features(folder: Path, job: Job) -> dict[str, TfdsFeature]:
     wanted = {}
     for name, feature in features.items():
         key = name.removeprefix(_STEPS)
-        role = mapped_role(key, job)
+        role = named_role(key, job)
         if role == "skip":
             job.skip(f"{key}: not wanted")
         elif tfds_features.is_supported(feature) and (name != key or not feature.shape):
