@@ -6,7 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from import_support import imported, refused
+from import_support import imported, npz, refused
+
+import diskreplay as dr
 
 LENGTHS = (7, 12, 9)
 
@@ -99,3 +101,21 @@ def test_a_gap_in_a_reward_or_a_flag_is_refused_whatever_it_is_called(tmp_path, 
 @pytest.mark.parametrize("container", ["episodes.json", "columns.json", "episodes.parquet"])
 def test_unequal_episodes_with_unknown_keys_are_told_to_map_them(tmp_path, container):
     refused(saved(tmp_path / container, as_episodes(UNKNOWN)), "q (7, 3)", "--map observation=KEY")
+
+
+@pytest.mark.parametrize("odd", [0, 1])
+def test_files_of_which_only_some_have_a_reward_are_refused_and_the_advice_works(tmp_path, odd):
+    folder = tmp_path / "demos"
+    for number, walk in enumerate(walks()):
+        arrays = called("obs", "action", "gain" if number == odd else "rews", "terminated")(*walk)
+        npz(folder / f"{number}.npz", **arrays)
+    refused(folder, "Zeros would pass for real rewards", "--map reward=KEY", "--map skip=rews")
+
+    found, _ = imported(folder, mapping={"skip": "rews"})
+    assert [len(episode["action"]) for episode in found] == list(LENGTHS)
+    with dr.open(tmp_path / "out0.zarr") as store:
+        assert ("action",) in store.fields
+        assert ("reward",) not in store.fields
+
+    found, _ = imported(folder / f"{odd}.npz", mapping={"reward": "gain"})
+    assert [episode["reward"] for episode in found] == [walks()[odd][2].tolist()]

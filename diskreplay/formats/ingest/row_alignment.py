@@ -30,6 +30,7 @@ from diskreplay.formats.ingest.key_roles import (
     NESTED,
     PICKLE_ADVICE,
     ROLES,
+    SKIP,
     map_option,
     role_of,
     words_of,
@@ -51,7 +52,10 @@ def align(named: Named, job: Job) -> Steps:
         _add(steps, named, key, job)
     _check_observations(steps, named)
     _name_info(steps, named.table.info, job)
-    if ("reward",) not in steps.fields:
+    has_reward = ("reward",) in steps.fields
+    if steps.count:
+        _refuse_partial_rewards(named.names.get(("reward",), "reward") if has_reward else "", job)
+    if not has_reward:
         _note_missing_reward(named, job)
     return steps
 
@@ -340,6 +344,19 @@ def _name_info(steps: Steps, from_format: dict[str, Any], job: Job) -> None:
     for name in (*steps.info, *steps.step_info):
         if name not in job.text_fields:
             job.note("mapped", f"{name} -> episode info")
+
+
+def _refuse_partial_rewards(name: str, job: Job) -> None:
+    """`name` is what this table calls its reward, or "" if it has none."""
+    if job.reward_name is None:
+        job.reward_name = name
+    if bool(name) != bool(job.reward_name):
+        here, earlier = (f"the reward {name}", "none") if name else ("no reward", "one")
+        raise InvalidInput(
+            f"it has {here}, and earlier steps have {earlier}. Zeros would pass for real rewards. Import those "
+            f"without on their own, with {map_option('reward', 'KEY')} if they have it under another name, "
+            f"or leave out all rewards: {map_option(SKIP, name or job.reward_name)}."
+        )
 
 
 def _note_missing_reward(named: Named, job: Job) -> None:

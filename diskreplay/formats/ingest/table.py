@@ -128,6 +128,8 @@ class Job:
     episode_copies: Counter[bytes] = field(default_factory=Counter)
     dataset_copies: Counter[bytes] = field(default_factory=Counter)
 
+    reward_name: str | None = None
+    """What the first table with steps calls its reward, or "" if it has none."""
     text_fields: set[str] = field(default_factory=set)
     """The text extras that the store has, or that this import has added so far."""
     topic_counts: dict[str, Counter[str]] = field(default_factory=dict)
